@@ -1,0 +1,1 @@
+"""Readers for on-disk layouts, splits, sampling and the input pipeline."""

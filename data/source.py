@@ -1,0 +1,88 @@
+"""What every reader returns: sources of samples, gathered into a data set."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+Sample = dict[str, np.ndarray]
+
+NO_LABEL = -1
+IGNORE_INDEX = 255
+SPLITS = ("train", "val", "test")
+
+
+class Source(ABC):
+    """Samples that can be read in any order, from any thread.
+
+    `labels` holds one class index a sample, or NO_LABEL. Samples of one group, such as the
+    pictures of one part, never land on two sides of a split. Names identify samples in reports.
+    """
+
+    def __init__(
+        self,
+        labels: Sequence[int] | np.ndarray,
+        names: Sequence[str] | None = None,
+        groups: Sequence[str] | None = None,
+    ) -> None:
+        self.labels = np.asarray(labels, np.int64)
+        self.names = [str(i) for i in range(len(labels))] if names is None else list(names)
+        self.groups = self.names if groups is None else list(groups)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def get(self, index: int) -> Sample:
+        """One sample's arrays, at their own size.
+
+        "image" is [height, width, 1 or 3], uint8 and RGB. "mask" is [height, width] and uint8:
+        0 or 1 for defects, class indices or IGNORE_INDEX for segmentation. A defective image
+        without a mask leaves "mask" out. The pipeline adds "label" from `labels`, and passes
+        any other array to the model unchanged.
+        """
+
+    def content_key(self, index: int) -> str:
+        """Cheap text that differs when the sample's content does; empty when it is unknown."""
+        return ""
+
+
+class Subset(Source):
+    """Some samples of another source."""
+
+    def __init__(self, source: Source, indices: Sequence[int] | np.ndarray) -> None:
+        self._source, self._indices = source, np.asarray(indices, np.int64)
+        super().__init__(
+            source.labels[self._indices],
+            [source.names[i] for i in self._indices],
+            [source.groups[i] for i in self._indices],
+        )
+
+    def get(self, index: int) -> Sample:
+        return self._source.get(int(self._indices[index]))
+
+    def content_key(self, index: int) -> str:
+        return self._source.content_key(int(self._indices[index]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    """The splits of one data set, and what reports need to know of it."""
+
+    train: Source
+    val: Source | None = None
+    test: Source | None = None
+    class_names: tuple[str, ...] = ()
+    name: str = "data"
+    layout: str = "custom"
+    palette: tuple[tuple[int, int, int], ...] = ()
+    synthetic: bool = False
+    notes: tuple[str, ...] = ()  # Shown to the user before training, and beside every figure.
+
+    @property
+    def splits(self) -> Mapping[str, Source]:
+        sources = zip(SPLITS, (self.train, self.val, self.test), strict=True)
+        return {name: source for name, source in sources if source is not None and len(source)}

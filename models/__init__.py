@@ -1,0 +1,1 @@
+"""The built-in models. Each module's name is a value of `--model`."""

@@ -1,0 +1,19 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import towers  # noqa: F401  Quiets TensorFlow before any test imports it.
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder with the public data sets."""
+    folder = os.environ.get("TOWERGRAD_DATA", "")
+    if not os.path.isdir(folder):
+        pytest.skip("TOWERGRAD_DATA names no folder")
+    return Path(folder)

@@ -1,0 +1,64 @@
+"""What a tower may know beyond its slice of the batch."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import tensorflow as tf
+
+from towers.stage import Stage
+
+
+@dataclass(kw_only=True)
+class Context:
+    """Handed to `Model.tower`, and by the model to the layers that need it."""
+
+    training: bool
+    stage: Stage
+    num_classes: int
+    dtype: tf.DType  # Of activations. Variables are cast to the type that a layer asks for.
+    progress: tf.Tensor  # From 0 to 1 over the stage's schedule.
+    keys: tf.Tensor  # One int64 a sample, fixed by seed, stage, step and place in the batch.
+    real: tf.Tensor | None  # 1.0 a real sample and 0.0 a padded one; None if all are real.
+    all_sum: Callable[[tf.Tensor], tf.Tensor]  # Over all towers and hosts; differentiable.
+
+    updates: dict[tf.Tensor, tf.Tensor] = field(default_factory=dict, init=False)
+    reusables: list[tf.Tensor] = field(default_factory=list, init=False)
+    notices: list[str] = field(default_factory=list, init=False)
+    _draws: int = field(default=0, init=False)
+
+    def trains(self, scope: str) -> bool:
+        """Whether this step changes the variables under `scope`."""
+        return self.training and self.stage.trains(scope)
+
+    def update(self, variable: tf.Tensor, value: tf.Tensor) -> None:
+        """Give a non-trainable variable a new value, once the step proves finite.
+
+        The towers' values are averaged, weighted by their real samples.
+        """
+        self.updates[variable] = value
+
+    def reusable(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Mark a per-sample result of the frozen net, which a stage with `views` may cache."""
+        self.reusables.append(tf.identity(tensor))
+        return self.reusables[-1]
+
+    def notice(self, text: str) -> None:
+        """Tell the user something once, however many towers say it."""
+        self.notices.append(text)
+
+    def random_uniform(self, shape: Sequence[int]) -> tf.Tensor:
+        """Float32 in [0, 1), of shape [samples, *shape]; a sample gets the same on any tower."""
+        self._draws += 1
+        stream = zlib.crc32(str(self._draws).encode()) << 32
+        counters = tf.bitcast(tf.range(stream, stream + np.prod(shape), dtype=tf.int64), tf.uint64)
+        # SplitMix64 over all samples at once; TensorFlow's generators take one seed a call.
+        bits = tf.bitcast(self.keys, tf.uint64)[:, None] + counters * np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            shifted = tf.bitwise.right_shift(bits, np.uint64(shift))
+            bits = tf.bitwise.bitwise_xor(bits, shifted) * np.uint64(factor)
+        top = tf.cast(tf.bitwise.right_shift(bits, np.uint64(40)), tf.float32)
+        return tf.reshape(top / 2**24, [-1, *shape])

@@ -1,0 +1,111 @@
+"""Typed, documented dataclass fields: one declaration serves Python, flags and settings files."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import functools
+import math
+import numbers
+import operator
+import os
+import re
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from towers.errors import UserError
+
+_BOUNDS = {
+    "least": (operator.ge, "at least"),
+    "above": (operator.gt, "above"),
+    "below": (operator.lt, "below"),
+}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def setting(default: Any, help: str, **limits: Any) -> Any:
+    """A field that users may set. Limits: `choices`, `least`, `above` and `below`."""
+    return dataclasses.field(default=default, kw_only=True, metadata={"help": help, **limits})
+
+
+def settings_of(cls: type) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(cls) if "help" in field.metadata}
+
+
+@functools.cache
+def types_of(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls)
+
+
+def check_fields(record: Any) -> None:
+    """Convert each setting of a frozen dataclass to its declared type, and check its limits."""
+    cls: type = type(record)
+    for name, field in settings_of(cls).items():
+        value = convert(name, getattr(record, name), types_of(cls)[name])
+        object.__setattr__(record, name, value)
+        if value is not None:
+            _check_limits(name, value, field.metadata)
+
+
+def convert(name: str, value: Any, kind: Any) -> Any:
+    """`value` as `kind`. Text is parsed, so that `640x256` and `flip,crop` become tuples."""
+    if isinstance(kind, types.UnionType) or typing.get_origin(kind) is typing.Union:
+        if value is None or (kind != str | None and value == "none"):
+            return None
+        kind = typing.get_args(kind)[0]
+    if typing.get_origin(kind) is tuple:
+        return _convert_tuple(name, value, typing.get_args(kind))
+    if kind not in _KINDS:
+        return value
+    try:
+        return _convert_scalar(value, kind)
+    except (KeyError, ValueError):
+        raise UserError(f"{name} must be {_KINDS[kind]}, not {value!r}.") from None
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str], what: str) -> None:
+    known = list(known)
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean {close[0]!r}? " if close else ""
+            raise UserError(f"Unknown {what} {name!r}. {hint}Known: {', '.join(known) or 'none'}.")
+
+
+def _convert_scalar(value: Any, kind: type) -> Any:
+    if kind is bool:
+        return _BOOLEANS[str(value).lower()]
+    if kind is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    wanted = numbers.Integral if kind is int else numbers.Real
+    if kind is str or isinstance(value, bool) or not isinstance(value, str | wanted):
+        raise ValueError
+    if not math.isfinite(kind(value)):
+        raise ValueError
+    return kind(value)
+
+
+def _convert_tuple(name: str, value: Any, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
+    is_size = kinds == (int, int)
+    items = value
+    if isinstance(value, str):
+        items = [] if value in ("", "none") else re.split("[xX,]" if is_size else ",", value)
+        items = [item.strip() for item in items]
+    elif not isinstance(value, list | tuple):
+        items = [value]
+    if is_size and len(items) == 1:
+        items = [*items, *items]
+    if is_size and not (len(items) == 2 and all(str(n).isdecimal() and int(n) for n in items)):
+        raise UserError(f"{name} must be HEIGHTxWIDTH, such as 640x256, not {value!r}.")
+    return tuple(convert(name, item, kinds[0]) for item in items)
+
+
+def _check_limits(name: str, value: Any, limits: Mapping[str, Any]) -> None:
+    if "choices" in limits:
+        refuse_unknown(value if isinstance(value, tuple) else [value], limits["choices"], name)
+    for key, (holds, words) in _BOUNDS.items():
+        if key in limits and not holds(value, limits[key]):
+            raise UserError(f"{name} must be {words} {limits[key]}, not {value!r}.")
