@@ -1,13 +1,71 @@
-"""Tower-gradient training on TensorFlow: the same result on any number of devices."""
+"""Tower-gradient training on TensorFlow: the same result on any number of devices.
 
+The names in `__all__` and in `towers.layers` are the public surface; the rest may change.
+"""
+
+import importlib
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 # TensorFlow reads these once, when it is first imported.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 # In a checkout, models/ and data/ lie beside this package instead of inside it.
-_checkout = Path(__file__).parent.parent
 if not (Path(__file__).parent / "data").is_dir():
-    __path__.append(str(_checkout))
+    __path__.append(str(Path(__file__).parent.parent))
+
+if TYPE_CHECKING:
+    from towers.api import evaluate, train
+    from towers.checking import check
+    from towers.context import Context
+    from towers.data.source import Dataset, Source
+    from towers.devices import assign_to_device
+    from towers.errors import TrainingError, UserError
+    from towers.gradients import average_gradients
+    from towers.keras_model import KerasModel
+    from towers.model import Loss, Model, Outputs
+    from towers.stage import Stage
+    from towers.tasks.base import Task
+
+__all__ = [
+    "Context",
+    "Dataset",
+    "KerasModel",
+    "Loss",
+    "Model",
+    "Outputs",
+    "Source",
+    "Stage",
+    "Task",
+    "TrainingError",
+    "UserError",
+    "assign_to_device",
+    "average_gradients",
+    "check",
+    "evaluate",
+    "train",
+]
+
+# Imported on first use, so that `towers --help` does not wait for TensorFlow.
+_MODULES = {
+    "api": ("train", "evaluate"),
+    "checking": ("check",),
+    "context": ("Context",),
+    "data.source": ("Dataset", "Source"),
+    "devices": ("assign_to_device",),
+    "errors": ("TrainingError", "UserError"),
+    "gradients": ("average_gradients",),
+    "keras_model": ("KerasModel",),
+    "model": ("Loss", "Model", "Outputs"),
+    "stage": ("Stage",),
+    "tasks.base": ("Task",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"towers.{module}"), name)
+    raise AttributeError(f"module 'towers' has no attribute {name!r}")

@@ -1,0 +1,93 @@
+"""Which devices there are, and which op goes on which."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import kernels
+
+from towers.errors import UserError
+
+DeviceFunction = Callable[[tf.Operation], str]
+
+_VARIABLE_OPS = {"VarHandleOp", "Variable", "VariableV2"}
+_OPS_ON_A_VARIABLE = ("ReadVariableOp", "Assign", "Resource", "VarIsInitializedOp")
+
+
+def assign_to_device(device: str, ps_device: str = "/cpu:0") -> DeviceFunction:
+    """A function for `tf.compat.v1.device`: variables go to `ps_device`, other ops to `device`.
+
+    Reads and updates stay with their variable, and an inner device scope wins over `device`.
+    """
+
+    def choose(op: tf.Operation) -> str:
+        if op.type in _VARIABLE_OPS:
+            return ps_device
+        if op.type.startswith(_OPS_ON_A_VARIABLE) and op.inputs[0].op.type in _VARIABLE_OPS:
+            return op.inputs[0].device
+        inner = tf.DeviceSpec.from_string(op.device)
+        return tf.DeviceSpec.from_string(device).make_merged_spec(inner).to_string()
+
+    return choose
+
+
+def with_cpu_fallback(choose: DeviceFunction, cpu: str, moved: set[str]) -> DeviceFunction:
+    """Send ops without a GPU kernel to `cpu`, and note their types in `moved`.
+
+    This takes the place of soft placement, which would move them without a word.
+    """
+
+    def choose_or_move(op: tf.Operation) -> str:
+        device = choose(op)
+        if "GPU:" in device.upper() and not has_gpu_kernel(op):
+            moved.add(op.type)
+            return cpu
+        return device
+
+    return choose_or_move
+
+
+def has_gpu_kernel(op: tf.Operation) -> bool:
+    registered = _kernels(op.type)
+    if not registered:  # A function call, whose body TensorFlow places.
+        return True
+    return any(
+        kernel.device_type in ("GPU", "DEFAULT")
+        and all(_allows(constraint, op) for constraint in kernel.constraint)
+        for kernel in registered
+    )
+
+
+def choose_device_type(wanted: str, towers: int) -> str:
+    """Resolve `--device` to "gpu" or "cpu"."""
+    gpus = 0 if wanted == "cpu" else len(tf.config.list_physical_devices("GPU"))
+    if gpus == 0 and wanted != "gpu":
+        return "cpu"
+    if gpus == 0:
+        raise UserError(
+            'TensorFlow sees no GPU. Install its CUDA libraries with pip install ".[cuda]", '
+            "or pass --device cpu."
+        )
+    if gpus < towers:
+        raise UserError(
+            f"--num_gpus is {towers}, but TensorFlow sees only {gpus}. Pass --num_gpus {gpus}, "
+            "which takes the same steps, or --device cpu."
+        )
+    return "gpu"
+
+
+@functools.cache
+def _kernels(op_type: str) -> list[Any]:
+    return list(kernels.get_registered_kernels_for_op(op_type).kernel)
+
+
+def _allows(constraint: Any, op: tf.Operation) -> bool:
+    allowed = constraint.allowed_values.list
+    value = op.get_attr(constraint.name)
+    if not allowed.type:
+        return value in [*allowed.s, *allowed.i, *allowed.b]
+    dtypes = value if isinstance(value, list) else [value]
+    return all(dtype.as_datatype_enum in allowed.type for dtype in dtypes)

@@ -1,0 +1,98 @@
+"""The contract between a network and the engine."""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from towers.fields import convert, refuse_unknown, types_of
+from towers.stage import Stage
+
+if TYPE_CHECKING:
+    import numpy as np
+    import tensorflow as tf
+
+    from towers.context import Context
+    from towers.data.source import Dataset
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Values with weights: over the global batch, sum(weights * values) / sum(weights), or 0.
+
+    `values` has one row a sample. `weights` has one number a sample, or the shape of `values`.
+    """
+
+    values: tf.Tensor
+    weights: tf.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What one tower computes. Every tensor has one row a sample.
+
+    Stages train on `losses`. `metrics` are averaged like losses, and only reported.
+    `predictions` are what the task needs to score and draw.
+    """
+
+    losses: Mapping[str, tf.Tensor | Loss]
+    predictions: Mapping[str, tf.Tensor] = field(default_factory=dict)
+    metrics: Mapping[str, tf.Tensor | Loss] = field(default_factory=dict)
+
+
+class Model:
+    """A network that knows no device. Only `tower` must be written.
+
+    A subclass's annotated attributes are its options, set with `--set key=value` or as keywords.
+    """
+
+    # "classification", "segmentation", "defect", or a Task of your own.
+    task: ClassVar[Any] = "classification"
+    # Settings, as in a settings file, that replace the defaults on the built-in synthetic data.
+    demo: ClassVar[Mapping[str, Any]] = {}
+
+    def __init__(self, **options: Any) -> None:
+        kinds = self._option_types()
+        refuse_unknown(options, kinds, f"option of {type(self).__name__}")
+        for name, value in options.items():
+            setattr(self, name, convert(name, value, kinds[name]))
+
+    def tower(self, batch: Mapping[str, tf.Tensor], context: Context) -> Outputs:
+        """Build the network on a slice of the batch, with variables from slim or `get_variable`."""
+        raise NotImplementedError(f"{type(self).__name__} must define tower(self, batch, context).")
+
+    def stages(self) -> Sequence[Stage]:
+        """The stages, in the order in which they are trained."""
+        return [Stage("train")]
+
+    def image_size(self, typical: tuple[int, int]) -> tuple[int, int]:
+        """The default input height and width, given those typical of the data."""
+        return typical
+
+    def read_data(self, data_dir: str | None) -> Dataset | None:
+        """The model's own data reader. None leaves it to the built-in ones."""
+        return None
+
+    def initial_weights(self, pretrained: str | None) -> Mapping[str, np.ndarray]:
+        """Values by variable name that a new run starts from; `pretrained` is that flag's value."""
+        return {}
+
+    def on_trained(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Receives the weights that evaluation uses, when `towers.train` ends."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name, None) for name in self._option_types()}
+
+    @classmethod
+    def _option_types(cls) -> dict[str, Any]:
+        return {
+            name: kind
+            for name, kind in types_of(cls).items()
+            if typing.get_origin(kind) is not ClassVar
+            and not name.startswith("_")
+            and name not in inspect.get_annotations(Model)
+        }
