@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_slim as slim
+
+from towers import layers
+from towers.layers.dft_conv import dft_conv2d
+from towers.layers.dft_plan import Tiling, choose_tiling
+
+v1 = tf.compat.v1
+
+
+@pytest.fixture(autouse=True)
+def graph():
+    with tf.Graph().as_default() as graph:
+        yield graph
+
+
+def op_types(graph):
+    return {op.type for op in graph.get_operations()}
+
+
+def errors_against_conv2d(shape, tiling, dtype, known_batch=True):
+    """Relative errors of the value and both gradients, against conv2d in float64."""
+    random = np.random.default_rng(0)
+    sizes = shape, (*tiling.kernel, shape[-1], 4), (*shape[:3], 4)
+    values = [random.normal(size=size).astype(dtype.as_numpy_dtype) for size in sizes]
+    inputs = v1.placeholder(dtype, shape if known_batch else (None, *shape[1:]))
+    results = []
+    for convolve, (x, kernel, upstream) in (
+        (lambda x, k: dft_conv2d(x, k, tiling), [inputs, *map(tf.constant, values[1:])]),
+        (lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), [tf.constant(v, tf.float64) for v in values]),
+    ):
+        outputs = convolve(x, kernel)
+        assert outputs.shape[1:] == upstream.shape[1:]
+        results.append([outputs, *tf.gradients(outputs, [x, kernel], upstream)])
+    with v1.Session() as session:
+        ours, exact = session.run(results, {inputs: values[0]})
+    return [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(ours, exact, strict=True)]
+
+
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "block"),
+    [
+        ((1, 1, 1, 2), (15, 15), (1, 1)),
+        ((3, 7, 5, 2), (15, 15), (4, 5)),
+        ((2, 21, 17, 3), (5, 5), (8, 7)),
+        ((2, 9, 10, 1), (4, 6), (3, 4)),
+        ((1, 6, 11, 2), (1, 13), (6, 32)),
+        ((2, 20, 9, 2), (13, 13), (3, 2)),
+    ],
+)
+def test_dft_equals_conv2d_in_value_and_gradients(shape, kernel, block, compact):
+    assert max(errors_against_conv2d(shape, Tiling(kernel, block, compact), tf.float64)) < 1e-13
+
+
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(tf.float32, 2e-6), (tf.bfloat16, 1e-2)])
+def test_dft_rounds_little_and_takes_any_batch_size(dtype, tolerance, compact):
+    tiling = Tiling((15, 15), (8, 8), compact)
+    assert max(errors_against_conv2d((3, 20, 17, 8), tiling, dtype, known_batch=False)) < tolerance
+
+
+def test_tiling_is_chosen_only_where_it_pays():
+    assert choose_tiling((80, 32), (15, 15), 64, 1024).compact
+    assert not choose_tiling((320, 128), (5, 5), 64, 64).compact
+    assert choose_tiling((1, 1), (15, 15), 1, 1) is not None
+    assert choose_tiling((640, 256), (5, 5), 1, 32) is None
+    assert choose_tiling((56, 56), (3, 3), 64, 64) is None
+    assert choose_tiling((80, 32), (1, 1), 1024, 1) is None
+
+
+@pytest.mark.parametrize("normalizer_fn", [None, layers.instance_norm])
+def test_layer_shares_slims_variables_scopes_and_result(graph, normalizer_fn):
+    inputs = tf.constant(np.random.default_rng(0).normal(size=(2, 9, 8, 3)))
+    with (
+        slim.arg_scope([slim.conv2d], activation_fn=tf.tanh, normalizer_fn=normalizer_fn),
+        slim.arg_scope([layers.conv2d], weights_regularizer=slim.l2_regularizer(0.1)),
+    ):
+        with v1.variable_scope("net"):
+            ours = layers.conv2d(inputs, 4, 15, biases_initializer=v1.ones_initializer())
+        assert "Conv2D" not in op_types(graph)
+        assert len(v1.losses.get_regularization_losses()) == 1
+        with v1.variable_scope("net", reuse=True):
+            slims = slim.conv2d(inputs, 4, 15)
+    with v1.Session() as session:
+        session.run(v1.global_variables_initializer())
+        np.testing.assert_allclose(*session.run([ours, slims]), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "plain"),
+    [
+        ("/cpu:2", {}, False),
+        ("/gpu:1", {}, True),
+        (lambda op: "/cpu:0" if op.type == "VarHandleOp" else "/gpu:0", {}, True),
+        ("", {"stride": 2}, True),
+        ("", {"rate": 2}, True),
+        ("", {"padding": "VALID"}, True),
+    ],
+)
+def test_layer_leaves_other_devices_and_options_to_slim(graph, device, options, plain):
+    with v1.device(device):
+        layers.conv2d(tf.zeros([1, 16, 16, 2]), 2, [15, 15], **options)
+    assert ("Conv2D" in op_types(graph)) == plain
+
+
+def test_plain_convolutions_holds_within_its_block(graph):
+    with layers.plain_convolutions():
+        layers.conv2d(tf.zeros([1, 4, 4, 2]), 2, 15)
+    assert "BatchMatMulV2" not in op_types(graph)
+    layers.conv2d(tf.zeros([1, 4, 4, 2]), 2, 15)
+    assert "BatchMatMulV2" in op_types(graph)
