@@ -1,0 +1,222 @@
+"""Seeded, stratified splits and folds that keep groups and identical images together.
+
+Groups are ordered by a hash of seed and name, so the order of the samples plays no part.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+
+from towers.data.folds import read_folds
+from towers.data.problems import some
+from towers.data.source import NO_LABEL, Dataset, Sample, Source, Subset
+from towers.errors import UserError
+
+__all__ = ["make_folds", "read_folds", "split_dataset"]
+
+TEST_FRACTION = 0.2
+
+
+def split_dataset(
+    dataset: Dataset,
+    *,
+    seed: int,
+    val_fraction: float,
+    folds_file: str | os.PathLike[str] | Mapping[str, int] | None = None,
+    fold: int | None = None,
+) -> Dataset:
+    """Completes the data's splits. `folds_file` may also be the result of `make_folds`."""
+    if not 0 <= val_fraction < 1:
+        raise UserError(f"--val_fraction must be at least 0 and below 1, not {val_fraction}.")
+    if (folds_file is None) != (fold is None):
+        raise UserError("--folds_file and --fold go together. Give both or neither.")
+    train, notes = dataset.train, list(dataset.notes)
+    val, test = dataset.splits.get("val"), dataset.splits.get("test")
+    if folds_file is not None and fold is not None:
+        folds = folds_file if isinstance(folds_file, Mapping) else read_folds(folds_file)
+        train, test = _take_fold(_pooled(dataset), folds, fold, notes)
+        val = None
+    elif val is None and test is None:
+        train, test = _hold_out(train, TEST_FRACTION, f"test {seed}")
+        notes.append(
+            f"The data has no test split, so {len(test)} samples were set aside by seed {seed}."
+            if test
+            else "The data has too few samples or groups to set a test split aside."
+        )
+    if val is None and val_fraction:
+        train, val = _hold_out(train, val_fraction, f"val {seed}")
+        if val is None:
+            notes.append("The data has too few samples or groups to set a validation split aside.")
+    notes += _check_classes(train, dataset.class_names)
+    result = replace(dataset, train=train, val=val, test=test)
+    return replace(result, notes=(*notes, *_leaks(result)))
+
+
+def make_folds(dataset: Dataset, count: int, seed: int) -> dict[str, int]:
+    """A fold for every group of every split, with each class spread evenly."""
+    source = _pooled(dataset)
+    strata = _strata(source, f"folds {seed}")
+    available = sum(len(units) for units in strata.values())
+    if not 2 <= count <= available:
+        raise UserError(
+            f"Cannot make {count} folds of {available} independent groups. "
+            "Use at least 2 folds, and no more than there are groups."
+        )
+    folds, sizes = {}, [0] * count
+    for label, units in strata.items():
+        shares = [0] * count
+        weighted = [(int(np.sum(source.labels[unit] == label)), unit) for unit in units]
+        for weight, unit in sorted(weighted, key=lambda pair: -pair[0]):
+            # Groups without the rarest class only have to level the folds' sizes.
+            rarest = label == next(iter(strata)) or len(unit) == 1
+            fold = min(range(count), key=lambda k: (shares[k] * rarest, sizes[k]))
+            shares[fold] += weight
+            sizes[fold] += len(unit)
+            folds.update({source.groups[index]: fold for index in unit})
+    return dict(sorted(folds.items()))
+
+
+class _Pool(Source):
+    """Several splits as one source."""
+
+    def __init__(self, splits: Mapping[str, Source]) -> None:
+        self._places = [(source, i) for source in splits.values() for i in range(len(source))]
+        names: list[str] = []
+        groups: list[str] = []
+        for split, source in splits.items():
+            # Samples that are merely numbered would share their names with another split's.
+            prefix = f"{split}/" if _is_numbered(source) else ""
+            names += [prefix + name for name in source.names]
+            groups += [prefix + group for group in source.groups]
+        super().__init__(np.concatenate([s.labels for s in splits.values()]), names, groups)
+
+    def get(self, index: int) -> Sample:
+        source, position = self._places[index]
+        return source.get(position)
+
+    def content_key(self, index: int) -> str:
+        source, position = self._places[index]
+        return source.content_key(position)
+
+
+def _is_numbered(source: Source) -> bool:
+    return source.groups == source.names and all(name.isdigit() for name in source.names)
+
+
+def _pooled(dataset: Dataset) -> Source:
+    splits = dataset.splits
+    return _Pool(splits) if len(splits) > 1 else next(iter(splits.values()), dataset.train)
+
+
+def _image_keys(source: Source) -> list[str]:
+    return [source.content_key(index).partition(":")[0] for index in range(len(source))]
+
+
+def _strata(source: Source, salt: str) -> dict[int, list[list[int]]]:
+    """Shuffled units of samples that must stay together, under each unit's rarest label."""
+    leader = {group: group for group in source.groups}
+
+    def leader_of(group: str) -> str:
+        while leader[group] != group:
+            leader[group] = leader[leader[group]]
+            group = leader[group]
+        return group
+
+    first_with: dict[str, str] = {}
+    for group, key in zip(source.groups, _image_keys(source), strict=True):
+        if key:
+            low, high = sorted((leader_of(group), leader_of(first_with.setdefault(key, group))))
+            leader[high] = low
+    units = defaultdict(list)
+    for index, group in enumerate(source.groups):
+        units[leader_of(group)].append(index)
+
+    labels = source.labels.tolist()
+    rarity = {label: (count, -label) for label, count in Counter(labels).items()}
+    strata: dict[int, list[list[int]]] = {
+        label: [] for label in sorted(rarity, key=rarity.__getitem__)
+    }
+    for name in sorted(
+        units, key=lambda name: hashlib.sha256(ascii((salt, name)).encode()).digest()
+    ):
+        rarest = min((labels[index] for index in units[name]), key=rarity.__getitem__)
+        strata[rarest].append(units[name])
+    return {label: members for label, members in strata.items() if members}
+
+
+def _hold_out(source: Source, fraction: float, salt: str) -> tuple[Source, Source | None]:
+    """The rest, and about `fraction` of each stratum: at least one unit, but never all."""
+    held = np.zeros(len(source), bool)
+    for units in _strata(source, salt).values():
+        wanted, taken = fraction * sum(map(len, units)), 0
+        kept = max(reversed(units), key=len)  # One outsize group must not become the test set.
+        others = [unit for unit in units if unit is not kept]
+        chosen = []
+        for unit in others:
+            if taken + len(unit) / 2 <= wanted:
+                chosen.append(unit)
+                taken += len(unit)
+        for unit in chosen or sorted(others, key=len)[:1]:
+            held[unit] = True
+    return _divide(source, held) if held.any() else (source, None)
+
+
+def _divide(source: Source, held: np.ndarray) -> tuple[Source, Source]:
+    return Subset(source, np.flatnonzero(~held)), Subset(source, np.flatnonzero(held))
+
+
+def _take_fold(
+    source: Source, folds: Mapping[str, int], fold: int, notes: list[str]
+) -> tuple[Source, Source]:
+    if fold not in folds.values():
+        raise UserError(
+            f"There is no fold {fold}. Choose from {some(sorted({*folds.values()}), 20)}."
+        )
+    held = np.array([folds.get(group) == fold for group in source.groups], bool)
+    if not held.any():
+        raise UserError(
+            f"Fold {fold} names {some(g for g in folds if folds[g] == fold)}, but the data's "
+            f"groups are {some(sorted(set(source.groups)))}. Use those names in the folds file."
+        )
+    if unlisted := sorted(set(source.groups) - set(folds)):
+        notes.append(f"Groups that the folds file leaves out are never tested: {some(unlisted)}.")
+    if absent := sorted(set(folds) - set(source.groups)):
+        notes.append(f"The folds file names groups that the data lacks: {some(absent)}.")
+    return _divide(source, held)
+
+
+def _check_classes(train: Source, class_names: tuple[str, ...]) -> list[str]:
+    if not len(train):
+        raise UserError("The data has no training samples. Add a train split, or use other folds.")
+    present = set(train.labels.tolist()) - {NO_LABEL}
+    missing = [repr(name) for i, name in enumerate(class_names) if i not in present]
+    if class_names and len(present) == 1:
+        raise UserError(
+            f"All training samples are of class {class_names[present.pop()]!r}. "
+            f"Add samples of {some(missing) or 'a second class'}; one class cannot be learned alone."
+        )
+    return [f"No training sample is of class {some(missing)}."] if present and missing else []
+
+
+def _leaks(dataset: Dataset) -> list[str]:
+    """Notes on identical images and on groups that lie on two sides of a split."""
+    splits, notes = dataset.splits, []
+    names = {s: dict(zip(_image_keys(one), one.names, strict=True)) for s, one in splits.items()}
+    for first, second in combinations(splits, 2):
+        shared = (names[first].keys() & names[second].keys()) - {""}
+        if copies := sorted(f"{names[first][key]} = {names[second][key]}" for key in shared):
+            notes.append(
+                f"Identical images are in both {first} and {second}, which can flatter the "
+                f"figures: {some(copies, 2)}."
+            )
+        one, other = splits[first], splits[second]
+        if one.groups != one.names and (groups := sorted(set(one.groups) & set(other.groups))):
+            notes.append(f"The data puts groups in both {first} and {second}: {some(groups)}.")
+    return notes
