@@ -31,6 +31,7 @@ def split_dataset(
     val_fraction: float,
     folds_file: str | os.PathLike[str] | Mapping[str, int] | None = None,
     fold: int | None = None,
+    test_fraction: float = TEST_FRACTION,
 ) -> Dataset:
     """Completes the data's splits. `folds_file` may also be the result of `make_folds`."""
     if not 0 <= val_fraction < 1:
@@ -43,8 +44,8 @@ def split_dataset(
         folds = folds_file if isinstance(folds_file, Mapping) else read_folds(folds_file)
         train, test = _take_fold(_pooled(dataset), folds, fold, notes)
         val = None
-    elif val is None and test is None:
-        train, test = _hold_out(train, TEST_FRACTION, f"test {seed}")
+    elif val is None and test is None and test_fraction:
+        train, test = _hold_out(train, test_fraction, f"test {seed}")
         notes.append(
             f"The data has no test split, so {len(test)} samples were set aside by seed {seed}."
             if test
