@@ -42,7 +42,7 @@ def split_dataset(
     val, test = dataset.splits.get("val"), dataset.splits.get("test")
     if folds_file is not None and fold is not None:
         folds = folds_file if isinstance(folds_file, Mapping) else read_folds(folds_file)
-        train, test = _take_fold(_pooled(dataset), folds, fold, notes)
+        train, test = _take_fold(pooled(dataset), folds, fold, notes)
         val = None
     elif val is None and test is None and test_fraction:
         train, test = _hold_out(train, test_fraction, f"test {seed}")
@@ -62,7 +62,7 @@ def split_dataset(
 
 def make_folds(dataset: Dataset, count: int, seed: int) -> dict[str, int]:
     """A fold for every group of every split, with each class spread evenly."""
-    source = _pooled(dataset)
+    source = pooled(dataset)
     strata = _strata(source, f"folds {seed}")
     available = sum(len(units) for units in strata.values())
     if not 2 <= count <= available:
@@ -111,7 +111,7 @@ def _is_numbered(source: Source) -> bool:
     return source.groups == source.names and all(name.isdigit() for name in source.names)
 
 
-def _pooled(dataset: Dataset) -> Source:
+def pooled(dataset: Dataset) -> Source:
     splits = dataset.splits
     return _Pool(splits) if len(splits) > 1 else next(iter(splits.values()), dataset.train)
 
