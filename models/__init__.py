@@ -1,1 +1,5 @@
-"""The built-in models. Each module's name is a value of `--model`."""
+"""The built-in models, by their names for `--model`."""
+
+BUILT_IN = {
+    "segdecnet": "towers.models.segdecnet:SegDecNet",
+}

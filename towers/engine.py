@@ -38,10 +38,6 @@ class _Engine:
     def __init__(self, graph: TowerGraph) -> None:
         self._graph = graph
         self.session = graph.plan.placement.session(graph.graph)
-        # All hosts' sessions must agree on step ids for their collectives to meet.
-        self.run_options = tf.compat.v1.RunOptions()
-        if graph.plan.placement.host.count > 1:
-            self.run_options.experimental.collective_graph_key = 1
 
     def __enter__(self) -> Self:
         return self
@@ -59,7 +55,8 @@ class _Engine:
         ]
 
     def _run(self, fetches: Any, feed: Mapping[tf.Tensor, Any], metadata: Any = None) -> Any:
-        return self.session.run(fetches, feed, self.run_options, metadata)
+        options = self._graph.plan.placement.run_options(trace=metadata is not None)
+        return self.session.run(fetches, feed, options, metadata)
 
     def _gather(self, per_tower: Sequence[Any], batch: Batch, progress: float) -> Any:
         """Run one structure of tensors a tower over all passes, and join their rows."""

@@ -7,3 +7,5 @@ class UserError(Exception):
 
 class TrainingError(Exception):
     """A run could not go on. Its last checkpoint is intact."""
+
+    exit_status = 1

@@ -21,13 +21,14 @@ _BOUNDS = {
     "least": (operator.ge, "at least"),
     "above": (operator.gt, "above"),
     "below": (operator.lt, "below"),
+    "most": (operator.le, "at most"),
 }
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 def setting(default: Any, help: str, **limits: Any) -> Any:
-    """A field that users may set. Limits: `choices`, `least`, `above` and `below`."""
+    """A field that users may set. Limits: `choices`, `least`, `most`, `above` and `below`."""
     return dataclasses.field(default=default, kw_only=True, metadata={"help": help, **limits})
 
 
@@ -42,12 +43,19 @@ def types_of(cls: type) -> dict[str, Any]:
 
 def check_fields(record: Any) -> None:
     """Convert each setting of a frozen dataclass to its declared type, and check its limits."""
-    cls: type = type(record)
-    for name, field in settings_of(cls).items():
-        value = convert(name, getattr(record, name), types_of(cls)[name])
+    for name, value in checked(type(record), vars(record)).items():
         object.__setattr__(record, name, value)
-        if value is not None:
-            _check_limits(name, value, field.metadata)
+
+
+def checked(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that are settings of `cls`, converted and within their limits."""
+    result = {}
+    for name, field in settings_of(cls).items():
+        if name in values:
+            result[name] = convert(name, values[name], types_of(cls)[name])
+            if result[name] is not None:
+                _check_limits(name, result[name], field.metadata)
+    return result
 
 
 def convert(name: str, value: Any, kind: Any) -> Any:

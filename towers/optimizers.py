@@ -61,7 +61,9 @@ class Optimizer:
                 self._scalar(stage.average_decay), (1 + count) / (10 + count)
             )
             ops = [self._train(name, gradient) for name, gradient in gradients.items()]
-            ops += [self._variable(name).assign(new, read_value=False) for name, new in updates.items()]
+            ops += [
+                self._variable(name).assign(new, read_value=False) for name, new in updates.items()
+            ]
         self.op = tf.group(*ops, count)
 
     def _with_decay(self, name: str, gradient: tf.Tensor) -> tf.Tensor:

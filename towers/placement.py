@@ -90,5 +90,14 @@ class Placement:
             config.device_filters.append(self.host.prefix)
         return config
 
+    def run_options(self, trace: bool = False) -> tf.compat.v1.RunOptions:
+        options = tf.compat.v1.RunOptions(output_partition_graphs=trace)
+        if trace:
+            options.trace_level = options.FULL_TRACE
+        if self.host.count > 1:
+            # Makes the hosts agree on step ids, without which their collectives never meet.
+            options.experimental.collective_graph_key = 1
+        return options
+
     def session(self, graph: tf.Graph) -> tf.compat.v1.Session:
         return tf.compat.v1.Session(self.host.target, graph, self.session_config())

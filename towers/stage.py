@@ -45,6 +45,7 @@ class Stage:
     )
     balance: bool = setting(False, "draw every class equally often")
     augment: tuple[str, ...] = setting((), "a list, or 'none'", choices=AUGMENTATIONS)
+    mask_dilation: int = setting(0, "widen training masks by N pixels of the input", least=0)
     window: tuple[int, int] | None = setting(
         None, "train on HxW windows, placed on the mask where there is one"
     )

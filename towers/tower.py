@@ -69,7 +69,7 @@ class Tower:
         for name, term in {**outputs.losses, **outputs.metrics}.items():
             self._add_term(name, term if isinstance(term, Loss) else Loss(term))
 
-    def _get_variable(self, _: Any, name: str, **request: Any) -> tf.Tensor:
+    def _get_variable(self, getter: Any, name: str, **request: Any) -> tf.Tensor:
         spec = self._spec(name, request)
         if name not in self.values:
             self._fetching = True

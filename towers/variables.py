@@ -46,7 +46,8 @@ class Variables:
                 copies[home] = tf.compat.v1.Variable(
                     self._inputs[spec.name], name=spec.name, use_resource=True, collections=[]
                 )
-                self._reads[spec.name, home] = copies[home].read_value()
+                with tf.compat.v1.device(copies[home].device):
+                    self._reads[spec.name, home] = copies[home].read_value()
         return copies[home]
 
     def value(self, name: str, home: int) -> tf.Tensor:

@@ -1,0 +1,44 @@
+"""Bringing images and masks to a model's input size, in ways that TensorFlow can reproduce."""
+
+from __future__ import annotations
+
+import cv2
+import numpy as np
+
+Size = tuple[int, int]
+
+
+def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
+    """Shrink by area, then enlarge bilinearly, in float32 with one rounding at the end."""
+    if image.shape[:2] == size:
+        return image
+    pixels: np.ndarray = image.astype(np.float32)
+    shrunk = (min(size[0], image.shape[0]), min(size[1], image.shape[1]))
+    for (height, width), method in ((shrunk, cv2.INTER_AREA), (size, cv2.INTER_LINEAR)):
+        if pixels.shape[:2] != (height, width):
+            pixels = cv2.resize(pixels, (width, height), interpolation=method)
+    pixels = pixels.reshape(*size, *image.shape[2:])
+    return (pixels if image.dtype.kind == "f" else np.rint(pixels)).astype(image.dtype)
+
+
+def resize_classes(mask: np.ndarray, size: Size) -> np.ndarray:
+    """Class indices are picked, never blended."""
+    rows, columns = (
+        ((np.arange(new) + 0.5) * old / new).astype(int)
+        for new, old in zip(size, mask.shape, strict=False)
+    )
+    return mask[rows[:, None], columns]
+
+
+def resize_defects(mask: np.ndarray, size: Size) -> np.ndarray:
+    """A pixel is a defect if any part of it is, so that thin cracks survive shrinking."""
+    covered = cv2.resize((mask > 0).astype(np.float32), size[::-1], interpolation=cv2.INTER_AREA)
+    return (covered > 1e-3).astype(np.uint8)
+
+
+def with_channels(image: np.ndarray, channels: int) -> np.ndarray:
+    if image.shape[2] == channels:
+        return image
+    if channels == 1:
+        return cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
+    return np.repeat(image, channels, axis=2)

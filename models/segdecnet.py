@@ -1,0 +1,159 @@
+"""SegDecNet, the two-stage surface-defect detector.
+
+The network follows Tabernik, Šela, Skvarč and Skočaj (Journal of Intelligent Manufacturing,
+2019), and the stage `mixed` follows Božič, Tabernik and Skočaj (Computers in Industry, 2021).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import tensorflow as tf
+import tf_slim as slim
+
+from towers import Context, Loss, Model, Outputs, Stage, UserError, layers
+
+_PIXELS = 640 * 256
+_GROUPS = ((2, 1), (3, 2), (4, 2))  # 5x5 convolutions, and their width in multiples of `width`.
+_MASK_PRIOR = -4.0  # Few pixels are defects; starting there saves the first hundreds of steps.
+_DEEPEST_DEFECT = 8  # In mask cells; distances to the edge are capped here.
+
+
+class SegDecNet(Model):
+    """Subclass it and replace `backbone` or `decision_head` to change either half."""
+
+    task = "defect"
+    demo: ClassVar[Mapping[str, Any]] = {
+        "image_size": (128, 64),
+        "stage": {
+            "seg": {"train_steps": 120, "window": None, "mask_dilation": 1},
+            "dec": {"train_steps": 200, "views": 1},
+            "joint": {"train_steps": 120},
+            "mixed": {"train_steps": 120},
+        },
+    }
+
+    width: int = 32
+    features: int = 1024
+    decision_weight: float = 1.0  # δ, in the stage `mixed`.
+
+    def stages(self) -> Sequence[Stage]:
+        common: dict[str, Any] = {
+            "batch_size": 4,
+            "balance": True,
+            "augment": ("flip", "flip_vertical", "scale", "contrast"),
+            "mask_dilation": 2,
+        }
+        return [
+            Stage("seg", "seg", "segment", train_steps=600, window=(256, 256), **common),
+            Stage("dec", "dec", "decision", "seg", train_steps=600, views=2, **common),
+            Stage("joint", ("seg", "dec"), optional=True, train_steps=600, **common),
+            Stage("mixed", ("seg", "dec"), optional=True, train_steps=600, **common),
+        ]
+
+    def image_size(self, typical: tuple[int, int]) -> tuple[int, int]:
+        """The data's shape, shrunk to about 640x256 pixels."""
+        scale = min(1.0, math.sqrt(_PIXELS / (typical[0] * typical[1])))
+        height, width = (max(32, 32 * round(side * scale / 32)) for side in typical)
+        return (height, width) if max(height, width) > 64 else (96, 96)
+
+    def tower(self, batch: Mapping[str, tf.Tensor], context: Context) -> Outputs:
+        image, mixed = batch["image"], context.stage.name == "mixed"
+        if max(image.shape[1:3]) <= 64:
+            raise UserError(
+                f"SegDecNet cannot take {image.shape[1]}x{image.shape[2]} images: its last decision "
+                "layer would normalise a single pixel. Use an --image_size with a side above 64."
+            )
+        with slim.arg_scope([slim.conv2d], normalizer_fn=layers.instance_norm):
+            with tf.compat.v1.variable_scope("segment"):
+                features = self.backbone(image, context)
+                mask_logits = self.mask_head(features, context)
+            mask = tf.sigmoid(mask_logits)
+            pooled = _pool(tf.concat([features, tf.cast(mask, features.dtype)], -1))
+            # All that the decision needs, and a quarter of the features' size.
+            pooled, mask_logits = context.reusable(pooled), context.reusable(mask_logits)
+            mask = tf.sigmoid(mask_logits)
+            seen = [tf.stop_gradient(x) if mixed else x for x in (pooled, mask)]
+            with tf.compat.v1.variable_scope("decision"):
+                logits = _widen(self.decision_head(*seen, context))
+
+        target = _shrink_like(batch["mask"], mask_logits)
+        seg = tf.nn.sigmoid_cross_entropy_with_logits(target, mask_logits)
+        dec = tf.nn.sparse_softmax_cross_entropy_with_logits(batch["label"], logits)
+        if mixed and context.training:
+            progress = tf.cast(context.progress, dec.dtype)
+            seg *= (1 - progress) * _centre_weights(target)
+            dec *= progress * self.decision_weight
+
+        score = tf.nn.softmax(logits)[:, 1]
+        if context.stage.name == "seg":
+            score = tf.reduce_max(mask, [1, 2, 3])
+            context.notice("Until the stage dec is trained, the score is the mask's maximum.")
+        return Outputs(
+            losses={"seg": Loss(seg, batch["has_mask"]), "dec": dec},
+            predictions={"score": score, "mask": mask[..., 0]},
+        )
+
+    def backbone(self, image: tf.Tensor, context: Context) -> tf.Tensor:
+        """Features at an eighth of the image's size."""
+        net, number = image, 0
+        for convolutions, widening in _GROUPS:
+            for _ in range(convolutions):
+                number += 1
+                net = layers.conv2d(net, self.width * widening, 5, scope=f"conv{number}")
+            net = _pool(net)
+        return layers.conv2d(net, self.features, 15, scope="conv10")
+
+    def mask_head(self, features: tf.Tensor, context: Context) -> tf.Tensor:
+        """Logits, one a feature cell. A normaliser here would force a defect into every image."""
+        logits = layers.conv2d(
+            features,
+            1,
+            1,
+            activation_fn=None,
+            normalizer_fn=None,
+            biases_initializer=tf.compat.v1.constant_initializer(_MASK_PRIOR),
+            scope="conv11",
+        )
+        return _widen(logits)
+
+    def decision_head(self, pooled: tf.Tensor, mask: tf.Tensor, context: Context) -> tf.Tensor:
+        """Two logits, good and defective. `pooled` is the features and the mask, max-pooled once."""
+        net = layers.conv2d(pooled, 8, 5, scope="conv1")
+        net = layers.conv2d(_pool(net), 16, 5, scope="conv2")
+        net = _widen(layers.conv2d(_pool(net), 32, 5, scope="conv3"))
+        summary = [pool(x, [1, 2]) for x in (net, mask) for pool in (tf.reduce_mean, tf.reduce_max)]
+        return slim.fully_connected(
+            tf.concat(summary, -1), 2, activation_fn=None, scope="fully_connected"
+        )
+
+
+def _pool(net: tf.Tensor) -> tf.Tensor:
+    return slim.max_pool2d(net, 2, padding="SAME")
+
+
+def _widen(tensor: tf.Tensor) -> tf.Tensor:
+    """Logits and losses need more digits than bfloat16 has."""
+    return tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+
+
+def _shrink_like(mask: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """A cell is a defect if any of its pixels is. Pooling as the backbone does keeps them aligned."""
+    target = tf.cast(mask, tf.float32)[..., None]
+    while target.shape[1] > logits.shape[1] or target.shape[2] > logits.shape[2]:
+        target = _pool(target)
+    if target.shape[1:3] != logits.shape[1:3]:
+        target = tf.image.resize(target, logits.shape[1:3], "nearest")
+    return tf.cast(target, logits.dtype)
+
+
+def _centre_weights(target: tf.Tensor) -> tf.Tensor:
+    """(D / max D)² inside the mask, D the distance to its edge: edges are where labels are unsure."""
+    distance = inner = target
+    for _ in range(_DEEPEST_DEFECT - 1):
+        inner = -slim.max_pool2d(-inner, 3, stride=1, padding="SAME")
+        distance += inner
+    deepest = tf.reduce_max(distance, [1, 2, 3], keepdims=True)
+    return 1 - target + tf.math.divide_no_nan(distance, deepest) ** 2

@@ -1,0 +1,5 @@
+import sys
+
+from towers.cli.main import main
+
+sys.exit(main())

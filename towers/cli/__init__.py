@@ -1,0 +1,1 @@
+"""The `towers` command. Help and flag errors answer without importing TensorFlow."""

@@ -1,0 +1,90 @@
+"""Flags, made from the settings' own declarations."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from towers.errors import UserError
+from towers.fields import refuse_unknown, settings_of, types_of
+from towers.running.settings import Settings
+from towers.stage import Stage
+
+_METAVARS = {int: "N", int | None: "N", float: "X", float | None: "X"}
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags that are not given stay out of the result, so that other layers can fill them in."""
+
+    def __init__(self, prog: str, description: str | None) -> None:
+        super().__init__(
+            prog,
+            "%(prog)s [flags]",
+            description,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        self.add_argument(
+            "--json", action="store_true", help="one JSON object on stdout, all else on stderr"
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+    def parse(self, arguments: Iterable[str]) -> dict[str, Any]:
+        namespace, unknown = self.parse_known_args([_with_underscores(a) for a in arguments])
+        flags = [flag for action in self._actions for flag in action.option_strings]
+        for argument in unknown:
+            try:
+                refuse_unknown([argument.partition("=")[0]], flags, "flag")
+            except UserError as error:
+                self.error(str(error).partition(" Known:")[0].rstrip("."))
+            self.error(f"Unexpected {argument!r}")
+        values = vars(namespace)
+        if "set" in values:
+            values["set"] = dict(values["set"])
+        return values
+
+    def add_settings(self, title: str, names: Iterable[str]) -> None:
+        group = self.add_argument_group(title)
+        for name in names:
+            record = Settings if name in settings_of(Settings) else Stage
+            field, kind = settings_of(record)[name], types_of(record)[name]
+            words = [field.metadata["help"], ", ".join(field.metadata.get("choices", ()))]
+            text = ": ".join(filter(None, words))
+            if record is Settings and field.default not in (None, ()) and kind is not bool:
+                text += f" (default {field.default})"
+            switch: dict[str, Any] = {"nargs": "?", "const": "true"} if kind is bool else {}
+            metavar = "false" if kind is bool else _METAVARS.get(kind, name.upper())
+            group.add_argument(f"--{name}", help=text, metavar=metavar, **switch)
+
+    def add_model_options(self) -> None:
+        self.add_argument(
+            "--set",
+            action="append",
+            type=_key_and_value,
+            metavar="KEY=VALUE",
+            help="one of the model's own options; may be repeated",
+        )
+
+    def add_stored_run(self) -> None:
+        self.add_argument("--model_dir", help="the run's folder; by default the newest in runs/")
+        self.add_argument("--model", help="where the run's model is now, if its file has moved")
+        self.add_argument(
+            "--checkpoint", choices=("best", "last"), help="by default the best on validation data"
+        )
+
+
+def _with_underscores(argument: str) -> str:
+    if not argument.startswith("--"):
+        return argument
+    name, equals, value = argument[2:].partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"
+
+
+def _key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
+    return key.strip(), value

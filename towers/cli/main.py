@@ -1,0 +1,62 @@
+"""Picks the command, and turns its result or its error into output and an exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import sys
+from collections.abc import Sequence
+
+from towers.cli.flags import Parser
+from towers.cli.output import Result, without_nan
+from towers.errors import TrainingError, UserError
+from towers.fields import refuse_unknown
+
+# Each is a module here with a docstring, `add_flags(parser)` and `run(values, typed)`.
+COMMANDS = ("train", "evaluate")
+
+
+def main(arguments: Sequence[str] | None = None, command: str | None = None) -> int:
+    """`command` is given by the scripts that stand for one command."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        if command is not None:
+            return _run(command, ["python", sys.argv[0]], arguments)
+        if not arguments or arguments[0] in ("-h", "--help"):
+            print(_overview())
+            return 0
+        refuse_unknown(arguments[:1], COMMANDS, "command")
+        return _run(arguments[0], ["towers", arguments[0]], arguments[1:])
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except TrainingError as error:
+        print(error, file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+
+
+def _run(command: str, program: list[str], arguments: list[str]) -> int:
+    module = importlib.import_module(f"towers.cli.{command}")
+    parser = Parser(" ".join(program), module.__doc__)
+    module.add_flags(parser)
+    values = parser.parse(arguments)
+    as_json = values.pop("json", False)
+    with contextlib.redirect_stdout(sys.stderr):  # A model's own prints must not spoil the JSON.
+        result: Result = module.run(values, [*program, *arguments])
+    if as_json:
+        print(json.dumps(without_nan(result.values)))
+    elif result.text:
+        print(result.text)
+    return result.exit_status
+
+
+def _overview() -> str:
+    lines = [
+        f"  {name:<10}{(importlib.import_module(f'towers.cli.{name}').__doc__ or '').splitlines()[0]}"
+        for name in COMMANDS
+    ]
+    return "\n".join(["usage: towers COMMAND [flags]", "", *lines])

@@ -1,0 +1,42 @@
+"""Train a model's stages. The same command resumes."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Any
+
+from towers.cli.flags import Parser
+from towers.cli.output import Result, import_tensorflow_quietly
+from towers.fields import settings_of
+from towers.running.settings import Layer, Settings
+from towers.stage import Stage
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("--config", metavar="FILE.toml", help="the same settings; flags win")
+    parser.add_model_options()
+    parser.add_settings("the run", settings_of(Settings))
+    parser.add_settings("each stage being run (defaults are the model's)", settings_of(Stage))
+
+
+def run(values: dict[str, Any], typed: list[str]) -> Result:
+    config = values.pop("config", None)
+    Layer.of(values)  # A bad value is refused before TensorFlow loads.
+    import_tensorflow_quietly()
+    from towers.running.job import given_layers, new_job
+    from towers.running.training import Commands, train_job
+
+    job, dataset = new_job(None, given_layers(None, config, values))
+    other_flags = shlex.join(_without_stage(typed)).replace("{", "{{").replace("}", "}}")
+    commands = Commands(shlex.join(typed), other_flags + " --stage {stage}")
+    summary = train_job(job, dataset, (), commands)
+    evaluate = "towers evaluate" if typed[0] == "towers" else "python evaluate.py"
+    return Result(summary, f"Next: {evaluate} --model_dir {shlex.quote(job.folder.path)}")
+
+
+def _without_stage(words: list[str]) -> list[str]:
+    return [
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if "--stage" not in (before, word.partition("=")[0])
+    ]

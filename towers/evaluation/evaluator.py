@@ -1,0 +1,87 @@
+"""Runs a model over every sample of a split, once, and gathers what its task measures."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from towers.data.loader import Loader
+from towers.data.pipeline import EvaluationBatches, prefetched
+from towers.data.source import Sample
+from towers.engine import PredictEngine
+from towers.errors import UserError
+from towers.hosts import gather_arrays
+from towers.stage import names_of
+from towers.tasks.base import Figures, Task
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    records: dict[str, np.ndarray]  # The task's, in the order of the samples.
+    means: dict[str, float]  # Of the model's losses and metrics.
+    examples: dict[int, tuple[Sample, Sample]]  # Input and prediction, by sample index.
+
+    def figures(self, task: Task, calibration: Figures, class_names: Sequence[str]) -> Figures:
+        summary = task.summarize(self.records, calibration, class_names)
+        return {"samples": len(self.records["index"]), **summary, **self.means}
+
+
+def check_predictions(predictions: Collection[str], task: Task) -> None:
+    if missing := [name for name in task.predictions if name not in predictions]:
+        raise UserError(
+            f"The {task.kind or type(task).__name__} task needs the predictions {missing}. Return "
+            "them in Outputs(predictions=...), or set task = towers.Task() to report only losses "
+            "and metrics."
+        )
+
+
+def run_batches(
+    engine: PredictEngine, loader: Loader
+) -> Iterator[tuple[Sample, Mapping[str, Sample]]]:
+    """This host's real rows of each batch, with the engine's results for them."""
+    batches = EvaluationBatches(loader, engine.graph.plan.slicing)
+    with contextlib.closing(prefetched(batches, range(len(batches)))) as stream:
+        for batch in stream:
+            results, real = engine.predict(batch), batch["real"] > 0
+            if real.any():
+                yield _rows(batch, real), {k: _rows(part, real) for k, part in results.items()}
+
+
+def evaluate_source(
+    engine: PredictEngine, task: Task, loader: Loader, keep: Collection[int] = ()
+) -> Evaluation:
+    """`keep` names samples to return whole, as far as this host handles them."""
+    plan, tower = engine.graph.plan, engine.graph.towers[0]
+    check_predictions(tower.predictions, task)
+    parts, examples = [], {}
+    for batch, results in run_batches(engine, loader):
+        predictions = results["predictions"]
+        part = {"index": batch["index"], **task.measure(batch, predictions)}
+        for name in tower.sums:
+            part[f"mean/{name}"] = np.stack([results["sums"][name], results["weights"][name]], 1)
+        parts.append(part)
+        for row, index in enumerate(batch["index"].tolist()):
+            if index in keep:
+                examples[index] = (_rows(batch, row), _rows(predictions, row))
+
+    joined = _join(gather_arrays(plan.placement, _join(parts)))
+    records = _rows(joined, np.argsort(joined["index"]))
+    means = {}
+    for name in tower.sums:
+        total, weight = records.pop(f"mean/{name}").sum(axis=0, dtype=np.float64)
+        means[name] = float(total / weight) if weight else 0.0
+    loss = sum(means[name] for name in names_of(plan.stage.loss) or tower.loss_names)
+    metrics = {name: mean for name, mean in means.items() if name not in tower.loss_names}
+    return Evaluation(records, {"loss": loss, **metrics}, examples)
+
+
+def _rows(arrays: Mapping[str, np.ndarray], rows: np.ndarray | int) -> Sample:
+    return {name: values[rows] for name, values in arrays.items()}
+
+
+def _join(parts: Sequence[Sample]) -> Sample:
+    parts = [part for part in parts if part]
+    return {name: np.concatenate([p[name] for p in parts]) for name in (parts[0] if parts else ())}

@@ -1,0 +1,211 @@
+"""The training loop of one stage."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.client import timeline
+
+from towers.console import log
+from towers.data.augmentation import load_size
+from towers.data.pipeline import TrainingBatches, prefetched
+from towers.data.source import Dataset, Sample
+from towers.engine import StepResult, TrainEngine
+from towers.errors import TrainingError
+from towers.graph import TrainGraph
+from towers.running import storage
+from towers.running.checkpoints import Marker
+from towers.running.feature_cache import FeatureCache
+from towers.running.hooks import Hook, MetricsLog, Progress, Step, TensorBoard
+from towers.running.inputs import make_loader
+from towers.running.job import Job
+from towers.running.signals import StopRequest
+from towers.running.validation import Validator
+from towers.stage import Stage
+from towers.variables import State
+
+MAX_SKIPS_IN_A_ROW = 10
+_SECONDS_PER_CHECKPOINT = 120
+_PROFILED = range(3, 6)  # Of this command's steps; the first ones are not typical.
+
+
+@dataclass(kw_only=True)
+class Run:
+    """What lasts from stage to stage. Only the chief has a `metrics` log, and only it writes."""
+
+    job: Job
+    dataset: Dataset
+    marker: Marker
+    state: State
+    metrics: MetricsLog | None
+    hooks: Sequence[Hook]
+    stop: StopRequest
+
+
+class StageLoop:
+    def __init__(self, run: Run, stage: Stage, last_step: int) -> None:
+        self._run, self._stage, self._settings = run, stage, run.job.settings
+        self._record = run.marker.stages[stage.name]
+        self._steps = range(self._record.step, last_step)
+        self._steps_per_eval = self._settings.steps_per_eval or -(-self._record.length // 4)
+        self._board: TensorBoard | None = None
+        self._saved_at = time.monotonic()
+        self.stopped = False  # On request, before the stage's end.
+
+    def train(self) -> dict[str, Any]:
+        """Returns how fast it went."""
+        run, job, stage, steps = self._run, self._run.job, self._stage, self._steps
+        with contextlib.ExitStack() as stack:
+            engine = stack.enter_context(TrainEngine(job.plan(stage, training=True), run.state))
+            validator = stack.enter_context(contextlib.closing(Validator(job, stage, run.dataset)))
+            _announce(engine.graph)
+            batches, cache = self._batches(engine), FeatureCache()
+            budget = self._settings.feature_cache_gb * 2**30
+            cache.fill(engine, batches, steps, budget, lambda: bool(run.stop))
+            if len(cache):
+                log.info(f"Cached the frozen net's features for {len(cache)} views.")
+            if run.metrics:
+                folder = os.path.join(job.folder.path, "tensorboard", stage.name)
+                self._board = TensorBoard(folder, steps.start + 1)
+            progress = Progress(stage.name, steps, stage.batch_size, job.task.key_metric)
+            stack.callback(progress.close)
+            stream = stack.enter_context(contextlib.closing(prefetched(batches, steps)))
+
+            started, waited = time.perf_counter(), 0.0
+            for _ in steps:
+                asked = time.perf_counter()
+                batch = next(stream)
+                waited += time.perf_counter() - asked
+                result = self._step(engine, batch, cache)
+                if self._after_step(result, engine, validator, progress):
+                    break
+        seconds = time.perf_counter() - started
+        images = (self._record.step - steps.start) * stage.batch_size
+        return {"images_per_second": images / seconds, "input_wait": waited / seconds}
+
+    def _batches(self, engine: TrainEngine) -> TrainingBatches:
+        job, shape = self._run.job, self._run.job.facts.image_shape
+        loaded = (*load_size(shape[:2], self._stage), shape[2]) if shape else None
+        loader = make_loader(self._run.dataset.train, job.task, loaded, self._settings.cache_gb)
+        slicing, size = engine.graph.plan.slicing, shape[:2] if shape else None
+        return TrainingBatches(loader, self._stage, slicing, self._settings.seed, size)
+
+    def _step(self, engine: TrainEngine, batch: Sample, cache: FeatureCache) -> StepResult:
+        record = self._record
+        traced = self._settings.profile and record.step - self._steps.start in _PROFILED
+        metadata = tf.compat.v1.RunMetadata() if traced else None
+        result = engine.step(
+            batch,
+            self._stage.rate_at(record.step, record.length),
+            min(record.step / record.length, 1.0),
+            stop=bool(self._run.stop),
+            reused=cache.lookup(batch),
+            metadata=metadata,
+        )
+        record.step += 1
+        record.skipped += not result.applied
+        record.skipped_in_a_row = 0 if result.applied else record.skipped_in_a_row + 1
+        if metadata and self._run.metrics:
+            name = f"trace-{self._stage.name}-{record.step}.json"
+            path = os.path.join(self._run.job.folder.path, name)
+            trace = timeline.Timeline(metadata.step_stats).generate_chrome_trace_format()
+            storage.write_text(path, trace)
+            log.info(f"Wrote {path}; Perfetto and chrome://tracing open it.")
+        return result
+
+    def _after_step(
+        self, result: StepResult, engine: TrainEngine, validator: Validator, progress: Hook
+    ) -> bool:
+        """Evaluate, log and save as due. Returns whether the loop ends."""
+        run, record = self._run, self._record
+        if not result.applied:
+            self._note_skip()
+        is_last = record.step == self._steps.stop
+        evaluates = is_last or record.step % self._steps_per_eval == 0
+        pictures = validator.run(engine.state(), record, is_last) if evaluates else []
+        step = Step(
+            stage=self._stage.name,
+            step=record.step,
+            last_step=self._steps.stop,
+            losses=result.losses,
+            learning_rate=self._stage.rate_at(record.step - 1, record.length),
+            gradient_norm=result.gradient_norm,
+            skipped=not result.applied,
+            validation=record.validation if evaluates and record.validation else None,
+            pictures=pictures,
+        )
+        logs = evaluates or step.skipped or record.step % self._settings.steps_per_log == 0
+        if logs and run.metrics and self._board:
+            run.metrics.write(step, record.attempt)
+            self._board.write(step)
+        for hook in (progress, *run.hooks):
+            run.stop.by_hook |= hook(step) is True
+
+        # Hosts learn of each other's requests through the next step; one alone need not wait.
+        self.stopped = result.stop or (bool(run.stop) and run.job.placement.host.count == 1)
+        ends = is_last or record.stopped_early or self.stopped
+        if ends or record.best_step == record.step or self._checkpoint_is_due():
+            run.state = engine.state()
+            self._save()
+        return ends
+
+    def _note_skip(self) -> None:
+        record = self._record
+        if record.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise TrainingError(
+                f"{MAX_SKIPS_IN_A_ROW} steps in a row of stage {self._stage.name} had a gradient "
+                f"that is not finite, the last at step {record.step}. None of them changed the "
+                "weights. Try a lower --learning_rate, --clip_norm 1 or --precision float32, and "
+                "check the data for NaN."
+            )
+        log.warning(
+            f"Skipped step {record.step}: a gradient is not finite ({record.skipped} so far)."
+        )
+
+    def _checkpoint_is_due(self) -> bool:
+        if every := self._settings.steps_per_checkpoint:
+            return self._record.step % every == 0
+        return time.monotonic() - self._saved_at > _SECONDS_PER_CHECKPOINT
+
+    def _save(self) -> None:
+        run, checkpoints = self._run, self._run.job.folder.checkpoints
+        if run.metrics and self._board:
+            run.metrics.flush()
+            self._board.flush()
+            run.marker.number, run.marker.log_lines = checkpoints.next_number(), run.metrics.lines
+            if self._record.best_step == self._record.step:
+                self._record.best_checkpoint = run.marker.number
+            checkpoints.save(run.marker, run.state, self._settings.keep_checkpoints)
+        self._saved_at = time.monotonic()
+
+
+def _announce(graph: TrainGraph) -> None:
+    """All that makes this stage differ from what its settings suggest."""
+    slicing, stage = graph.plan.slicing, graph.plan.stage
+    towers = slicing.towers * slicing.hosts
+    if stage.batch_size < towers * slicing.passes:
+        log.warning(
+            f"A batch of {stage.batch_size} cannot fill {towers} towers in {slicing.passes} "
+            f"pass{'es' * (slicing.passes > 1)}, so it is padded. The result is the same, but "
+            "some towers work for nothing: raise --batch_size or lower --num_gpus."
+        )
+    if slicing.passes > 1 and graph.mixes_samples:
+        log.info(
+            "Batch statistics are taken per pass, so the result depends on --accumulate, "
+            "though not on the number of towers."
+        )
+    if graph.moved_to_cpu:
+        moved = ", ".join(sorted(graph.moved_to_cpu))
+        log.warning(f"These ops have no GPU kernel and run on the CPU: {moved}.")
+    if unreached := [name for name in graph.trained if name not in graph.gradients]:
+        log.info(
+            f"The loss does not reach these, so they stay as they are: {', '.join(unreached)}."
+        )
+    for notice in dict.fromkeys(graph.towers[0].context.notices):
+        log.info(notice)

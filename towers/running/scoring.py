@@ -1,0 +1,93 @@
+"""Evaluates a stored run."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from towers.console import log
+from towers.data.source import Dataset, Source
+from towers.engine import PredictEngine
+from towers.errors import UserError
+from towers.evaluation.evaluator import evaluate_source
+from towers.fields import refuse_unknown
+from towers.running import inputs
+from towers.running.checkpoints import Marker
+from towers.running.job import Job
+from towers.running.training import explained
+from towers.tasks.base import Figures
+
+CHECKPOINTS = ("best", "last")
+
+
+@contextlib.contextmanager
+def restored(job: Job, checkpoint: str = "best") -> Iterator[tuple[PredictEngine, Marker]]:
+    """An engine for the stage that was trained last, with that stage's weights."""
+    refuse_unknown([checkpoint], CHECKPOINTS, "checkpoint")
+    marker, state = job.folder.checkpoints.load(best=checkpoint == "best")
+    refuse_unknown([marker.stage], job.stages, "stage")
+    for name, record in marker.stages.items():
+        if record.stale:
+            log.warning(f"Stage {name} is stale and is not used. Train it again.")
+    stage = job.stages[marker.stage]
+    # A pass of training fits in memory, so it is the batch here.
+    stage = dataclasses.replace(stage, batch_size=-(-stage.batch_size // job.settings.accumulate))
+    plan = dataclasses.replace(job.plan(stage), accumulate=1)
+    with explained(job.placement), PredictEngine(plan) as engine:
+        engine.load(state)
+        yield engine, marker
+
+
+def evaluate_job(job: Job, data: Any, split: str | None, checkpoint: str) -> Figures:
+    dataset, split, source = _data_to_score(job, data, split)
+    with restored(job, checkpoint) as (engine, marker):
+        evaluation = evaluate_source(engine, job.task, job.loader(source))
+        notices = dict.fromkeys(engine.graph.towers[0].context.notices)
+    record = marker.stages[marker.stage]
+    figures = evaluation.figures(job.task, record.calibration, job.facts.class_names)
+    notes = [*dataset.notes, *notices, *figures.pop("warnings", ())]
+    if split == "val" and (record.calibration or (checkpoint == "best" and record.best_step)):
+        notes.append("This split also chose the checkpoint or threshold, which flatters it.")
+    return {
+        "model_dir": job.folder.path,
+        "stage": marker.stage,
+        "step": record.step,
+        "data": dataset.name,
+        "synthetic": dataset.synthetic,
+        "split": split,
+        **figures,
+        "notes": notes,
+    }
+
+
+def _data_to_score(job: Job, data: Any, split: str | None) -> tuple[Dataset, str, Source]:
+    if data is not None and not isinstance(data, Dataset):
+        source = inputs.as_source(data)
+        dataset = Dataset(train=source, class_names=tuple(job.facts.class_names), name="arrays")
+        job.task.check_data(dataset)
+        return dataset, "all", source
+    if data is None and job.facts.from_python and not job.settings.data_dir:
+        raise UserError(
+            f"{job.folder.path} was trained on data from Python. Pass --data_dir, or call "
+            "towers.evaluate(model_dir, data)."
+        )
+    dataset = inputs.open_data(job.model, job.settings, data, whole=split == "all")
+    trained_on = job.facts.class_names
+    if list(dataset.class_names) != trained_on and not job.facts.from_python:
+        raise UserError(
+            f"The data's classes are {list(dataset.class_names)}, but the run was trained on "
+            f"{trained_on}. Give the same classes in the same order."
+        )
+    if split == "all":
+        return dataset, split, dataset.train
+    if inputs.fingerprint(dataset) != job.facts.fingerprint:
+        note = (
+            "This is not exactly the data that the run was trained on, so its splits are new and "
+            "may hold images that training saw. For all of a new set, pass --split all."
+        )
+        dataset = dataclasses.replace(dataset, notes=(*dataset.notes, note))
+    split = split or ("test" if "test" in dataset.splits else "val")
+    refuse_unknown([split], [*dataset.splits, "all"], "split")
+    return dataset, split, dataset.splits[split]

@@ -1,0 +1,173 @@
+"""A run's settings, as flags, keywords and TOML files give them. Imports no TensorFlow."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import tomli_w
+
+from towers.errors import UserError
+from towers.fields import check_fields, checked, refuse_unknown, setting, settings_of
+from towers.stage import Stage
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What holds for a whole run. Each stage's own settings are fields of `Stage`."""
+
+    model: str = setting("segdecnet", "a built-in model, file.py:Name or module:Name")
+    data_dir: str | None = setting(None, "a folder or zip; left out, built-in synthetic data")
+    model_dir: str | None = setting(None, "the run's folder; by default runs/<model>-<data name>")
+    stage: str = setting("all", "a stage's name, or all")
+    seed: int = setting(0, "of weights, splits, order and augmentation", least=0, below=2**31)
+    image_size: tuple[int, int] | None = setting(None, "HxW; by default it follows the data")
+    folds_file: str | None = setting(None, "a CSV of group and fold")
+    fold: int | None = setting(None, "test on this fold, and train on the rest", least=0)
+    val_fraction: float = setting(
+        0.1, "the share of train that validates, if the data has no val split", least=0, below=1
+    )
+    target_recall: float | None = setting(
+        None, "fit the threshold for this recall instead of the best F1", above=0, most=1
+    )
+    init_from: str | None = setting(None, "start from the weights of this run")
+    init_scopes: tuple[str, ...] = setting((), "take only these scopes from init_from")
+    pretrained: str | None = setting(None, "a Hugging Face name or a safetensors file")
+
+    num_gpus: int = setting(1, "towers on each host", least=1)
+    device: str = setting("auto", "the towers' kind", choices=("auto", "cpu", "gpu"))
+    placement: str = setting("cpu", "where variables live", choices=("cpu", "mirrored"))
+    batch_size_per_gpu: int | None = setting(
+        None, "set batch_size to N x towers x hosts x accumulate", least=1
+    )
+    accumulate: int = setting(1, "cut each batch into N passes, to save memory", least=1)
+    precision: str = setting("float32", "of activations", choices=("float32", "bfloat16"))
+    xla: bool = setting(False, "compile each tower with XLA")
+    timeout: float = setting(300.0, "seconds to wait for another tower or host", above=0)
+    cache_gb: float = setting(2.0, "memory for decoded training images", least=0)
+    feature_cache_gb: float = setting(4.0, "memory for a frozen net's features", least=0)
+
+    steps_per_eval: int | None = setting(None, "by default a quarter of the stage", least=1)
+    steps_per_checkpoint: int | None = setting(None, "by default every two minutes", least=1)
+    steps_per_log: int = setting(10, "for metrics.jsonl and TensorBoard", least=1)
+    keep_checkpoints: int = setting(2, "the newest N are kept, beside the best", least=2)
+    patience: int | None = setting(
+        None, "end a stage after N evaluations without improvement", least=1
+    )
+    profile: bool = setting(False, "write a trace of a few steps into the run's folder")
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if (self.folds_file is None) != (self.fold is None):
+            raise UserError("--folds_file and --fold go together. Give both, or neither.")
+
+
+# How a command runs, as opposed to what it computes.
+HARDWARE = ("num_gpus", "device", "placement", "precision", "xla", "timeout")
+PATHS = ("data_dir", "folds_file", "init_from")
+EVALUATION = ("data_dir", "folds_file", "batch_size", *HARDWARE)
+# These speak of one command, so a run does not remember them.
+_UNSAVED = ("stage", "model_dir", "batch_size_per_gpu", "profile")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The settings that one source gives. Later layers win."""
+
+    run: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    running_stages: dict[str, Any] = field(default_factory=dict)
+    named_stages: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Layer:
+        """From the keys of a settings file: `set` and `stage` may be tables."""
+        values = dict(values)
+        options = _table("set", values.pop("set", {}))
+        stages = values.pop("stage") if isinstance(values.get("stage"), Mapping) else {}
+        refuse_unknown(values, [*settings_of(Settings), *settings_of(Stage), "set"], "setting")
+        for name, table in stages.items():
+            refuse_unknown(_table(f"stage.{name}", table), settings_of(Stage), "stage setting")
+        if values.get("batch_size") and values.get("batch_size_per_gpu"):
+            raise UserError("Give either batch_size or batch_size_per_gpu, not both.")
+        named = {name: _stage_values(table) for name, table in stages.items()}
+        return cls(checked(Settings, values), options, _stage_values(values), named)
+
+    def for_stage(self, name: str, running: bool) -> dict[str, Any]:
+        return (self.running_stages if running else {}) | self.named_stages.get(name, {})
+
+
+def merge_settings(layers: Iterable[Layer]) -> Settings:
+    values: dict[str, Any] = {}
+    for layer in layers:
+        if "batch_size" in layer.running_stages:
+            values.pop("batch_size_per_gpu", None)
+        values |= layer.run
+    return Settings(**values)
+
+
+def parse_settings(content: bytes, where: str) -> Layer:
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        values = tomllib.loads("\n".join(text.splitlines()))
+    except ValueError as error:
+        raise UserError(f"{where} is not a TOML file in UTF-8: {error}.") from None
+    check_format(values.pop("format_version", FORMAT_VERSION), where)
+    try:
+        return Layer.of(values)
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
+
+
+def format_settings(settings: Settings, options: Mapping[str, Any], stages: Iterable[Stage]) -> str:
+    """A settings file that repeats the run."""
+    run = {k: v for k, v in dataclasses.asdict(settings).items() if k not in _UNSAVED}
+    tables = {
+        # A stage's defaults may not be empty, so an empty value is spelled out.
+        stage.name: {k: "none" if v is None else v for k, v in stage_settings(stage).items()}
+        for stage in stages
+    }
+    try:
+        return tomli_w.dumps(
+            {"format_version": FORMAT_VERSION, **_given(run), "set": _given(options)}
+            | {"stage": tables}
+        )
+    except TypeError as error:
+        raise UserError(
+            f"A model's options must be numbers, text, booleans or tuples of them: {error}."
+        ) from None
+
+
+def stage_settings(stage: Stage) -> dict[str, Any]:
+    return {name: getattr(stage, name) for name in settings_of(Stage)}
+
+
+def check_format(version: Any, where: str) -> None:
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UserError(
+            f"{where} has format version {version!r}, but this towergrad reads only up to "
+            f"{FORMAT_VERSION}. Upgrade towergrad to open it."
+        )
+
+
+def _table(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise UserError(f"{name} must be a table of settings, not {value!r}.")
+    return dict(value)
+
+
+def _stage_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    typed = checked(Stage, values)
+    # Epochs replace the step count of an earlier layer.
+    return {"train_steps": None} | typed if "epochs" in typed else typed
+
+
+def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,133 @@
+"""Where training starts: a checkpoint that the settings must agree with, or given weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from towers.console import log
+from towers.engine import evaluation_weights
+from towers.errors import UserError
+from towers.graph import TowerGraph
+from towers.placement import Placement
+from towers.running.checkpoints import Marker
+from towers.running.folder import RunFolder
+from towers.running.job import Job
+from towers.running.loading import short_name
+from towers.running.settings import Settings, stage_settings
+from towers.stage import in_scopes, names_of
+from towers.variables import State
+
+_FIXED = ("seed", "image_size", "fold", "val_fraction", "init_scopes", "pretrained")
+_LENGTH = ("train_steps", "epochs")
+
+
+def starting_point(job: Job) -> tuple[Marker, State]:
+    if job.folder.has_progress:
+        marker, state = job.folder.checkpoints.load()
+        _refuse_clashes(job, marker)
+        reached = ", ".join(f"{name} at step {r.step}" for name, r in marker.stages.items())
+        log.info(f"Resuming the run in {job.folder.path}: {reached}.")
+        return marker, state
+    log.info(f"Starting a run in {job.folder.path}.")
+    settings, marker, state = job.settings, Marker(), {}
+    weights = job.model.initial_weights(settings.pretrained)
+    if settings.pretrained and not weights:
+        raise UserError(f"{short_name(settings.model)} takes no --pretrained weights.")
+    if weights:
+        state |= _fitting(job, weights, settings.pretrained or "the model")
+    if settings.init_from:
+        other, other_state = RunFolder.existing(settings.init_from).checkpoints.load(best=True)
+        chosen = _chosen(evaluation_weights(other_state), settings.init_scopes)
+        state |= (loaded := _fitting(job, chosen, settings.init_from))
+        marker.inherited = [
+            name
+            for name, record in other.stages.items()
+            if name in job.stages
+            and not record.stale
+            and all(
+                v in loaded for v in evaluation_weights(other_state) if job.stages[name].trains(v)
+            )
+        ]
+    return marker, state
+
+
+def check_needs(job: Job, marker: Marker, command: str) -> None:
+    ready = {name for name, record in marker.stages.items() if not record.stale}
+    ready |= set(marker.inherited)
+    for stage in job.running_stages():
+        for needed in names_of(stage.needs):
+            if needed not in ready:
+                raise UserError(
+                    f"Stage {stage.name} builds on stage {needed}, which is "
+                    f"{'stale' if needed in marker.stages else 'not trained'} in "
+                    f"{job.folder.path}. First run: {command.format(stage=needed)}"
+                )
+        ready.add(stage.name)
+
+
+def _refuse_clashes(job: Job, marker: Marker) -> None:
+    layer = job.folder.settings()
+    saved = Settings(**layer.run)
+    pairs = {name: (getattr(saved, name), getattr(job.settings, name)) for name in _FIXED}
+    pairs["model"] = (short_name(saved.model), short_name(job.settings.model))
+    pairs["data (fingerprint)"] = (job.folder.facts().fingerprint, job.facts.fingerprint)
+    if job.settings.init_from and not saved.init_from:
+        pairs["init_from"] = (None, job.settings.init_from)
+    if pairs["model"][0] == pairs["model"][1]:
+        for name, value in job.model.options.items():
+            old = layer.options.get(name, value)
+            pairs[f"option {name}"] = (tuple(old) if isinstance(old, list) else old, value)
+    for name, record in marker.stages.items():
+        if name in job.stages and not record.stale:
+            for key, value in stage_settings(job.stages[name]).items():
+                if key not in _LENGTH:
+                    pairs[f"{key} of {name}"] = (layer.named_stages[name].get(key, value), value)
+    if clashes := [f"  {k}: was {old}, now {new}" for k, (old, new) in pairs.items() if old != new]:
+        advice = (
+            "To resume it, give the same settings and data. To start anew, use another "
+            "--model_dir; --init_from carries the weights over."
+        )
+        heading = f"{job.folder.path} holds a run with other settings:"
+        raise UserError("\n".join([heading, *clashes, advice]))
+
+
+def _chosen(weights: State, scopes: tuple[str, ...]) -> State:
+    for scope in scopes:
+        if not any(in_scopes(name, (scope,)) for name in weights):
+            raise UserError(
+                f"--init_scopes {scope} matches nothing in that run, which has {_by_scope(weights)}."
+            )
+    return {name: v for name, v in weights.items() if not scopes or in_scopes(name, scopes)}
+
+
+def _fitting(job: Job, weights: Mapping[str, np.ndarray], origin: str) -> State:
+    """The weights that this model has a variable for, of the same name and shape."""
+    specs = {}
+    for stage in job.stages.values():
+        plan = dataclasses.replace(job.plan(stage), placement=Placement(), xla=False)
+        specs |= TowerGraph(plan, training=False).variables.specs
+    fitting = {
+        name: np.asarray(value, specs[name].dtype.as_numpy_dtype)
+        for name, value in weights.items()
+        if name in specs and np.shape(value) == specs[name].shape
+    }
+    if not fitting:
+        raise UserError(
+            f"No weight from {origin} fits this model by name and shape. It offers "
+            f"{_by_scope(weights)}; the model has {_by_scope(specs)}."
+        )
+    log.info(f"Loaded from {origin}: {_by_scope(fitting)}.")
+    if misfits := [name for name in weights if name in specs and name not in fitting]:
+        log.info(f"  Not loaded, for their shapes: {', '.join(misfits)}.")
+    if fresh := [name for name in specs if name not in fitting]:
+        log.info(f"  Newly initialised: {_by_scope(fresh)}.")
+    return fitting
+
+
+def _by_scope(names: Collection[str]) -> str:
+    counts = Counter(name.split("/")[0] for name in names)
+    return ", ".join(f"{scope} ({count} variables)" for scope, count in counts.items())

@@ -1,0 +1,78 @@
+"""Evaluation during training: figures, calibration, pictures, and which checkpoint is best."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from towers.console import log
+from towers.data.source import Dataset, Subset
+from towers.engine import PredictEngine
+from towers.evaluation.evaluator import check_predictions, evaluate_source
+from towers.running.checkpoints import StageRecord
+from towers.running.job import Job
+from towers.stage import Stage
+
+_PICTURES = 4
+
+
+class Validator:
+    """Without a validation split it only draws, from a few training samples."""
+
+    def __init__(self, job: Job, stage: Stage, dataset: Dataset) -> None:
+        self._job, self._dataset = job, dataset
+        self._validates = "val" in dataset.splits
+        source = dataset.splits.get("val", dataset.train)
+        by_label = np.argsort(-source.labels, kind="stable")  # Defects first.
+        self._drawn = [*by_label[: _PICTURES - 1], by_label[-1]]
+        if not self._validates:
+            source, self._drawn = Subset(source, self._drawn), list(range(len(self._drawn)))
+        self._loader = job.loader(source)
+        self._engine = PredictEngine(job.plan(stage))
+        check_predictions(self._engine.graph.towers[0].predictions, job.task)
+
+    def close(self) -> None:
+        self._engine.session.close()
+
+    def run(
+        self, state: Mapping[str, np.ndarray], record: StageRecord, is_last: bool
+    ) -> list[np.ndarray]:
+        """Write the figures and the calibration into `record`, and return the pictures."""
+        task, settings = self._job.task, self._job.settings
+        self._engine.load(state)
+        evaluation = evaluate_source(self._engine, task, self._loader, keep=self._drawn)
+        calibration = {}
+        if self._validates:
+            calibration = task.calibrate(evaluation.records, settings.target_recall)
+        figures = evaluation.figures(task, calibration, self._dataset.class_names)
+        # Early in a stage, poor figures are no cause for a warning.
+        warnings = [*calibration.pop("warnings", ()), *figures.pop("warnings", ())]
+        for warning in warnings if is_last else ():
+            log.warning(warning)
+        if self._validates:
+            record.calibration = calibration
+            record.validation = {
+                name: value
+                for name, value in figures.items()
+                if not isinstance(value, list)
+                and not (isinstance(value, float) and not math.isfinite(value))
+            }
+            self._rank(record)
+        panels = (task.panels(*example, self._dataset) for example in evaluation.examples.values())
+        return [np.concatenate(parts, axis=1) for parts in panels if parts]
+
+    def _rank(self, record: StageRecord) -> None:
+        """A tie goes to the later weights, which have trained longer, but is no improvement."""
+        task, patience = self._job.task, self._job.settings.patience
+        value = record.validation.get(task.key_metric)
+        if value is None:
+            return
+        gain = math.inf
+        if record.best_value is not None:
+            gain = value - record.best_value if task.maximize else record.best_value - value
+        record.evaluations_since_best = 0 if gain > 0 else record.evaluations_since_best + 1
+        record.stopped_early = bool(patience and record.evaluations_since_best >= patience)
+        if gain >= 0:
+            record.best_value, record.best_step = value, record.step

@@ -1,0 +1,89 @@
+"""Surface defects: a score and a verdict an image, and a coarse mask of where."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from towers.data.resizing import Size, resize_defects, resize_image
+from towers.data.source import Dataset, Sample
+from towers.tasks.base import Arrays, Figures, Task, check_labels
+from towers.tasks.drawing import as_rgb, heat_overlay
+from towers.tasks.scores import errors_at, fit_threshold, ranking_figures
+
+DEFAULT_THRESHOLD = 0.5
+
+
+class DefectDetection(Task):
+    """The model predicts "score", [samples], and "mask", [samples, h, w], both from 0 to 1.
+
+    Its batches have "mask", and "has_mask", which is 0 for a defective image that lacks one.
+    """
+
+    kind = "defect"
+    predictions = ("score", "mask")
+    key_metric, maximize = "average_precision", True
+
+    def check_data(self, dataset: Dataset) -> None:
+        check_labels(dataset)
+
+    def prepare(self, sample: Sample, size: Size) -> Sample:
+        mask = resize_defects(sample["mask"], size) if "mask" in sample else np.zeros(size, "uint8")
+        known = "mask" in sample or sample["label"] == 0
+        image = resize_image(sample["image"], size)
+        return sample | {"image": image, "mask": mask, "has_mask": np.array(known, np.float32)}
+
+    def measure(self, batch: Arrays, predictions: Arrays) -> dict[str, np.ndarray]:
+        # Masks are compared on the grid of the prediction, which is coarser than the image's.
+        found = predictions["mask"] >= 0.5
+        true = np.stack([resize_defects(mask, found.shape[1:]) for mask in batch["mask"]]) > 0
+        return {
+            "label": batch["label"],
+            "score": predictions["score"],
+            "mask_max": predictions["mask"].max(axis=(1, 2)),
+            "overlap": (found & true).sum(axis=(1, 2)) * batch["has_mask"],
+            "union": (found | true).sum(axis=(1, 2)) * batch["has_mask"],
+        }
+
+    def calibrate(self, records: Arrays, target_recall: float | None) -> Figures:
+        labels = records["label"]
+        if labels.all() or not labels.any():
+            missing = "good" if labels.all() else "defective"
+            warning = (
+                f"The validation data has no {missing} image, so the threshold is the default, "
+                f"{DEFAULT_THRESHOLD}. Raise --val_fraction to fit one."
+            )
+            return {"warnings": [warning]}
+        aim = f"recall {target_recall}" if target_recall else "best F1"
+        return {
+            "threshold": fit_threshold(labels, records["score"], target_recall),
+            "threshold_source": f"{aim} on validation data",
+        }
+
+    def summarize(
+        self, records: Arrays, calibration: Figures, class_names: Sequence[str]
+    ) -> Figures:
+        labels, scores, union = records["label"], records["score"], records["union"].sum()
+        threshold = calibration.get("threshold", DEFAULT_THRESHOLD)
+        by_mask = ranking_figures(labels, records["mask_max"])["average_precision"]
+        figures = {
+            "defective": int(labels.sum()),
+            **ranking_figures(labels, scores),
+            "mask_max_average_precision": by_mask,
+            "threshold": threshold,
+            "threshold_source": calibration.get("threshold_source", "default"),
+            **errors_at(labels, scores >= threshold),
+            "mask_iou": float(records["overlap"].sum() / union) if union else None,
+        }
+        if union and records["mask_max"].max() < 0.5:
+            figures["warnings"] = [
+                "Every predicted mask is all black. Unless training has only begun, try more "
+                "--train_steps, a lower --learning_rate, a larger --mask_dilation or --image_size, "
+                "and keep --balance on."
+            ]
+        return figures
+
+    def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
+        image, masks = sample["image"], (sample["mask"], prediction["mask"])
+        return [as_rgb(image), *(heat_overlay(image, mask) for mask in masks)]
