@@ -9,7 +9,7 @@ import stat
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import IO, Any
@@ -61,12 +61,12 @@ class Files:
         if self._archive:
             stored = _archive_entries(self._archive, self.path)
         elif self.chosen and not self.chosen.lower().endswith((".csv", ".tsv", ".txt")):
-            stored = {self.chosen: self.path}  # Only a list refers to the files around it.
+            return "", {self.chosen: self.path}  # Only a list refers to the files around it.
         else:
             found = storage.walk(self._root or ".")
             stored = {_tidy(name): os.path.join(self._root, name) for name in found}
-        names = sorted(name for name in stored if not _JUNK.search(name))
-        wrapper = "".join(os.path.commonprefix(names).rpartition("/")[:2])
+        names = sorted(name for name in stored if name == self.chosen or not _JUNK.search(name))
+        wrapper = shared_folder(names)
         return wrapper, {name[len(wrapper) :]: stored[name] for name in names}
 
     @cached_property
@@ -106,22 +106,24 @@ class Files:
                 raise UserError(f"{name} is past the limit of {MAX_FILE_BYTES >> 30} GiB a file.")
             return file.read(size)
 
-    def find(self, written: str, beside: str = "") -> str:
-        """The name of the file that the list `beside` means by a path.
+    def find(self, written: str, folders: Sequence[str] = ("",)) -> str:
+        """The name of the file that a list means by a path, which starts from one of `folders`.
 
         Lists travel between machines: they hold backslashes, another case, or whole paths to
         where the data once was. Nothing outside the root is ever opened.
         """
         path = _tidy(written)
         parts = posixpath.normpath(path).split("/")
-        guesses = [posixpath.join(posixpath.dirname(beside), path), path]
+        guesses = [posixpath.join(folder, path) for folder in folders]
         if _ABSOLUTE.match(path):
             guesses = ["/".join(parts[start:]) for start in range(1, len(parts))]
         elif self.root_name in parts:
             guesses.append("/".join(parts[parts.index(self.root_name) + 1 :]))
-        for guess in map(posixpath.normpath, guesses):
+        guesses = [posixpath.normpath(guess) for guess in guesses]
+        for guess in guesses:
             if guess in self._index[1]:
                 return guess
+        for guess in guesses:
             if len(alike := self._by_lower_case.get(guess.lower(), [])) == 1:
                 return alike[0]
         if _points_outside(path):
@@ -134,6 +136,12 @@ class Files:
         for name in self.names:
             names.setdefault(name.lower(), []).append(name)
         return names
+
+
+def shared_folder(names: list[str]) -> str:
+    """The folders that all names begin with: empty, or ending in a slash."""
+    shared = posixpath.commonpath([posixpath.dirname(name) for name in names] or [""])
+    return shared and f"{shared}/"
 
 
 def _tidy(name: str) -> str:

@@ -41,7 +41,7 @@ def _strength(image: Image.Image) -> np.ndarray:
         brightness[: len(colours)] = colours.max(axis=1)
         used = brightness[np.flatnonzero(image.histogram())]
         # Black is the background wherever the palette has it. Failing that, index 0 is.
-        if np.sum(used == 0) == 1 or used.tolist() == [255]:
+        if np.sum(used == 0) == 1:
             return cv2.LUT(indices, brightness)
         return (indices > 0).astype(np.uint8)
     if image.mode != "P" and len(image.getbands()) == 1:

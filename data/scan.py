@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import cv2
 import numpy as np
 
-from towers.data.classes import DEFECT_CLASSES, Classes, interpret_masks
-from towers.data.encoded import EncodedSource, MaskDecoder, checksum
-from towers.data.files import Files
-from towers.data.images import check_image, decode_image
+from towers.data.classes import DEFECT_CLASSES, Classes, MaskDecoder, interpret_masks
+from towers.data.images import check_image, decode_image, opened
 from towers.data.masks import align, decode_class_mask, decode_defect_mask
 from towers.data.problems import Problems, naming
-from towers.data.source import NO_LABEL, SPLITS, Dataset, Source, Subset
+from towers.data.source import NO_LABEL, SPLITS, Dataset, Sample, Source, Subset
 from towers.errors import UserError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_CHUNK = 16  # Items a task. Small files cost less than handing them to a thread one by one.
+_CHUNK = 16  # Items a task. A small file costs less than handing it to a thread.
+
+
+class Store(Protocol):
+    """Encoded images by name: a folder, a zip or TFRecords."""
+
+    def read(self, name: str) -> bytes: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,40 +46,54 @@ class Entry:
     key: str = ""  # The scan fills this in.
 
 
-class FileSource(EncodedSource):
+class StoredSource(Source):
+    """Samples that are read and decoded each time they are asked for."""
+
     def __init__(
-        self, files: Files, entries: Sequence[Entry], kind: str, decode_mask: MaskDecoder
+        self, store: Store, entries: Sequence[Entry], kind: str, decode_mask: MaskDecoder
     ) -> None:
         super().__init__(
             [entry.label for entry in entries],
             [entry.image for entry in entries],
             [entry.group or entry.image for entry in entries],
-            keys=[entry.key for entry in entries],
-            decode_mask=decode_mask,
-            blank_if_good=kind == "defect",
         )
-        self._files = files
-        self._masks = [None if kind == "defect" and e.label == 0 else e.mask for e in entries]
+        self._store, self._kind, self._decode_mask = store, kind, decode_mask
+        self._masks = [entry.mask for entry in entries]
+        self._keys = [entry.key for entry in entries]
 
-    def encoded(self, index: int) -> tuple[bytes, bytes | None]:
-        mask = self._masks[index]
-        return self._files.read(self.names[index]), self._files.read(mask) if mask else None
+    def encoded_image(self, index: int) -> bytes:
+        return self._store.read(self.names[index])
+
+    def get(self, index: int) -> Sample:
+        image = self.encoded_image(index)
+        with naming(self.names[index]):
+            sample = {"image": decode_image(image)}
+            if self._kind == "defect" and self.labels[index] == 0:
+                sample["mask"] = np.zeros(sample["image"].shape[:2], np.uint8)
+            elif name := self._masks[index]:
+                mask = self._decode_mask(self._store.read(name))
+                with opened(image) as (_, header):
+                    sample["mask"] = align(mask, header)
+        return sample
+
+    def content_key(self, index: int) -> str:
+        """Checksums as "image:mask", so that copies of an image can be found by the first."""
+        return self._keys[index]
 
 
 def scan(
-    files: Files,
+    store: Store,
     entries: Sequence[Entry],
     kind: str,
     problems: Problems,
-    classes: Classes | None = None,
+    classes: Classes,
     notes: Sequence[str] = (),
 ) -> Dataset:
     """The entries as a data set, or one error with their problems and those found earlier."""
-    classes = Classes(DEFECT_CLASSES) if kind == "defect" else classes or Classes()
     entries = sorted(entries, key=lambda entry: entry.image)
     checked, deep, mask_values = [], [], {}
     pixel_counts = np.zeros(256, np.int64)
-    results = in_threads(partial(_check, files, kind, classes), entries)
+    results = in_threads(partial(_check, store, kind, classes), entries)
     for entry, result in zip(entries, results, strict=True):
         if isinstance(result, UserError):
             problems.add(entry.where, str(result))
@@ -90,25 +110,25 @@ def scan(
     notes = list(notes)
     decode_mask: MaskDecoder = decode_defect_mask
     if kind == "segmentation":
-        classes, decode_mask, said = interpret_masks(classes, pixel_counts, mask_values, problems)
-        notes += said
+        classes, decode_mask = interpret_masks(classes, pixel_counts, mask_values, problems)
+    elif kind == "defect":
+        classes = Classes(DEFECT_CLASSES)
+        if masked := [entry.mask is not None for entry in checked if entry.label == 1]:
+            rest = "" if all(masked) else "; the others train the decision only"
+            notes.append(f"{sum(masked)} of {len(masked)} defective images have a mask{rest}.")
     problems.raise_if_any()
-    if kind == "defect":
-        notes += mask_coverage([entry.mask is not None for entry in checked if entry.label == 1])
-    if deep and all(decode_image(files.read(name)).max() < 16 for name in deep):
+    if deep and all(decode_image(store.read(name)).max() < 16 for name in deep):
         notes.append(
             "The 16-bit images use 12 bits or fewer, so they are read as nearly black. "
             "Scale them to the full range."
         )
-    by_split = {split: [entry for entry in checked if entry.split == split] for split in SPLITS}
-    sources = {
-        s: FileSource(files, part, kind, decode_mask) for s, part in by_split.items() if part
-    }
+    parts = {split: [entry for entry in checked if entry.split == split] for split in SPLITS}
+    sources = {s: StoredSource(store, part, kind, decode_mask) for s, part in parts.items() if part}
     return gather(sources, classes, notes)
 
 
 def gather(sources: Mapping[str, Source], classes: Classes, notes: Sequence[str] = ()) -> Dataset:
-    """A data set from its splits' sources. Data that has no training split can be evaluated."""
+    """A data set from its splits. One without a training split can still be evaluated."""
     if not sources:
         raise UserError("The data lists no samples. Add some, or check the path.")
     return Dataset(
@@ -117,40 +137,33 @@ def gather(sources: Mapping[str, Source], classes: Classes, notes: Sequence[str]
         test=sources.get("test"),
         class_names=classes.names,
         palette=classes.palette,
-        notes=tuple(notes),
+        notes=tuple(dict.fromkeys([*notes, *classes.notes])),
     )
 
 
-def mask_coverage(has_mask: Sequence[bool]) -> list[str]:
-    """A note on the defective images, given which of them have a mask."""
-    if not has_mask:
-        return []
-    rest = "" if all(has_mask) else "; the others train the decision only"
-    return [f"{sum(has_mask)} of {len(has_mask)} defective images have a mask{rest}."]
-
-
 def _check(
-    files: Files, kind: str, classes: Classes, entry: Entry
+    store: Store, kind: str, classes: Classes, entry: Entry
 ) -> tuple[Entry, bool, np.ndarray | None]:
     """The completed entry, whether its image is 16-bit, and how often each class index occurs."""
-    image = files.read(entry.image)
+    image = store.read(entry.image)
     with naming(entry.image):
         header = check_image(image)
-    mask, counts, label = None, None, entry.label
+    key, counts, label = hashlib.sha256(image).hexdigest()[:16], None, entry.label
     if entry.mask:
-        mask = files.read(entry.mask)
+        mask = store.read(entry.mask)
+        key += f":{zlib.crc32(mask):08x}"
         with naming(entry.mask):
             if kind == "defect":
                 label = _verdict(align(decode_defect_mask(mask), header), entry)
             else:
                 pixels = align(decode_class_mask(mask, classes.palette), header)
                 counts = cv2.calcHist([pixels], [0], None, [256], [0, 256]).ravel().astype(np.int64)
-    return replace(entry, label=label, key=checksum(image, mask)), header.mode[0] == "I", counts
+    return replace(entry, label=label, key=key), header.mode[0] == "I", counts
 
 
 def _verdict(mask: np.ndarray, entry: Entry) -> int:
     label = int(mask.any())
-    if entry.label == NO_LABEL or entry.label == label:
+    if entry.label in (NO_LABEL, label):
         return label
     found, filed = ("marks a defect", "good") if label else ("is empty", "defective")
     raise UserError(
@@ -160,8 +173,8 @@ def _verdict(mask: np.ndarray, entry: Entry) -> int:
 
 
 def in_threads(
-    work: Callable[[Item], Result], items: Sequence[Item]
-) -> Iterator[Result | UserError]:
+    work: Callable[[Item], Result], items: Sequence[Item], chunk: int = _CHUNK
+) -> Generator[Result | UserError, None, None]:
     """Each item's result or UserError, in order."""
 
     def attempt(item: Item) -> Result | UserError:
@@ -170,10 +183,10 @@ def in_threads(
         except UserError as error:
             return UserError(str(error))  # Its traceback would keep the file's bytes alive.
 
-    chunks = [items[start : start + _CHUNK] for start in range(0, len(items), _CHUNK)]
+    chunks = [items[start : start + chunk] for start in range(0, len(items), chunk)]
     pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
     try:
-        for results in pool.map(lambda chunk: [attempt(item) for item in chunk], chunks):
+        for results in pool.map(lambda part: [attempt(item) for item in part], chunks):
             yield from results
     finally:
         pool.shutdown(cancel_futures=True)

@@ -52,16 +52,27 @@ def remove(path: str) -> None:
         os.remove(path)
 
 
+def rename(path: str, target: str) -> None:
+    if is_url(path):
+        _gfile("rename", path, target)
+    else:
+        os.rename(path, target)
+
+
+def children(folder: str) -> list[str]:
+    try:
+        names = _gfile("listdir", folder) if is_url(folder) else os.listdir(folder)
+    except OSError as error:
+        raise UserError(f"{folder} cannot be listed: {error.strerror}.") from error
+    return [name.strip("/") for name in names]
+
+
 def walk(folder: str, _above: tuple[str, ...] = ()) -> Iterator[str]:
     """The relative paths of the files below a folder, through links but not hidden folders."""
     real = folder if is_url(folder) else os.path.realpath(folder)
     if real in _above:  # A link back to a folder above it.
         return
-    try:
-        children = _gfile("listdir", folder) if is_url(folder) else os.listdir(folder)
-    except OSError as error:
-        raise UserError(f"{folder} cannot be listed: {error.strerror}.") from error
-    for child in (child.strip("/") for child in children):
+    for child in children(folder):
         path = os.path.join(folder, child)
         if not is_folder(path):
             yield child

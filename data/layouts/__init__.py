@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from towers.data import storage
 from towers.data.files import Files
-from towers.data.layouts import paired
+from towers.data.images import is_image
+from towers.data.layouts import class_folders, listed, packed, paired, records, verdicts
 from towers.data.problems import some
 from towers.data.source import Dataset
 from towers.errors import UserError
 
 KINDS = ("defect", "classification", "segmentation")
-_MASKED = ("defect", "segmentation")
 
 
 @dataclass(frozen=True)
 class Layout:
     name: str
     example: str
-    kinds: tuple[str, ...]
+    kinds: tuple[str, ...]  # The likeliest first.
     matches: Callable[[Files, str], bool]
     read: Callable[[Files, str], Dataset]
 
@@ -30,17 +30,74 @@ class Layout:
 # The first match wins, so layouts that say more about themselves come first.
 LAYOUTS = (
     Layout(
-        "masks beside images",
-        "a.jpg with a_label.bmp, a_GT.png, a_mask.png or a.png, at any depth",
-        _MASKED,
-        paired.masks_beside,
-        paired.read,
+        "TFRecords",
+        "train-00000-of-00013, validation-00000-of-00002, as `towers prepare` writes them",
+        KINDS,
+        records.matches,
+        records.read,
+    ),
+    Layout(
+        "a list per split",
+        "train.txt and val.txt, or train_set.csv and eval_set.csv, with rows of `image label` "
+        "or `image mask`",
+        ("classification", "segmentation", "defect"),
+        listed.per_split,
+        listed.read,
+    ),
+    Layout(
+        "one CSV",
+        "columns image, label or mask or both, and optionally group and split",
+        KINDS,
+        listed.single,
+        listed.read,
+    ),
+    Layout(
+        "IDX files",
+        "train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not",
+        ("classification",),
+        packed.has_idx,
+        packed.read_idx,
+    ),
+    Layout(
+        "NumPy archive",
+        "an .npz with x_train, y_train, x_test and y_test",
+        ("classification",),
+        packed.has_npz,
+        packed.read_npz,
+    ),
+    Layout(
+        "MVTec",
+        "train/good/, test/good/, test/<defect>/ and ground_truth/<defect>/",
+        ("defect",),
+        verdicts.is_mvtec,
+        verdicts.read,
+    ),
+    Layout(
+        "good and defect folders",
+        "good/a.jpg and defect/b.jpg, and masks/b.png for any that have a mask",
+        ("defect",),
+        verdicts.matches,
+        verdicts.read,
+    ),
+    Layout(
+        "a folder per class",
+        "cat/a.jpg and dog/b.jpg, with or without train/, val/ and test/ above",
+        ("classification",),
+        class_folders.matches,
+        class_folders.read,
     ),
     Layout(
         "image and mask folders",
         "images/a.jpg with masks/a.png",
-        _MASKED,
+        ("segmentation", "defect"),
         paired.masks_apart,
+        paired.read,
+    ),
+    Layout(
+        "masks beside images",
+        "a.jpg with a_label.bmp, a_GT.png, a_mask.png or a.png, at any depth",
+        ("defect", "segmentation"),
+        paired.masks_beside,
         paired.read,
     ),
 )
@@ -50,28 +107,49 @@ def open_dataset(path: str | os.PathLike[str], kind: str) -> Dataset:
     """Reads a folder or zip as data of one of the KINDS, and checks every file in it."""
     if kind not in KINDS:
         raise UserError(f"No reader knows {kind!r} data. The kinds are {', '.join(KINDS)}.")
+    files = _open_files(path, [kind])
+    for layout in LAYOUTS:
+        if kind in layout.kinds and layout.matches(files, kind):
+            dataset = layout.read(files, kind)
+            notes = (*dataset.notes, *listed.passed_over(files, used=layout.read is listed.read))
+            return replace(dataset, name=_short_name(files.path), layout=layout.name, notes=notes)
+    found = _contents(files)
+    if guess := _guess(files):
+        found = f"It looks like {guess[0]} data ({guess[1].name}), which needs another --model."
+    raise UserError(f"No {kind} data was found in {files.path!r}. {found} {_understood([kind])}")
+
+
+def guess_kind(path: str | os.PathLike[str]) -> str:
+    """The kind of data that a folder or zip most likely holds."""
+    files = _open_files(path, KINDS)
+    if guess := _guess(files):
+        return guess[0]
+    raise UserError(f"No data was found in {files.path!r}. {_contents(files)} {_understood(KINDS)}")
+
+
+def _open_files(path: str | os.PathLike[str], kinds: Sequence[str]) -> Files:
     path = os.path.expanduser(path)
     if not storage.exists(path):
-        raise UserError(f"The data path {path!r} does not exist. {_understood(kind)}")
+        raise UserError(f"The data path {path!r} does not exist. {_understood(kinds)}")
     files = Files(path)
     if not files.names:
-        raise UserError(f"The data path {path!r} holds no files. {_understood(kind)}")
-    if layout := _detect(files, kind):
-        return replace(layout.read(files, kind), name=_short_name(path), layout=layout.name)
-    found = f"It holds {some(sorted({''.join(n.partition('/')[:2]) for n in files.names}))}."
-    for other in reversed(KINDS):
-        if layout := _detect(files, other):
-            found = f"It looks like {other} data ({layout.name}); choose a --model for that."
-            break
-    raise UserError(f"No {kind} data was found in {path!r}. {found} {_understood(kind)}")
+        raise UserError(f"The data path {path!r} holds no files. {_understood(kinds)}")
+    return files
 
 
-def _detect(files: Files, kind: str) -> Layout | None:
-    return next((one for one in LAYOUTS if kind in one.kinds and one.matches(files, kind)), None)
+def _guess(files: Files) -> tuple[str, Layout] | None:
+    fits = ((kind, one) for one in LAYOUTS for kind in one.kinds if one.matches(files, kind))
+    return next(fits, None)
 
 
-def _understood(kind: str) -> str:
-    lines = [f"  {layout.name}: {layout.example}" for layout in LAYOUTS if kind in layout.kinds]
+def _contents(files: Files) -> str:
+    if all(is_image(name) and "/" not in name for name in files.names):
+        return f"It holds only the images of {files.root_name!r}, without masks or a second class."
+    return f"It holds {some(sorted({''.join(name.partition('/')[:2]) for name in files.names}))}."
+
+
+def _understood(kinds: Sequence[str]) -> str:
+    lines = [f"  {one.name}: {one.example}" for one in LAYOUTS if set(kinds) & set(one.kinds)]
     return "\n".join(["Give a folder or zip in one of these layouts:", *lines])
 
 

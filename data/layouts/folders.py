@@ -16,15 +16,14 @@ from towers.data.problems import Problems, some
 
 _SPLIT = re.compile(
     r"(?:(?P<train>train(?:ing)?)|(?P<val>val|valid|validation|eval|evaluation|dev)"
-    r"|(?P<test>test(?:ing)?))(?:set|data|list|split)?"
+    r"|(?P<test>test(?:ing)?|t10k))(?:set|data|list|split|labels)?"
 )
 _GOOD = re.compile(r"good|ok|okay|normal|pass|negative|defectfree|no[nt]?defect(s|ive)?")
 _DEFECT = re.compile(r"defect(s|ive)?|bad|ng|nok|notok|fail|positive|abnormal|anomal(y|ies|ous)")
-_MASK_FOLDER = re.compile(
-    r"(defect|seg|segmentation)?(masks?|labels?)|annotations?|ann(dir)?|gt|groundtruth"
-    r"|segmentation(s|class)?"
+_ROLE = re.compile(
+    r"(?P<rest>.*?)(?:(?:jpeg)?images?|imgs?(?:dir)?|(?P<masks>(?:seg|segmentation)?(?:masks?|labels?)"
+    r"|annotations?|ann(?:dir)?|gt|groundtruth|segmentation(?:s|class)?))"
 )
-_IMAGE_FOLDER = re.compile(r"(jpeg)?images?|imgs?(dir)?")
 # The tail allows for "12_GT (copy).png", which KolektorSDD2 ships.
 _MASK_SUFFIX = re.compile(r"[_\-. ](?:label|gt|mask)(?=( \(\w+\))?$)", re.IGNORECASE)
 
@@ -32,6 +31,16 @@ _MASK_SUFFIX = re.compile(r"[_\-. ](?:label|gt|mask)(?=( \(\w+\))?$)", re.IGNORE
 def split_named(text: str) -> str | None:
     match = _SPLIT.fullmatch(keyword(text))
     return match.lastgroup if match else None
+
+
+def words(name: str) -> list[str]:
+    """The words of a name such as "x_train", "trainX" or "t10k-images.gz", in lower case."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def split_within(name: str) -> str | None:
+    """The split that the last such word of a name stands for."""
+    return next(filter(None, map(split_named, reversed(words(name)))), None)
 
 
 def verdict_named(text: str) -> int | None:
@@ -59,21 +68,17 @@ def _place(path: str) -> Place:
     split, verdict, holds_masks, rest = None, None, False, []
     for folder in filter(None, path.split("/")):
         word = keyword(folder)
-        if (leading := _SPLIT.match(word)) and _is_role(word[leading.end() :]):
-            split, word = split or leading.lastgroup, word[leading.end() :]  # As in train_masks.
-        if _MASK_FOLDER.fullmatch(word):
-            holds_masks = True
-        elif split_named(word):
+        role = _ROLE.fullmatch(word)
+        word = role["rest"] if role else word  # As in "masks", "train_masks" or "good_images".
+        if split_named(word):
             split = split or split_named(word)
         elif verdict_named(word) is not None:
             verdict = verdict_named(word)
-        elif not _is_role(word):
+        elif word or not role:
             rest.append(folder)
+            continue
+        holds_masks |= bool(role and role["masks"])
     return Place(split, verdict, holds_masks, tuple(rest))
-
-
-def _is_role(word: str) -> bool:
-    return bool(_MASK_FOLDER.fullmatch(word) or _IMAGE_FOLDER.fullmatch(word))
 
 
 def part_groups(images: Sequence[str]) -> tuple[dict[str, str], list[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from towers.data.class_lists import read_classes
 from towers.data.files import Files
 from towers.data.layouts.folders import pair_masks, part_groups, place_of
 from towers.data.scan import Entry, scan
@@ -30,4 +31,4 @@ def read(files: Files, kind: str) -> Dataset:
             problems.add(image, f"the image has no mask. {remedy}")
         split = place_of(image).split or "train"
         entries.append(Entry(image, mask, group=groups.get(image, ""), split=split))
-    return scan(files, entries, kind, problems, None, notes)
+    return scan(files, entries, kind, problems, read_classes(files, kind), notes)

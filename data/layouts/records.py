@@ -1,0 +1,195 @@
+"""Sharded TFRecords in the ImageNet convention, from `towers prepare` or from other writers."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import re
+import shutil
+import tempfile
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from towers.data import storage
+from towers.data.class_lists import read_classes
+from towers.data.classes import Classes
+from towers.data.files import Files
+from towers.data.layouts.folders import split_within
+from towers.data.problems import Problems, naming, some
+from towers.data.scan import Entry, in_threads, scan
+from towers.data.source import NO_LABEL, Dataset
+from towers.data.tfrecord import Features, is_header, read_records
+from towers.errors import UserError
+
+MANIFEST = "towers_manifest.json"
+MANIFEST_VERSION = 1
+UNFINISHED = "unfinished_"
+
+IMAGE = "image/encoded"
+MASK = "image/segmentation/class/encoded"
+LABEL = "image/class/label"
+SYNSET = "image/class/synset"
+TEXT = "image/class/text"
+FILENAME = "image/filename"
+GROUP = "image/group"
+
+_SHARD = re.compile(r"(?P<stem>.*\D)(?P<number>\d+)-of-(?P<count>\d{1,6})(\.tfrecords?|\.gz)*$")
+_RECORDS = re.compile(r"\.(tfrecords?|tfrec|record)(\.gz)?$", re.IGNORECASE)
+_MAX_LABEL = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class _Record:
+    offset: int
+    label: int | None
+    class_name: str
+    filename: str
+    group: str
+    has_mask: bool
+
+
+class _RecordStore:
+    """Finds each image and mask again by its shard and offset."""
+
+    def __init__(self) -> None:
+        self.paths: dict[str, str] = {}
+        self.places: dict[str, tuple[str, int, str]] = {}
+
+    def index(self, files: Files, shard: str) -> list[_Record]:
+        self.paths[shard] = self._seekable(files, shard)
+        with storage.open_file(self.paths[shard]) as file:
+            return [_summary(offset, features) for offset, features in read_records(file)]
+
+    def read(self, name: str) -> bytes:
+        shard, offset, key = self.places[name]
+        with naming(shard), storage.open_file(self.paths[shard]) as file:
+            value = next(read_records(file, offset))[1][key]
+        return value if isinstance(value, bytes) else b""
+
+    def _seekable(self, files: Files, shard: str) -> str:
+        """The shard's path, or that of an unpacked copy: compressed data cannot be entered."""
+        with files.open(shard) as file:
+            start = file.read(12)
+            gzipped = start.startswith(b"\x1f\x8b") and not is_header(start)
+            if not gzipped and not files.zipped:
+                return files.locate(shard)
+            file.seek(0)
+            with tempfile.NamedTemporaryFile(prefix="towers-", delete=False) as copy:
+                weakref.finalize(self, storage.remove, copy.name)
+                shutil.copyfileobj(gzip.GzipFile(fileobj=file) if gzipped else file, copy)
+            return copy.name
+
+
+def matches(files: Files, kind: str) -> bool:
+    if UNFINISHED + MANIFEST in files.names:
+        raise UserError(
+            f"{files.path} is the output of a `towers prepare` that has not finished. "
+            "Wait for it, or delete the folder and run it again."
+        )
+    if manifest := _manifest(files):
+        return manifest["kind"] == kind
+    return kind == "classification" and bool(_shards(files))
+
+
+def read(files: Files, kind: str) -> Dataset:
+    manifest, store, problems = _manifest(files), _RecordStore(), Problems(files.path)
+    shards = _shards(files)
+    if missing := _missing(shards, manifest):
+        problems.add("", f"shards are missing: {some(missing)}. Copy them again.")
+    records: list[tuple[str, int, _Record]] = []
+    indexed = in_threads(lambda shard: store.index(files, shard), shards, chunk=1)
+    for shard, found in zip(shards, indexed, strict=True):
+        if isinstance(found, UserError):
+            problems.add(shard, str(found))
+            continue
+        records += [(shard, number, record) for number, record in enumerate(found, 1)]
+        if manifest and manifest["shards"].get(shard) != len(found):
+            problems.add(shard, f"its {len(found)} records are not what {MANIFEST} lists.")
+
+    if manifest:
+        palette = tuple((red, green, blue) for red, green, blue in manifest["palette"])
+        classes = Classes(tuple(manifest["class_names"]), palette, MANIFEST, 1)
+    else:
+        classes = _foreign_classes(files, [record for _, _, record in records])
+    entries = []
+    splits = {shard: split_within(shard) or "train" for shard in shards}
+    for shard, number, record in records:
+        where = f"{shard}, record {number}"
+        label = NO_LABEL if record.label is None else record.label - classes.first_number
+        if kind != "segmentation" and not 0 <= label < len(classes.names):
+            known = f"{classes.first_number} to {len(classes.names) + classes.first_number - 1}"
+            problems.add(where, f"{LABEL} is {record.label}, but the classes are {known}.")
+            continue
+        name = record.filename or where
+        if name in store.places:  # Other writers keep only the last part of a path.
+            name = f"{name} ({where})"
+        store.places[name] = shard, record.offset, IMAGE
+        mask = f"{name} (mask)" if record.has_mask and kind != "classification" else None
+        if mask:
+            store.places[mask] = shard, record.offset, MASK
+        entries.append(Entry(name, mask, label, record.group, splits[shard], where))
+    return scan(store, entries, kind, problems, classes, manifest.get("notes", ()))
+
+
+def _shards(files: Files) -> list[str]:
+    return [name for name in files.names if _SHARD.match(name) or _RECORDS.search(name)]
+
+
+def _missing(shards: list[str], manifest: dict[str, Any]) -> list[str]:
+    if manifest:
+        return sorted(set(manifest["shards"]) - set(shards))
+    numbers = defaultdict(set)
+    for match in filter(None, map(_SHARD.match, shards)):
+        numbers[match["stem"], int(match["count"])].add(int(match["number"]))
+    return [
+        f"{count - len(present)} of the {count} named {stem}*"
+        for (stem, count), present in numbers.items()
+        if len(present) < count
+    ]
+
+
+def _manifest(files: Files) -> dict[str, Any]:
+    if MANIFEST not in files.names:
+        return {}
+    try:
+        manifest = json.loads(files.read(MANIFEST))
+        if manifest["version"] > MANIFEST_VERSION:
+            raise UserError(
+                f"{files.path} was prepared in format {manifest['version']}, and this version "
+                f"reads up to {MANIFEST_VERSION}. Upgrade towergrad, or prepare the data again."
+            )
+        return {key: manifest[key] for key in ("kind", "class_names", "palette", "notes", "shards")}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{files.locate(MANIFEST)} is damaged. Prepare the data again.") from error
+
+
+def _summary(offset: int, features: Features) -> _Record:
+    def text(key: str) -> str:
+        value = features.get(key, b"")
+        return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+    if IMAGE not in features:
+        raise UserError(f"a record has {some(sorted(features), 10)} but no {IMAGE}. Add that.")
+    label = features.get(LABEL)
+    number = label if isinstance(label, int) else None
+    name = text(SYNSET) or text(TEXT)
+    return _Record(offset, number, name, text(FILENAME), text(GROUP), MASK in features)
+
+
+def _foreign_classes(files: Files, records: list[_Record]) -> Classes:
+    """Labels count from 1 unless one is 0. Names come from the records, else from a class list."""
+    named = {
+        record.label: record.class_name
+        for record in records
+        if record.label is not None and 0 <= record.label <= _MAX_LABEL
+    }
+    first = 0 if 0 in named else 1
+    names = read_classes(files, "classification").names
+    if first and names and names[0].lower() == "background" and named.get(1) != names[0]:
+        names = names[1:]  # The convention keeps label 0 for it, and no record has that.
+    names = names or tuple(str(i) for i in range(max(named, default=0) + 1 - first))
+    names = tuple(named.get(i + first) or name for i, name in enumerate(names))
+    notes = () if first else ("Some records have the label 0, so labels count from 0, not 1.",)
+    return Classes(names, first_number=first, notes=notes)

@@ -1,0 +1,67 @@
+"""Finds the images to predict on, in any mix of files, folders and zips."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from towers.data.files import Files
+from towers.data.images import IMAGE_SUFFIXES, decode_image, is_image
+from towers.data.layouts.folders import pair_masks
+from towers.data.problems import naming
+from towers.errors import UserError
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """`name` is relative, unique among those listed together, and safe to name outputs by."""
+
+    name: str
+    path: str
+    _files: Files = field(repr=False)
+    _entry: str = field(repr=False)
+
+    def read(self) -> np.ndarray:
+        """The decoded image, or a UserError that names the file."""
+        data = self._files.read(self._entry)
+        with naming(self.path):
+            return decode_image(data)
+
+
+def list_images(paths: Iterable[str | os.PathLike[str]]) -> list[ImageFile]:
+    """Each image once, without the masks that a labelled folder holds. Nothing is decoded yet."""
+    images: dict[str, ImageFile] = {}
+    taken: set[str] = set()
+    for files in (Files(os.path.expanduser(path)) for path in paths):
+        for entry in _entries(files):
+            path = files.locate(entry)
+            if path in images:
+                continue
+            name, copy = entry, 1
+            while name.casefold() in taken:
+                copy += 1
+                name = "{1} ({0}){2}".format(copy, *posixpath.splitext(entry))
+            taken.add(name.casefold())
+            images[path] = ImageFile(name, path, files, entry)
+    return list(images.values())
+
+
+def _entries(files: Files) -> list[str]:
+    if files.chosen:
+        return [files.chosen]  # Named by the user, so tried whatever its suffix.
+    # A PNG that only shares a JPEG's stem may well be another photo, so it stays.
+    masks = {
+        mask
+        for image, mask in pair_masks(files).mask_of.items()
+        if mask and posixpath.splitext(mask)[0] != posixpath.splitext(image)[0]
+    }
+    names = [name for name in files.names if is_image(name) and name not in masks]
+    if not names:
+        raise UserError(
+            f"{files.path} holds no images ({' '.join(IMAGE_SUFFIXES)}). Check the path."
+        )
+    return names
