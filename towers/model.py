@@ -76,8 +76,8 @@ class Model:
         """The model's own data reader. None leaves it to the built-in ones."""
         return None
 
-    def initial_weights(self, pretrained: str | None) -> Mapping[str, np.ndarray]:
-        """Values by variable name that a new run starts from; `pretrained` is that flag's value."""
+    def initial_weights(self) -> Mapping[str, np.ndarray]:
+        """Values by variable name that a new run starts from; not asked for again after that."""
         return {}
 
     def on_trained(self, weights: Mapping[str, np.ndarray]) -> None:

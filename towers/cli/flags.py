@@ -67,6 +67,11 @@ class Parser(argparse.ArgumentParser):
             metavar="KEY=VALUE",
             help="one of the model's own options; may be repeated",
         )
+        self.add_argument(
+            "--pretrained",
+            metavar="NAME",
+            help="a Hugging Face name or a safetensors file; short for --set pretrained=NAME",
+        )
 
     def add_stored_run(self) -> None:
         self.add_argument("--model_dir", help="the run's folder; by default the newest in runs/")

@@ -38,7 +38,6 @@ class Settings:
     )
     init_from: str | None = setting(None, "start from the weights of this run")
     init_scopes: tuple[str, ...] = setting((), "take only these scopes from init_from")
-    pretrained: str | None = setting(None, "a Hugging Face name or a safetensors file")
 
     num_gpus: int = setting(1, "towers on each host", least=1)
     device: str = setting("auto", "the towers' kind", choices=("auto", "cpu", "gpu"))
@@ -90,8 +89,11 @@ class Layer:
         """From the keys of a settings file: `set` and `stage` may be tables."""
         values = dict(values)
         options = _table("set", values.pop("set", {}))
+        if "pretrained" in values:  # A model's option, common enough to have a name of its own.
+            options["pretrained"] = values.pop("pretrained")
         stages = values.pop("stage") if isinstance(values.get("stage"), Mapping) else {}
-        refuse_unknown(values, [*settings_of(Settings), *settings_of(Stage), "set"], "setting")
+        known = [*settings_of(Settings), *settings_of(Stage), "set", "pretrained"]
+        refuse_unknown(values, known, "setting")
         for name, table in stages.items():
             refuse_unknown(_table(f"stage.{name}", table), settings_of(Stage), "stage setting")
         if values.get("batch_size") and values.get("batch_size_per_gpu"):

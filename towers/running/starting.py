@@ -21,7 +21,7 @@ from towers.running.settings import Settings, stage_settings
 from towers.stage import in_scopes, names_of
 from towers.variables import State
 
-_FIXED = ("seed", "image_size", "fold", "val_fraction", "init_scopes", "pretrained")
+_FIXED = ("seed", "image_size", "fold", "val_fraction", "init_scopes")
 _LENGTH = ("train_steps", "epochs")
 
 
@@ -34,11 +34,8 @@ def starting_point(job: Job) -> tuple[Marker, State]:
         return marker, state
     log.info(f"Starting a run in {job.folder.path}.")
     settings, marker, state = job.settings, Marker(), {}
-    weights = job.model.initial_weights(settings.pretrained)
-    if settings.pretrained and not weights:
-        raise UserError(f"{short_name(settings.model)} takes no --pretrained weights.")
-    if weights:
-        state |= _fitting(job, weights, settings.pretrained or "the model")
+    if weights := job.model.initial_weights():
+        state |= _fitting(job, weights, job.model.options.get("pretrained") or "the model")
     if settings.init_from:
         other, other_state = RunFolder.existing(settings.init_from).checkpoints.load(best=True)
         chosen = _chosen(evaluation_weights(other_state), settings.init_scopes)
@@ -79,7 +76,8 @@ def _refuse_clashes(job: Job, marker: Marker) -> None:
         pairs["init_from"] = (None, job.settings.init_from)
     if pairs["model"][0] == pairs["model"][1]:
         for name, value in job.model.options.items():
-            old = layer.options.get(name, value)
+            # TOML cannot hold None, so an option that had its default of None was left out.
+            old = layer.options.get(name, getattr(type(job.model), name, None))
             pairs[f"option {name}"] = (tuple(old) if isinstance(old, list) else old, value)
     for name, record in marker.stages.items():
         if name in job.stages and not record.stale:
