@@ -63,15 +63,15 @@ class SegDecNet(Model):
         image, mixed = batch["image"], context.stage.name == "mixed"
         if max(image.shape[1:3]) <= 64:
             raise UserError(
-                f"SegDecNet cannot take {image.shape[1]}x{image.shape[2]} images: its last decision "
-                "layer would normalise a single pixel. Use an --image_size with a side above 64."
+                f"SegDecNet cannot take {image.shape[1]}x{image.shape[2]} images: decision/conv3 "
+                "would normalise a single pixel. Use an --image_size with a side above 64."
             )
         with slim.arg_scope([slim.conv2d], normalizer_fn=layers.instance_norm):
             with tf.compat.v1.variable_scope("segment"):
                 features = self.backbone(image, context)
                 mask_logits = self.mask_head(features, context)
-            mask = tf.sigmoid(mask_logits)
-            pooled = _pool(tf.concat([features, tf.cast(mask, features.dtype)], -1))
+            pooled_mask = tf.cast(_pool(tf.sigmoid(mask_logits)), features.dtype)
+            pooled = tf.concat([_pool(features), pooled_mask], -1)
             # All that the decision needs, and a quarter of the features' size.
             pooled, mask_logits = context.reusable(pooled), context.reusable(mask_logits)
             mask = tf.sigmoid(mask_logits)
@@ -120,7 +120,7 @@ class SegDecNet(Model):
         return _widen(logits)
 
     def decision_head(self, pooled: tf.Tensor, mask: tf.Tensor, context: Context) -> tf.Tensor:
-        """Two logits, good and defective. `pooled` is the features and the mask, max-pooled once."""
+        """Two logits, good and defective. `pooled` is features and mask, max-pooled once."""
         net = layers.conv2d(pooled, 8, 5, scope="conv1")
         net = layers.conv2d(_pool(net), 16, 5, scope="conv2")
         net = _widen(layers.conv2d(_pool(net), 32, 5, scope="conv3"))
@@ -140,7 +140,7 @@ def _widen(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _shrink_like(mask: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    """A cell is a defect if any of its pixels is. Pooling as the backbone does keeps them aligned."""
+    """A cell is a defect if any of its pixels is. Pooling like the backbone keeps them aligned."""
     target = tf.cast(mask, tf.float32)[..., None]
     while target.shape[1] > logits.shape[1] or target.shape[2] > logits.shape[2]:
         target = _pool(target)
@@ -150,7 +150,7 @@ def _shrink_like(mask: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 
 
 def _centre_weights(target: tf.Tensor) -> tf.Tensor:
-    """(D / max D)² inside the mask, D the distance to its edge: edges are where labels are unsure."""
+    """(D / max D)² inside the mask, D the distance to its edge, where labels are least sure."""
     distance = inner = target
     for _ in range(_DEEPEST_DEFECT - 1):
         inner = -slim.max_pool2d(-inner, 3, stride=1, padding="SAME")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import tensorflow as tf
 
@@ -33,7 +33,7 @@ class Plan:
     stage: Stage
     inputs: Mapping[str, tf.TensorSpec]
     num_classes: int = 0
-    placement: Placement = Placement()
+    placement: Placement = field(default_factory=Placement)
     accumulate: int = 1
     precision: str = "float32"
     xla: bool = False
@@ -236,7 +236,7 @@ class TrainGraph(TowerGraph):
     def _accumulate(
         self, total: dict[str, tf.Tensor], home: int
     ) -> tuple[dict[str, tf.Tensor], tf.Operation, tf.Operation]:
-        """The totals with the earlier passes' added, an op that adds a pass, and one that resets."""
+        """The totals of all passes, an op that adds this pass to them, and one that resets."""
         if self.plan.accumulate == 1:
             return total, tf.no_op(), tf.no_op()
         sums, adds, resets = {}, [], []
