@@ -8,13 +8,14 @@ from __future__ import annotations
 import posixpath
 import re
 from dataclasses import dataclass, replace
+from itertools import dropwhile
 
 import numpy as np
 
 from towers.data.classes import SHADE_GAP, Classes
 from towers.data.files import Files
 from towers.data.images import is_image
-from towers.data.lists import decode_text, keyword, read_table, unquote
+from towers.data.lists import decode_text, keyword, read_table, unquote, whole_number
 from towers.data.masks import Colour
 from towers.data.source import IGNORE_INDEX
 from towers.errors import UserError
@@ -36,6 +37,7 @@ _COLOUR = re.compile(
     rf"{_BYTE}{_GAP}{_BYTE}{_GAP}{_BYTE}(?![\w.]|{_GAP}\d)(?:\s*[)\]])?",
     re.IGNORECASE,
 )
+_ROW = re.compile(rf"\d{_GAP}\d")  # A row with a broken colour, which is no title.
 _NUMBERED = (
     re.compile(r'"?(?P<number>\d{1,5})"?(?:[\s,;|:=]+(?P<name>.+))?'),
     re.compile(r'(?P<name>.+?)\s*[\t,;|:=]\s*"?(?P<number>\d{1,5})"?'),
@@ -101,30 +103,46 @@ def _read(
 
 def _lines(data: bytes, file: str, needs_colours: bool) -> list[_Line]:
     """The lines below any title and header, each with its colour taken out."""
+    texts = _texts(data, file)
+    header = next((number for number in list(texts)[:10] if _is_header(texts, number)), 0)
+    texts = {number: text for number, text in texts.items() if number > header}
+    if len(texts) == 1 and not _COLOUR.search(only := next(iter(texts.values()))):
+        return [_Line(unquote(name), None, file) for name in re.split(r"[,;\t]", only)]
+
+    lines = [_take_colour(text, f"{file}, line {number}") for number, text in texts.items()]
+    table = read_table(data, file, _HEADINGS, lambda cells: False) if header else None
+    if table and table.columns.keys() >= {"r", "g", "b"}:  # In whatever order.
+        lines = [_from_columns(table.named(row), row.where) for row in table.rows]
+    elif not needs_colours and 2 * sum(bool(line.colour) for line in lines) < len(lines):
+        return [_Line(_unquote_whole(t), None, f"{file}, line {n}") for n, t in texts.items()]
+    elif not header:
+        lines = list(dropwhile(lambda line: not line.colour and not _ROW.search(line.name), lines))
+    for line in lines:
+        if line.colour is None:
+            raise UserError(f"{line.where}: expected a colour, such as 255,0,0 or #ff0000.")
+    return lines
+
+
+def _texts(data: bytes, file: str) -> dict[int, str]:
+    """The filled lines by number, without comments and without a title that stands apart."""
     texts = {}
     for number, text in enumerate(decode_text(data, file).split("\n"), 1):
         text = re.sub(r'(^|[,;\t])""(?=[,;\t]|$)', r"\1", text).strip().strip(",;\t ")
         if text and not re.match(r"#(?![0-9a-fA-F]{6})|sep=.?$|__ignore__$", text):
             texts[number] = text
-    header = next((number for number in list(texts)[:10] if _is_header(texts, number)), 0)
-    texts = {number: text for number, text in texts.items() if number > header}
-    if header:
-        table = read_table(data, file, _HEADINGS, lambda cells: False)
-        if table.columns.keys() >= {"r", "g", "b"}:  # In whatever order.
-            named = {row.line: table.named(row) for row in table.rows}
-            texts = {n: ",".join(row[c] for c in _HEADINGS if c in row) for n, row in named.items()}
-    if len(texts) == 1 and not _COLOUR.search(only := next(iter(texts.values()))):
-        return [_Line(unquote(name), None, file) for name in re.split(r"[,;\t]", only)]
+    if len(texts) > 2:
+        first, *rest = texts
+        apart = rest[0] > first + 1 and rest[-1] - rest[0] == len(rest) - 1
+        # A lone word, such as "background", is a class even there.
+        wordy = " " in texts[first] and not _COLOUR.search(texts[first])
+        if (apart and wordy and not texts[first][0].isdigit()) or re.search(r"\w:$", texts[first]):
+            del texts[first]
+    return texts
 
-    lines = [_take_colour(text, f"{file}, line {number}") for number, text in texts.items()]
-    coloured = [i for i, line in enumerate(lines) if line.colour]
-    if not needs_colours and 2 * len(coloured) < len(lines):
-        return [_Line(_unquote_whole(t), None, f"{file}, line {n}") for n, t in texts.items()]
-    lines = lines[coloured[0] :] if coloured else lines
-    for line in lines:
-        if line.colour is None:
-            raise UserError(f"{line.where}: expected a colour, such as 255,0,0 or #ff0000.")
-    return lines
+
+def _from_columns(cells: dict[str, str], where: str) -> _Line:
+    line = _take_colour(",".join(str(whole_number(cells.get(c, ""))) for c in "rgb"), where)
+    return replace(line, name=",".join(cells[c] for c in ("number", "name") if c in cells))
 
 
 def _unquote_whole(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -56,7 +57,7 @@ class Classes:
 
 def _plain(label: str) -> str | int:
     number = whole_number(label)
-    return label.casefold() if number is None else number
+    return unicodedata.normalize("NFKC", label).casefold() if number is None else number
 
 
 def interpret_masks(

@@ -10,7 +10,7 @@ import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import IO, Any
 
@@ -79,8 +79,9 @@ class Files:
         return posixpath.basename(self._index[0].rstrip("/") or os.path.abspath(self._root))
 
     def locate(self, name: str) -> str:
-        """The file's whole path, for messages."""
-        return os.path.join(self._root, self._index[0] + name)
+        """The file's whole path. In a zip, that is only good for messages."""
+        wrapper, stored = self._index
+        return f"{self.path}/{wrapper}{name}" if self._archive else str(stored[name])
 
     def size(self, name: str) -> int:
         stored = self._index[1][name]
@@ -145,7 +146,11 @@ def shared_folder(names: list[str]) -> str:
 
 
 def _tidy(name: str) -> str:
-    return unicodedata.normalize("NFC", name).replace("\\", "/")
+    # In an ASCII locale, as in many containers, the system hands over UTF-8 names undecoded.
+    raw = name.replace("\\", "/").encode(errors="surrogateescape")
+    with suppress(UnicodeError):
+        return unicodedata.normalize("NFC", raw.decode())
+    return raw.decode("latin-1")
 
 
 def _points_outside(name: str) -> bool:

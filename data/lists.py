@@ -76,11 +76,13 @@ def _columns(row: Row, headings: Mapping[str, Collection[str]]) -> dict[str, int
 
 def keyword(text: str) -> str:
     """Text without case, spaces or punctuation, for comparing with known words."""
-    return re.sub(r"[\W_]", "", text.casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", text).casefold())
 
 
 def whole_number(text: str) -> int | None:
-    """The value of "3", or of "3.0" or "3,00" as a spreadsheet formats it."""
+    """The value of "3", or of "3.0", "3,00" or "3.00E+00" as a spreadsheet formats it."""
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+0?\d", text) and float(text).is_integer():
+        return int(float(text))
     match = re.fullmatch(r"([+-]?\d{1,18})(?:[.,]0{1,2})?", text)
     return int(match[1]) if match else None
 
@@ -145,7 +147,7 @@ def decode_text(data: bytes, file: str) -> str:
         encodings = ["utf-32"]
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
-    elif b"\0" in data.rstrip(b"\0"):  # UTF-16 without its mark: ASCII has a zero in each pair.
+    elif 5 * data.count(0) > len(data):  # UTF-16 without its mark: ASCII has a zero in each pair.
         encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
     for encoding in encodings if not data.startswith(b"PK\3\4") else []:
         with suppress(UnicodeError):

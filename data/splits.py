@@ -201,7 +201,7 @@ def _check_classes(train: Source, class_names: tuple[str, ...]) -> list[str]:
     if class_names and len(present) == 1:
         raise UserError(
             f"All training samples are of class {class_names[present.pop()]!r}. "
-            f"Add samples of {some(missing) or 'a second class'}; one class cannot be learned alone."
+            f"Add samples of {some(missing) or 'a second class'}: a model needs two."
         )
     return [f"No training sample is of class {some(missing)}."] if present and missing else []
 

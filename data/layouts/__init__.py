@@ -116,6 +116,7 @@ def open_dataset(path: str | os.PathLike[str], kind: str) -> Dataset:
     found = _contents(files)
     if guess := _guess(files):
         found = f"It looks like {guess[0]} data ({guess[1].name}), which needs another --model."
+    found = " ".join([found, *listed.passed_over(files, used=True)])
     raise UserError(f"No {kind} data was found in {files.path!r}. {found} {_understood([kind])}")
 
 

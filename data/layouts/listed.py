@@ -46,6 +46,8 @@ class _List:
 
     def suits(self, kind: str) -> bool:
         labels, masks = self.column("label"), self.column("mask")
+        if self.split and self.column("unclear") and not labels and not masks:
+            return True  # Reading it names the cause; passing it over would lose the split.
         if kind != "defect":
             return bool(labels if kind == "classification" else masks)
         verdicts = [_verdict(label) for label in labels]
@@ -107,7 +109,7 @@ def _entry(
     if "image" not in cells or not any(column in cells for column in wanted):
         raise UserError(
             f"expected an image and its {' or '.join(wanted)}, not {list(row.cells)}. "
-            "Put quotes around cells with commas, and a header row above further columns."
+            "Put quotes around cells with commas or spaces, and name further columns in a header."
         )
     if "split" in cells and not (split := split_named(cells["split"])):
         raise UserError(f"unknown split {cells['split']!r}. Write train, val or test.")
@@ -165,7 +167,7 @@ def _lists(files: Files) -> list[_List]:
     ]
     for group in (per_split, others):
         lists = [_read_list(files, name) for name in group]
-        if lists := [one for one in lists if one.column("label") or one.column("mask")]:
+        if lists := [one for one in lists if any(map(one.suits, ("classification", "defect")))]:
             return lists
     return []
 
@@ -198,4 +200,6 @@ def _recognise(cells: Sequence[str], taken: dict[str, str]) -> dict[str, str]:
         rest.remove(splits[-1])
     if len(rest) == 1:
         found["label"] = rest[0]
+    elif rest:
+        found["unclear"] = rest[0]
     return found | taken

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.data.making import write_folder, write_zip
+from tests.data.making import picture, write_folder, write_zip
 from towers.data import files as files_module
 from towers.data import storage
 from towers.data.files import Files
@@ -110,6 +110,15 @@ def test_urls_go_through_tensorflow(tmp_path):
         assert {name: files.read(name) for name in files.names} == CONTENT
 
 
-def test_local_data_does_not_load_tensorflow():
-    code = "import sys, towers.data.layouts; sys.exit('tensorflow' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
+def test_local_data_is_read_in_an_ascii_locale_without_tensorflow(tmp_path):
+    root = write_folder(tmp_path, {"é.png": picture(0), "train.csv": "é.png,rose"})
+    code = (
+        "import sys; from towers.data.layouts import open_dataset;"
+        "dataset = open_dataset(sys.argv[1], 'classification');"
+        "print(ascii(dataset.train.names), 'tensorflow' in sys.modules)"
+    )
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    output = subprocess.check_output(
+        [sys.executable, "-c", code, root], cwd=Path(__file__).parents[2], env=os.environ | locale
+    )
+    assert output.split() == [rb"['\xe9.png']", b"False"]

@@ -59,6 +59,11 @@ def test_bad_rows_are_listed_with_file_and_line(tmp_path):
         assert part in str(caught.value)
 
 
+def test_unnamed_further_columns_are_not_guessed(tmp_path):
+    with pytest.raises(UserError, match=r"train.csv, line 1: .* in a header"):
+        opened(tmp_path, PHOTOS | {"train.csv": "x/a.jpg,a,Anna\ny/c.jpg,b,Ben"})
+
+
 def test_rival_lists_are_not_chosen_between(tmp_path):
     with pytest.raises(UserError, match=r"several lists.*new\.csv, old\.csv"):
         opened(tmp_path, PHOTOS | {"old.csv": "x/a.jpg,a", "new.csv": "x/a.jpg,b"})

@@ -99,6 +99,9 @@ def classes_of(tmp_path, name, text, kind="segmentation"):
         'name\n"background",,\n"traffic light",,\n"class 2",,',
         "# classes\n__ignore__\nbackground\ntraffic light\nclass 2",
         "2:class 2\n0:background\n1:traffic light\n255:void",
+        "Street classes, May\n\nlabel\nbackground\ntraffic light\nclass 2",
+        "Classes:\nbackground\ntraffic light\nclass 2",
+        "background\n\ntraffic light\nclass 2",
         "1 traffic light\n2 class 2",
         "background,0\ntraffic light,1\nclass 2,2",
         "background, traffic light, class 2",
@@ -126,6 +129,7 @@ def test_names_that_only_look_like_numbers_or_headings(tmp_path, names):
     [
         ("name,r,g,b", "{name},{r},{g},{b}"),
         ("My classes\nBlue;Green;Red;Class;ID", "{b};{g};{r};{name};{i}"),
+        ("name,r,g,b", "{name},{r:.2E},{g:.2E},{b:.1f}"),
         ("", "{i},{name},{r},{g},{b}"),
         ("", "{r} {g} {b}\t{name}"),
         ("class,color", '{name},"({r}, {g}, {b})"'),
@@ -138,6 +142,12 @@ def test_forms_of_a_class_dictionary(tmp_path, header, row):
     rows = [row.format(i=i, name=name, r=r, g=g, b=b) for i, (name, (r, g, b)) in pairs]
     classes = classes_of(tmp_path, "class_dictionary.csv", "\n".join([header, *rows]))
     assert (classes.names, classes.palette) == (NAMES, COLOURS)
+
+
+@pytest.mark.parametrize("header", ["", "name,r,g,b"])
+def test_a_first_row_with_a_broken_colour_is_no_title(tmp_path, header):
+    with pytest.raises(UserError, match="line 2: expected a colour"):
+        classes_of(tmp_path, "class_dictionary.csv", f"{header}\na,n/a,0,0\nb,1,1,1\nc,2,2,2")
 
 
 def test_a_class_listed_twice_is_refused(tmp_path):

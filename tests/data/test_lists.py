@@ -52,14 +52,20 @@ def test_an_open_quote_does_not_swallow_rows():
         table(b'a.jpg,x\nb.jpg,"y\nc.jpg,z\n')
 
 
-def test_a_workbook_is_not_read_as_text():
+@pytest.mark.parametrize("data", [b"PK\3\4\0\0", b"a.jpg,ro\0se\n"])
+def test_binary_files_are_not_read_as_text(data):
     with pytest.raises(UserError, match="Save it as CSV"):
-        table(b"PK\3\4\0\0")
+        table(data)
 
 
 @pytest.mark.parametrize(
     "text",
-    ["p1,0\np2,1", "part;test_fold\np1;0\np2;1.0", "Folds\nfold,part\n0,p1\n1,p2", "p1 0\np2 1"],
+    [
+        "p1,0\np2,1",
+        "part;test_fold\np1;0\np2;1.0",
+        "Folds\nfold,part\n0,p1\n1,p2",
+        "p1 0\np2 1E+00",
+    ],
 )
 def test_folds_files(tmp_path, text):
     (tmp_path / "f.csv").write_text(text)
