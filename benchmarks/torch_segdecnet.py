@@ -8,19 +8,26 @@ import torch
 from torch import nn
 
 
-class SegmentationNet(nn.Sequential):
-    """Grey images to mask logits at 1/8 size, for batches of `batch_size`."""
+class InstanceNorm(nn.BatchNorm2d):
+    """Batch norm on one image at a time, which beats InstanceNorm2d and GroupNorm on a CPU."""
 
-    def __init__(self, batch_size: int = 1) -> None:
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, eps=1e-3, track_running_stats=False)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        normalize = super().forward
+        if len(images) == 1:
+            return normalize(images)
+        return torch.cat([normalize(image) for image in images.split(1)])
+
+
+class SegmentationNet(nn.Sequential):
+    """Grey images to mask logits at 1/8 size."""
+
+    def __init__(self) -> None:
         def block(channels: int, filters: int, kernel: int) -> list[nn.Module]:
-            # On one image batch norm is instance norm, and its channels-last kernel is faster.
-            norm: nn.Module = (
-                nn.BatchNorm2d(filters, eps=1e-3, track_running_stats=False)
-                if batch_size == 1
-                else nn.GroupNorm(filters, filters, eps=1e-3)
-            )
             conv = nn.Conv2d(channels, filters, kernel, padding=kernel // 2, bias=False)
-            return [conv, norm, nn.ReLU(inplace=True)]
+            return [conv, InstanceNorm(filters), nn.ReLU(inplace=True)]
 
         layers: list[nn.Module] = []
         channels = 1
@@ -37,7 +44,8 @@ def make_step(
 ) -> Callable[[], float]:
     """One Adam step, or one inference, on a fixed batch. It returns the loss or the top logit."""
     torch.manual_seed(0)
-    net = SegmentationNet(batch_size).to(memory_format=torch.channels_last)
+    net = SegmentationNet()
+    net.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
     images = torch.rand(batch_size, 1, height, width).to(memory_format=torch.channels_last)
     masks = (torch.rand(batch_size, 1, height // 8, width // 8) < 0.05).float()
     optimizer = torch.optim.Adam(net.parameters(), lr=1e-3, fused=True)

@@ -8,6 +8,7 @@ products on a reshaped tensor, which is what a CPU does fastest, forward and bac
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -32,12 +33,27 @@ def dft_conv2d(inputs: tf.Tensor, kernel: tf.Tensor, tiling: Tiling) -> tf.Tenso
             products, depth = tiling.frequencies, 2 * channels
         else:
             products, depth = 3 * tiling.frequencies, channels
-        spectrum = tf.matmul(
+        spectrum = _product(
             tf.reshape(left, [products, -1, depth]), tf.reshape(right, [products, depth, filters])
         )
         blocks = tf.reshape(_invert(spectrum, *tiling.matrices("output")), [-1, filters])
         outputs = _gather_distinct(blocks, pixel_places, inverse=block_pixels)
         return tf.reshape(outputs, [batch, height, width, filters])
+
+
+@tf.custom_gradient
+def _product(left: tf.Tensor, right: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+    """A matrix product that is done with `right`, the kernel's spectrum, before its gradient.
+
+    The two are the largest tensors of a step, and this way never take up memory together.
+    """
+
+    def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        by_left = tf.matmul(upstream, right, transpose_b=True)
+        with tf.control_dependencies([by_left]):
+            return by_left, tf.matmul(left, upstream, transpose_a=True)
+
+    return tf.matmul(left, right), gradient
 
 
 def _transform(tiles: tf.Tensor, down: np.ndarray, across: np.ndarray) -> tf.Tensor:
@@ -90,8 +106,8 @@ def _gather_repeating(rows: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     def gather(rows: tf.Tensor) -> tuple[tf.Tensor, Callable[..., tf.Tensor]]:
         def gradient(upstream: tf.Tensor) -> tf.Tensor:
             count = tf.shape(rows)[0]
-            kept = tf.where(indices < count, indices, -1)
-            if rows.dtype == tf.bfloat16:
+            kept = tf.where(indices < count, indices, -1)  # The sum drops negative indices.
+            if rows.dtype == tf.bfloat16:  # Or the sum would round after every term.
                 upstream = tf.cast(upstream, tf.float32)
             return tf.cast(tf.math.unsorted_segment_sum(upstream, kept, count), rows.dtype)
 

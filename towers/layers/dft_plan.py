@@ -28,7 +28,7 @@ _COMPACT = {
 # Costs are in multiply-adds. Moving a number to or from memory takes about as long as this many.
 _MOVE_COST = 30
 _LARGEST_BLOCK = 32
-# oneDNN's filter gradient falls back to reference code on large kernels, 100 times as slow.
+# oneDNN's filter gradient falls back to reference code on large kernels, such as 15x15.
 _LARGEST_DIRECT_KERNEL = 11
 
 
@@ -93,7 +93,8 @@ def choose_tiling(size: Pair, kernel: Pair, channels: int, filters: int) -> Tili
 
     The batch size has no say, so an image is rounded the same way in any batch and on any tower.
     """
-    blocks = itertools.product(*(range(1, min(side, _LARGEST_BLOCK) + 1) for side in size))
+    heights, widths = (range(1, min(side, _LARGEST_BLOCK) + 1) for side in size)
+    blocks = itertools.product(heights, widths)
     tilings = (Tiling(kernel, block, compact) for block in blocks for compact in (False, True))
     best = min(tilings, key=lambda tiling: tiling.cost(size, channels, filters))
     direct = math.prod((*size, *kernel, channels, filters))
