@@ -109,7 +109,7 @@ def new_job(
     task_of(instance).check_data(dataset)
 
     layers = [*([Layer.of(instance.demo)] if dataset.synthetic else []), *saved, *given]
-    settings = dataclasses.replace(merge_settings(layers), model=settings.model)
+    settings, instance = _model_for(model, layers)  # Again, since the demo may set options.
     facts = inputs.survey(dataset, instance, settings.image_size, from_python=data is not None)
     paths = {name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))}
     size = facts.image_shape and facts.image_shape[:2]
