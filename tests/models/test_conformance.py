@@ -1,0 +1,32 @@
+"""Every built-in model passes `towers check`. A new one is enrolled by being in BUILT_IN."""
+
+import pytest
+
+import towers
+from towers.models import BUILT_IN
+from towers.running.loading import load_model_class
+
+# A model gets those of these options that it has. One that has none runs at its full size.
+SMALL = {"width": 4, "features": 8, "widths": (4, 8)}
+COSTLY = {"resnet18", "resnet34", "resnet50"}
+
+
+def small(name):
+    model = load_model_class(name)
+    return model(**{key: value for key, value in SMALL.items() if key in model().options})
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] if n in COSTLY else []) for n in BUILT_IN]
+)
+def test_two_towers_take_the_step_of_one_device(name):
+    model = small(name)
+    report = towers.check(model, num_gpus=2, device="cpu")
+    assert {c.stage for c in report.comparisons} == {stage.name for stage in model.stages()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_three_mirrored_towers_take_the_step_of_one_device(name):
+    report = towers.check(small(name), num_gpus=3, device="cpu", placement="mirrored")
+    assert "padded" in {comparison.case for comparison in report.comparisons}
