@@ -21,8 +21,8 @@ _PACK_BYTES = 4 << 20
 class Group:
     """Devices that sum together, within one graph. The members' nth calls meet."""
 
-    def __init__(self, key: int, size: int, timeout: float) -> None:
-        self._key, self._size, self._timeout = key, size, timeout
+    def __init__(self, key: int, size: int) -> None:
+        self._key, self._size = key, size
         self._instances: list[int] = []
         self._calls: dict[int, list[tuple[tf.DType, list[int]]]] = {}
 
@@ -75,7 +75,6 @@ class Group:
                 merge_op="Add",
                 final_op="Id",
                 communication_hint=hint,
-                timeout_seconds=self._timeout,
             )
 
         return reduce

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ class Host:
     prefix: str = ""  # Of its devices' names: "/job:worker/replica:0/task:1".
     target: str = ""  # Of its server, for sessions.
     leader: str = ""  # The prefix of the host that forms groups.
-    timeout: float = 600.0  # Seconds that a collective waits for the others.
+    timeout: float = 600.0  # Seconds that a step may take, if it involves other towers.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +55,10 @@ class Placement:
         return tower if self.mirrored else 0
 
     def tower_group(self) -> Group:
-        return Group(1, self.host.count * self.towers, self.host.timeout)
+        return Group(1, self.host.count * self.towers)
 
     def host_group(self) -> Group:
-        return Group(2, self.host.count, self.host.timeout)
+        return Group(2, self.host.count)
 
     def reduce(self, shares: Sequence[Mapping[str, Gradient]]) -> list[dict[str, tf.Tensor]]:
         """Add up what all towers of all hosts contribute; each home gets the dense totals."""
@@ -85,6 +86,9 @@ class Placement:
             isolate_session_state=True,
         )
         config.gpu_options.allow_growth = True
+        if self.towers * self.host.count > 1:
+            # Not the collectives' own time-out: each use of that leaves a thread asleep for as long.
+            config.operation_timeout_in_ms = math.ceil(self.host.timeout * 1000)
         if self.host.count > 1:
             config.experimental.collective_group_leader = self.host.leader
             config.device_filters.append(self.host.prefix)
