@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -58,9 +58,11 @@ class _Engine:
         options = self._graph.plan.placement.run_options(trace=metadata is not None)
         return self.session.run(fetches, feed, options, metadata)
 
-    def _gather(self, per_tower: Sequence[Any], batch: Batch, progress: float) -> Any:
+    def _gather(
+        self, run: Callable[..., Any], per_tower: Sequence[Any], batch: Batch, progress: float
+    ) -> Any:
         """Run one structure of tensors a tower over all passes, and join their rows."""
-        parts = [part for f in self._feeds(batch, progress) for part in self._run(per_tower, f)]
+        parts = [part for feed in self._feeds(batch, progress) for part in run(per_tower, feed)]
         return tf.nest.map_structure(lambda *rows: np.concatenate(rows), *parts)
 
 
@@ -119,7 +121,9 @@ class TrainEngine(_Engine):
 
     def reusables(self, batch: Batch) -> list[np.ndarray]:
         """The values of what the model marked with `context.reusable`."""
-        return list(self._gather([t.context.reusables for t in self.graph.towers], batch, 0.0))
+        fetches = [tower.context.reusables for tower in self.graph.towers]
+        # Without the run options, since hosts call this unequally often and must stay in step.
+        return list(self._gather(self.session.run, fetches, batch, progress=0.0))
 
     def _starting_state(self, state: State) -> State:
         plan, specs = self.graph.plan, self.graph.variables.specs
@@ -160,4 +164,4 @@ class PredictEngine(_Engine):
             {"predictions": tower.predictions, "sums": tower.sums, "weights": tower.weights}
             for tower in self.graph.towers
         ]
-        return dict(self._gather(fetches, batch, progress=1.0))
+        return dict(self._gather(self._run, fetches, batch, progress=1.0))
