@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from towers.context import Context
@@ -97,7 +98,8 @@ class Tower:
             initializer = initializer()
         elif not callable(initializer):
             initializer = tf.get_static_value(initializer)
-            shape = getattr(initializer, "shape", None) if shape is None else shape
+            if shape is None and initializer is not None:
+                shape = np.shape(initializer)
         if shape is None and name in self.values:
             shape = self.values[name].shape
         if initializer is None or shape is None or not tf.TensorShape(shape).is_fully_defined():
