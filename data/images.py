@@ -71,7 +71,7 @@ def _orientation(image: Image.Image) -> int:
     exif = Image.Exif()
     try:
         exif.load(image.info.get("exif", b""))
-        code = exif.get(ExifTags.Base.Orientation)
+        code = exif.get(ExifTags.Base.Orientation, 1)
     except (SyntaxError, ValueError, struct.error):  # Viewers, too, pass over broken EXIF.
         return 1
     return int(code) if code in range(1, 9) else 1
@@ -89,11 +89,12 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def check_image(data: bytes) -> Header:
-    """The header of an image that is whole. Ordinary JPEGs and PNGs need no decoding for this."""
+    """The header of an image that is whole, found out as cheaply as its format allows."""
     with opened(data) as (image, header):
         if header.format == "PNG":
             image.verify()
-        elif header.format != "JPEG" or not data.endswith(b"\xff\xd9"):
+        else:
+            image.draft("L", (1, 1))  # Has a JPEG decoded at an eighth of its size.
             image.load()
         return header
 

@@ -46,20 +46,18 @@ def _strength(image: Image.Image) -> np.ndarray:
         return (indices > 0).astype(np.uint8)
     if image.mode != "P" and len(image.getbands()) == 1:
         return np.asarray(image)
-    pixels = np.asarray(image.convert("RGBA"))
-    brightness, alpha = (
-        cv2.max(cv2.max(pixels[..., 0], pixels[..., 1]), pixels[..., 2]),
-        pixels[..., 3],
-    )
+    red, green, blue, alpha = map(np.asarray, image.convert("RGBA").split())
+    brightest = np.maximum(np.maximum(red, green), blue)
     if alpha.min() == 255:
-        return brightness
-    visible = np.ceil(brightness * (alpha / np.float32(255)))
+        return brightest
+    visible = np.ceil(brightest * (alpha / np.float32(255)))
     return visible if visible.any() or alpha.all() else alpha  # Black ink on a clear layer.
 
 
 def _above_half_height(strength: np.ndarray) -> np.ndarray:
     """Cuts each blob at half of its own peak, so a faint defect survives beside a bright one."""
-    count, blobs = cv2.connectedComponents((strength > 0).astype(np.uint8))
+    count, numbered = cv2.connectedComponents((strength > 0).astype(np.uint8))
+    blobs = np.asarray(numbered, np.int32)
     marked = blobs > 0
     peaks = np.zeros(count, np.float32)
     np.maximum.at(peaks, blobs[marked], strength[marked])

@@ -71,7 +71,7 @@ def _one_shape(rng: np.random.Generator, label: int) -> Sample:
 def _scene(rng: np.random.Generator, label: int) -> Sample:
     """Warm discs and cool squares that may overlap."""
     image, mask = _backdrop(rng, 64), np.zeros((64, 64), np.uint8)
-    for index in rng.permutation([1, 2, rng.integers(1, 3)]):
+    for index in rng.permutation([1, 2, int(rng.integers(1, 3))]):
         inside = _shape(rng, _SHAPES[index - 1], 64, rng.uniform(8, 14))
         colour = rng.uniform((160, 70, 40), (255, 200, 150))
         image[inside], mask[inside] = colour if index == 1 else colour[::-1], index

@@ -48,7 +48,7 @@ def read_idx(files: Files, kind: str) -> Dataset:
 
 
 def read_npz(files: Files, kind: str) -> Dataset:
-    arrays = {}
+    arrays: dict[tuple[str, str], np.ndarray] = {}
     for name in (name for name in files.names if name.lower().endswith(".npz")):
         arrays |= {(name, key): array for key, array in _npz_arrays(files.read(name), name).items()}
     return _dataset(files, arrays)

@@ -82,6 +82,13 @@ def test_truncated_images_are_refused(read, format):
             read(data[:length])
 
 
+def test_a_jpeg_with_a_damaged_table_fails_the_check_not_the_training():
+    data = bytearray(picture(0, "JPEG"))
+    data[data.index(b"\xff\xc4") + 5] = 255
+    with pytest.raises(UserError, match="damaged"):
+        check_image(bytes(data))
+
+
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [13_300, 60_000])
 def test_a_huge_image_is_refused_by_its_header(side):
