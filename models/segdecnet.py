@@ -18,6 +18,7 @@ from towers import Context, Loss, Model, Outputs, Stage, UserError, layers
 _PIXELS = 640 * 256
 _GROUPS = ((2, 1), (3, 2), (4, 2))  # 5x5 convolutions, and their width in multiples of `width`.
 _MASK_PRIOR = -4.0  # Few pixels are defects; starting there saves the first hundreds of steps.
+_MASK_TRUST = 8.0
 _DEEPEST_DEFECT = 8  # In mask cells; distances to the edge are capped here.
 
 
@@ -126,8 +127,22 @@ class SegDecNet(Model):
         net = _widen(layers.conv2d(_pool(net), 32, 5, scope="conv3"))
         summary = [pool(x, [1, 2]) for x in (net, mask) for pool in (tf.reduce_mean, tf.reduce_max)]
         return slim.fully_connected(
-            tf.concat(summary, -1), 2, activation_fn=None, scope="fully_connected"
+            tf.concat(summary, -1),
+            2,
+            activation_fn=None,
+            weights_initializer=_trust_the_mask,
+            biases_initializer=tf.compat.v1.constant_initializer([_MASK_TRUST / 2, 0]),
+            scope="fully_connected",
         )
+
+
+def _trust_the_mask(shape: Sequence[int], dtype: tf.DType, **_: Any) -> tf.Tensor:
+    """Start by scoring with the last input, the mask's maximum, and learn corrections to that.
+
+    From a random start, a few dozen defects train a head that is worse than the mask alone.
+    """
+    trust = tf.scatter_nd([[shape[0] - 1, 1]], [_MASK_TRUST], shape)
+    return tf.cast(trust + tf.random.normal(shape, stddev=0.01), dtype)
 
 
 def _pool(net: tf.Tensor) -> tf.Tensor:

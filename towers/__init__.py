@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 # TensorFlow reads these once, when it is first imported.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-# slim raises this for every layer, and its users can do nothing about it.
-warnings.filterwarnings("ignore", message="`layer.apply` is deprecated")
+# slim raises these for its layers, and its users can do nothing about them.
+warnings.filterwarnings("ignore", message=r"`(layer\.apply|tf\.layers\.flatten)` is deprecated")
 
 # In a checkout, models/ and data/ lie beside this package instead of inside it.
 if not (Path(__file__).parent / "data").is_dir():

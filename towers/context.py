@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import zlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -53,8 +53,8 @@ class Context:
     def random_uniform(self, shape: Sequence[int]) -> tf.Tensor:
         """Float32 in [0, 1), of shape [samples, *shape]; a sample gets the same on any tower."""
         self._draws += 1
-        stream = zlib.crc32(str(self._draws).encode()) << 31  # Must fit an int64.
-        counters = tf.bitcast(tf.range(stream, stream + np.prod(shape), dtype=tf.int64), tf.uint64)
+        first = self._draws << 40  # Each draw has a range of counters to itself.
+        counters = tf.bitcast(tf.range(first, first + math.prod(shape), dtype=tf.int64), tf.uint64)
         # SplitMix64 over all samples at once; TensorFlow's generators take one seed a call.
         bits = tf.bitcast(self.keys, tf.uint64)[:, None] + counters * np.uint64(0x9E3779B97F4A7C15)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

@@ -72,7 +72,7 @@ class TrainEngine(_Engine):
     def __init__(self, plan: Plan, state: Mapping[str, np.ndarray]) -> None:
         self.graph = TrainGraph(plan)
         super().__init__(self.graph)
-        self._changing = self.graph.optimizer.state_names
+        self._changing = self.graph.written
         self._state = self._starting_state(dict(state))
         frozen = evaluation_weights(self._state)
         changing = {name: self._state[name] for name in self._changing}
@@ -113,7 +113,7 @@ class TrainEngine(_Engine):
                 row += size
         for feed in feeds[:-1]:
             self._run(graph.accumulate_op, feed)
-        fetches = (graph.report, graph.optimizer.norm, graph.optimizer.finite, extra)
+        fetches = (graph.report, graph.gradient_norm, graph.finite, extra)
         (report, norm, finite, extra), _ = self._run((fetches, graph.train_op), feeds[-1], metadata)
         stop = report.pop("stop") > 0
         losses = {name: float(value) for name, value in report.items()}

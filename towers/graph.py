@@ -148,23 +148,30 @@ class TrainGraph(TowerGraph):
         shares = [self._share_of_step(index) for index in range(len(self.towers))]
         with self.graph.as_default():
             totals = plan.placement.reduce(shares)
-        accumulate_ops, train_ops = [], []
-        for home, total in reversed(list(enumerate(totals))):  # Home 0 is the one that reports.
+        self.accumulate_op, self.train_op, optimizers = [], [], []
+        for home in range(len(totals)):
             with self.on_home(home):
-                total, accumulate_op, reset_op = self._accumulate(total, home)
-                self.gradients, self.report = _part(total, _GRADIENT), _part(total, _REPORT)
-                self.optimizer = Optimizer(
+                totals[home], accumulate_op, reset_op = self._accumulate(totals[home], home)
+                optimizer = Optimizer(
                     plan.stage,
                     self.variables,
                     home,
-                    gradients=self.gradients,
-                    updates=_part(total, _UPDATE),
+                    gradients=_part(totals[home], _GRADIENT),
+                    updates=_part(totals[home], _UPDATE),
                     rate=self.rate,
-                    after=list(total.values()),
+                    after=list(totals[home].values()),
                 )
-            accumulate_ops.append(accumulate_op)
-            train_ops += [self.optimizer.op, reset_op]
-        self.accumulate_op, self.train_op = accumulate_ops, train_ops
+            optimizers.append(optimizer)
+            self.accumulate_op.append(accumulate_op)
+            self.train_op += [optimizer.op, reset_op]
+
+        first = optimizers[0]
+        self.written = first.state_names
+        results = _part(totals[0], _GRADIENT), _part(totals[0], _REPORT), first.norm, first.finite
+        # Fetching a result runs every home's collectives, or those of the first would hang.
+        with self.on_home(0), tf.control_dependencies([tf.group(totals[1:])]):
+            results = tf.nest.map_structure(tf.identity, results)
+        self.gradients, self.report, self.gradient_norm, self.finite = results
 
     def _trained_variables(self) -> list[str]:
         stage = self.plan.stage

@@ -79,6 +79,10 @@ def batch_norm(
             mean, variance, unbiased = _batch_moments(images, context, per_tower)
             for moving, value in ((moving_mean, mean), (moving_variance, unbiased)):
                 context.update(moving, moving * decay + value * (1 - decay))
+        else:
+            # Keeps TensorFlow from fusing convolution, norm and activation into one op, which it
+            # does even for activations that the op lacks, such as tanh.
+            images = tf.ensure_shape(images, images.shape)
         scale = gamma * tf.math.rsqrt(variance + epsilon)
         outputs = moments.scale_and_shift(images, mean, scale, beta)
         if trains and context.real is not None:

@@ -1,0 +1,87 @@
+"""Small nets, and ways to step the engine directly."""
+
+import numpy as np
+import tensorflow as tf
+import tf_slim as slim
+
+from towers import Loss, Model, Outputs, Stage, layers
+from towers.engine import TrainEngine
+from towers.graph import Plan
+from towers.placement import Placement
+
+get_variable = tf.compat.v1.get_variable
+
+
+class Everything(Model):
+    """Batch norm, dropout, a regulariser, an embedding and a loss with weights."""
+
+    norm: bool = True
+
+    def tower(self, batch, context):
+        net = slim.conv2d(
+            batch["image"],
+            4,
+            3,
+            activation_fn=tf.tanh,
+            normalizer_fn=layers.batch_norm if self.norm else None,
+            normalizer_params={"context": context},
+            weights_regularizer=slim.l2_regularizer(0.05),
+            scope="trunk",
+        )
+        net = layers.dropout(slim.flatten(net), context, 0.3)
+        table = get_variable("embedding", [5, 3])
+        words = tf.reduce_sum(tf.nn.embedding_lookup(table, batch["words"]), 1)
+        logits = slim.fully_connected(tf.concat([net, words], 1), 3, None, scope="head")
+        entropy = tf.nn.sparse_softmax_cross_entropy_with_logits(batch["label"], logits)
+        losses = {"entropy": entropy, "size": Loss(logits**2, batch["weight"])}
+        return Outputs(losses, {"logits": logits})
+
+
+class Function(Model):
+    """A model from a function of batch and context."""
+
+    def __init__(self, tower):
+        self.tower = tower
+
+
+def everything_batch(size, seed=0):
+    rng = np.random.default_rng(seed)
+    return {
+        "image": rng.integers(0, 256, (size, 4, 4, 2), np.uint8),
+        "words": rng.integers(0, 5, (size, 3)),
+        "label": rng.integers(0, 3, size),
+        "weight": (rng.random(size) * (np.arange(size) % 3 != 1)).astype(np.float32),
+        "key": rng.integers(0, 2**62, size),
+    }
+
+
+def plan_for(model, batch, stage=None, towers=1, mirrored=False, device_type="cpu", **options):
+    size = len(batch["key"])
+    stage = stage or Stage("train")
+    return Plan(
+        model=model,
+        stage=Stage(**vars(stage) | {"batch_size": size}),
+        inputs={k: tf.TensorSpec(v.shape[1:], v.dtype) for k, v in batch.items() if k != "key"},
+        num_classes=3,
+        placement=Placement(towers=towers, mirrored=mirrored, device_type=device_type),
+        **options,
+    )
+
+
+def run_steps(model, batches, stage=None, state=None, rate=0.05, **options):
+    """Returns the last step's result, whose `extra` is its gradients, and the state after it."""
+    plan = plan_for(model, batches[0], stage, **options)
+    with TrainEngine(plan, state or {}) as engine:
+        for batch in batches:
+            rows = plan.slicing.arrange(batch)
+            result = engine.step(rows, rate, 0.4, extra=engine.graph.gradients)
+        return result, engine.state()
+
+
+def assert_close(found, expected, tolerance, nonzero=True):
+    """By relative L2 error, for each array."""
+    assert found.keys() == expected.keys()
+    for name, reference in expected.items():
+        size = np.linalg.norm(reference)
+        assert size > 0 or not nonzero, f"the reference {name} is zero"
+        assert np.linalg.norm(found[name] - reference) <= tolerance * size, name
