@@ -87,7 +87,7 @@ class Placement:
         )
         config.gpu_options.allow_growth = True
         if self.towers * self.host.count > 1:
-            # Not the collectives' own time-out: each use of that leaves a thread asleep for as long.
+            # Not the collectives' own time-out, whose every use leaves a thread asleep.
             config.operation_timeout_in_ms = math.ceil(self.host.timeout * 1000)
         if self.host.count > 1:
             config.experimental.collective_group_leader = self.host.leader
