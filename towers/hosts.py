@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import threading
 from collections.abc import Mapping
+from concurrent.futures import Future
 
 import numpy as np
 import tensorflow as tf
@@ -39,5 +41,20 @@ def _gather_words(placement: Placement, words: np.ndarray) -> np.ndarray:
     with tf.Graph().as_default() as graph, tf.compat.v1.device(placement.cpu):
         mine = tf.compat.v1.placeholder(tf.int64, table.shape)
         total = placement.host_group().sum(0, mine)
-    with placement.session(graph) as session:
-        return np.asarray(session.run(total, {mine: table}, placement.run_options()))
+    result: Future[np.ndarray] = Future()
+
+    def exchange() -> None:
+        try:
+            with placement.session(graph) as session:
+                result.set_result(session.run(total, {mine: table}, placement.run_options()))
+        except Exception as error:
+            result.set_exception(error)
+
+    # A worker's first run asks the chief for a step id until it gets one, whatever the time-out.
+    # Waiting out here ends that, and lets Ctrl-C through.
+    thread = threading.Thread(target=exchange, daemon=True)
+    thread.start()
+    thread.join(placement.host.timeout)
+    if thread.is_alive():
+        raise tf.errors.DeadlineExceededError(None, None, "Not every host has answered.")
+    return result.result()

@@ -19,6 +19,7 @@ from towers.running import storage
 from towers.running.storage import gfile
 from towers.variables import State
 
+MAX_SKIPS_IN_A_ROW = 10
 _FILE = re.compile(r"ckpt-(\d+)(.*)")
 
 
@@ -40,6 +41,10 @@ class StageRecord:
     validation: dict[str, Any] = field(default_factory=dict)
     calibration: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def diverged(self) -> bool:
+        return self.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW
+
 
 @dataclass
 class Marker:
@@ -50,6 +55,11 @@ class Marker:
     stages: dict[str, StageRecord] = field(default_factory=dict)
     inherited: list[str] = field(default_factory=list)  # Stages that came trained, by init_from.
     log_lines: int = 0
+    fallback: int = 0  # The checkpoint to go back to if the stage diverges; 0 is a new start.
+
+    @property
+    def record(self) -> StageRecord:
+        return self.stages[self.stage]
 
 
 class _Damaged(Exception):
@@ -73,7 +83,7 @@ class Checkpoints:
             number = untried[-1]
             try:
                 marker = self._read_marker(number)
-                chosen = marker.stages[marker.stage].best_checkpoint
+                chosen = marker.record.best_checkpoint
                 if best and chosen not in (None, *self._damaged):
                     number = chosen or number
                     marker = self._read_marker(number)
@@ -89,11 +99,21 @@ class Checkpoints:
             )
         raise UserError(f"{self._model_dir} has no checkpoint yet. Train first.")
 
+    def load_number(self, number: int) -> tuple[Marker, State]:
+        try:
+            return self._read_marker(number), self._read_state(number)
+        except _Damaged as error:
+            raise UserError(
+                f"{self._prefix(number)} is damaged ({error}). Restore it from a copy, or train "
+                "anew in another --model_dir."
+            ) from None
+
     def next_number(self) -> int:
         return max(self.numbers(), default=0) + 1
 
     def save(self, marker: Marker, state: Mapping[str, np.ndarray], keep: int) -> None:
         prefix = self._prefix(marker.number)
+        self._remove_all_but(set(self.numbers()))  # What a killed run left half written.
         try:
             with storage.writing(prefix):
                 gfile.makedirs(self._folder)
@@ -111,7 +131,7 @@ class Checkpoints:
             for record in self._stages_of(number)
             if record.best_checkpoint and not record.stale
         }
-        self._remove_all_but({*newest, *best})
+        self._remove_all_but({*newest, *best, marker.fallback})
 
     def point_at(self, number: int) -> None:
         """Write the file by which `tf.train.load_checkpoint(model_dir)` finds a checkpoint."""
@@ -143,8 +163,10 @@ class Checkpoints:
         try:
             content = storage.read_json(path)
             stages = {name: StageRecord(**record) for name, record in content["stages"].items()}
+            if content["stage"] not in stages:
+                raise ValueError("its stage has no record")
             return Marker(**content | {"stages": stages})
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise _Damaged("its marker cannot be read") from None
         except UserError:
             if gfile.exists(path):
@@ -153,7 +175,8 @@ class Checkpoints:
 
     def _read_state(self, number: int) -> State:
         try:
-            reader = tf.train.load_checkpoint(self._prefix(number))
+            # Not load_checkpoint: a file system without folders takes the prefix for one.
+            reader = tf.compat.v1.train.NewCheckpointReader(self._prefix(number))
             names = sorted(reader.get_variable_to_shape_map())
             return {name: np.asarray(reader.get_tensor(name)) for name in names}
         except (tf.errors.OpError, RuntimeError, ValueError, IndexError):

@@ -25,6 +25,11 @@ _FACTS, _SETTINGS = "run.json", "settings.toml"
 class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = os.path.expanduser(path)
+        if "[" in self.path:
+            raise UserError(
+                f"TensorFlow cannot read checkpoints from {path}: it takes [ for a wildcard. "
+                "Use a --model_dir without it."
+            )
         self.checkpoints = Checkpoints(self.path)
         self.log_path = os.path.join(self.path, "metrics.jsonl")
 
@@ -70,12 +75,14 @@ class RunFolder:
             yield
             return
         lock = filelock.FileLock(self._file("train.lock"))
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(
-                f"Another trainer is running in {self.path}. Stop it, or use another --model_dir."
-            ) from None
+        with storage.writing(lock.lock_file):
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                raise UserError(
+                    f"Another trainer is running in {self.path}. Stop it, or use another "
+                    "--model_dir."
+                ) from None
         try:
             yield
         finally:

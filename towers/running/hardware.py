@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
 import os
+import socket
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from towers.placement import Host, Placement
 from towers.running.settings import Settings
 
 _ROLES = ("chief", "master", "worker")  # In the order of the hosts; the first host writes.
+_LOOPBACK = ("localhost", "127.0.0.1")
 _EXAMPLE = '{"cluster": {"chief": ["a:2222"], "worker": ["b:2222"]}, "task": {"type": "worker", '
 _EXAMPLE += '"index": 0}}'
 
@@ -68,7 +71,7 @@ def join_cluster(placement: Placement) -> Placement:
     )
     config = dataclasses.replace(placement, host=host).session_config()
     server = _server(addresses, index, config.SerializeToString(deterministic=True))
-    log.info(f"Host {index + 1} of {host.count}, at {addresses[index]}.")
+    log.info(f"Host {index + 1} of {host.count}, at {addresses[index]}; waiting for the others.")
     return dataclasses.replace(placement, host=dataclasses.replace(host, target=server.target))
 
 
@@ -99,7 +102,8 @@ def parse_tf_config(text: str) -> tuple[tuple[str, ...], int]:
 
 
 def check_hosts_agree(placement: Placement, facts: Mapping[str, Any]) -> None:
-    messages = gather_bytes(placement, json.dumps(facts).encode())
+    """Every host raises the same error, which lists what differs."""
+    messages = gather_bytes(placement, json.dumps(facts, default=str).encode())
     chief, *others = map(json.loads, messages)
     differences = [
         f"  {key}: {chief.get(key)} on the chief, {other.get(key)} on host {index}"
@@ -115,13 +119,35 @@ def check_hosts_agree(placement: Placement, facts: Mapping[str, Any]) -> None:
 @functools.cache  # A server cannot be stopped, so a second run in this process shares it.
 def _server(addresses: tuple[str, ...], index: int, config: bytes) -> tf.distribute.Server:
     try:
-        return tf.distribute.Server(
+        server = tf.distribute.Server(
             {"worker": list(addresses)},
             job_name="worker",
             task_index=index,
             config=tf.compat.v1.ConfigProto.FromString(config),
+            start=False,
         )
     except tf.errors.OpError as error:
         raise UserError(
             f"Cannot listen at {addresses[index]} ({error.message}). Is that port in use?"
         ) from None
+    hosts, _, ports = zip(*(address.rpartition(":") for address in addresses), strict=True)
+    if set(hosts) <= set(_LOOPBACK) and not _keep_to_loopback(int(ports[index])):
+        log.warning(f"Port {ports[index]} is open on every interface, without authentication.")
+    server.start()
+    return server
+
+
+def _keep_to_loopback(port: int) -> bool:
+    """TensorFlow listens on every interface, with no option. Linux can narrow an open socket."""
+    narrowed = False
+    for link in Path("/proc/self/fd").glob("*"):
+        # Most descriptors are no sockets, and raise at the first question.
+        with (
+            contextlib.suppress(OSError),
+            socket.fromfd(int(link.name), socket.AF_INET6, socket.SOCK_STREAM) as copy,
+        ):
+            listens = copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+            if listens and copy.getsockname()[1] == port:
+                copy.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+                narrowed = True
+    return narrowed

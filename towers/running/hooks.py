@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import math
@@ -14,6 +15,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import tensorflow as tf
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -88,8 +90,9 @@ class MetricsLog:
 
     def __init__(self, path: str, lines: int) -> None:
         self._path, self._flushed = path, time.monotonic()
-        written = storage.read_bytes(path).decode().split("\n")[:-1] if gfile.exists(path) else []
-        storage.write_text(path, "".join(line + "\n" for line in written[:lines]))
+        written = storage.read_bytes(path).split(b"\n")[:-1] if gfile.exists(path) else []
+        kept = b"".join(line + b"\n" for line in written[:lines])
+        storage.write_text(path, kept.decode(errors="replace"))
         self.lines = min(lines, len(written))
         self._pending: list[str] = []
 
@@ -140,6 +143,11 @@ class TensorBoard:
         with storage.writing(self._path):
             self._writer.flush()
         self._flushed = time.monotonic()
+
+    def close(self) -> None:
+        # Each checkpoint flushes, so a failure here loses only steps that are taken again.
+        with contextlib.suppress(tf.errors.OpError):
+            self._writer.close()
 
     def _add(self, **fields: Any) -> None:
         with storage.writing(self._path):

@@ -17,8 +17,8 @@ from towers.data.augmentation import load_size
 from towers.data.pipeline import TrainingBatches, prefetched
 from towers.data.source import Dataset, Sample
 from towers.engine import StepResult, TrainEngine
-from towers.errors import TrainingError
 from towers.graph import TrainGraph
+from towers.hosts import gather_bytes
 from towers.running import storage
 from towers.running.checkpoints import Marker
 from towers.running.feature_cache import FeatureCache
@@ -30,7 +30,6 @@ from towers.running.validation import Validator
 from towers.stage import Stage
 from towers.variables import State
 
-MAX_SKIPS_IN_A_ROW = 10
 _SECONDS_PER_CHECKPOINT = 120
 _PROFILED = range(3, 6)  # Of this command's steps; the first ones are not typical.
 
@@ -67,12 +66,18 @@ class StageLoop:
             _announce(engine.graph)
             batches, cache = self._batches(engine), FeatureCache()
             budget = self._settings.feature_cache_gb * 2**30
-            cache.fill(engine, batches, steps, budget, lambda: bool(run.stop))
+            # Cached features are rounded differently, so a resumed run must cache the same ones
+            # as an undisturbed run, and take no step with only a part of them.
+            cache.fill(engine, batches, range(steps.stop), budget, lambda: bool(run.stop))
+            if self._any_host_stops():
+                self.stopped = True
+                return {"images_per_second": 0.0, "input_wait": 0.0}
             if len(cache):
                 log.info(f"Cached the frozen net's features for {len(cache)} views.")
             if run.metrics:
                 folder = os.path.join(job.folder.path, "tensorboard", stage.name)
                 self._board = TensorBoard(folder, steps.start + 1)
+                stack.callback(self._board.close)
             progress = Progress(stage.name, steps, stage.batch_size, job.task.key_metric)
             stack.callback(progress.close)
             stream = stack.enter_context(contextlib.closing(prefetched(batches, steps)))
@@ -88,6 +93,9 @@ class StageLoop:
         seconds = time.perf_counter() - started
         images = (self._record.step - steps.start) * stage.batch_size
         return {"images_per_second": images / seconds, "input_wait": waited / seconds}
+
+    def _any_host_stops(self) -> bool:
+        return any(gather_bytes(self._run.job.placement, b"stop" if self._run.stop else b""))
 
     def _batches(self, engine: TrainEngine) -> TrainingBatches:
         job, shape = self._run.job, self._run.job.facts.image_shape
@@ -125,7 +133,9 @@ class StageLoop:
         """Evaluate, log and save as due. Returns whether the loop ends."""
         run, record = self._run, self._record
         if not result.applied:
-            self._note_skip()
+            log.warning(
+                f"Skipped step {record.step}: a gradient is not finite ({record.skipped} so far)."
+            )
         is_last = record.step == self._steps.stop
         evaluates = is_last or record.step % self._steps_per_eval == 0
         pictures = validator.run(engine.state(), record, is_last) if evaluates else []
@@ -149,31 +159,19 @@ class StageLoop:
 
         # Hosts learn of each other's requests through the next step; one alone need not wait.
         self.stopped = result.stop or (bool(run.stop) and run.job.placement.host.count == 1)
-        ends = is_last or record.stopped_early or self.stopped
+        finished = (is_last or record.stopped_early) and not record.diverged
+        ends = finished or record.diverged or self.stopped
         if ends or record.best_step == record.step or self._checkpoint_is_due():
             run.state = engine.state()
-            self._save()
+            self._save(finished)
         return ends
-
-    def _note_skip(self) -> None:
-        record = self._record
-        if record.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise TrainingError(
-                f"{MAX_SKIPS_IN_A_ROW} steps in a row of stage {self._stage.name} had a gradient "
-                f"that is not finite, the last at step {record.step}. None of them changed the "
-                "weights. Try a lower --learning_rate, --clip_norm 1 or --precision float32, and "
-                "check the data for NaN."
-            )
-        log.warning(
-            f"Skipped step {record.step}: a gradient is not finite ({record.skipped} so far)."
-        )
 
     def _checkpoint_is_due(self) -> bool:
         if every := self._settings.steps_per_checkpoint:
             return self._record.step % every == 0
         return time.monotonic() - self._saved_at > _SECONDS_PER_CHECKPOINT
 
-    def _save(self) -> None:
+    def _save(self, finished: bool) -> None:
         run, checkpoints = self._run, self._run.job.folder.checkpoints
         if run.metrics and self._board:
             run.metrics.flush()
@@ -181,6 +179,8 @@ class StageLoop:
             run.marker.number, run.marker.log_lines = checkpoints.next_number(), run.metrics.lines
             if self._record.best_step == self._record.step:
                 self._record.best_checkpoint = run.marker.number
+            if finished:
+                run.marker.fallback = run.marker.number
             checkpoints.save(run.marker, run.state, self._settings.keep_checkpoints)
         self._saved_at = time.monotonic()
 

@@ -21,7 +21,7 @@ from towers.hosts import gather_bytes
 from towers.optimizers import OPTIMIZER
 from towers.placement import Placement
 from towers.running import inputs
-from towers.running.checkpoints import Marker, StageRecord
+from towers.running.checkpoints import MAX_SKIPS_IN_A_ROW, Marker, StageRecord
 from towers.running.hardware import check_hosts_agree
 from towers.running.hooks import Hook, MetricsLog
 from towers.running.job import Job
@@ -31,14 +31,14 @@ from towers.running.settings import PATHS, format_settings, stage_settings
 from towers.running.signals import Interrupted, stop_on_signals
 from towers.running.starting import check_needs, starting_point
 from towers.stage import Stage
-from towers.variables import State
 
-_MAY_DIFFER_BY_HOST = (*PATHS, "model", "model_dir", "timeout", "cache_gb", "feature_cache_gb")
+_MAY_DIFFER_BY_HOST = (*PATHS, "timeout", "cache_gb", "feature_cache_gb")
 _LOST_PEER = (
     tf.errors.DeadlineExceededError,
     tf.errors.UnavailableError,
     tf.errors.AbortedError,
     tf.errors.CancelledError,
+    tf.errors.FailedPreconditionError,  # A host that was restarted on its own.
 )
 
 
@@ -53,47 +53,27 @@ class Commands:
 def train_job(
     job: Job, dataset: Dataset, hooks: Sequence[Hook], commands: Commands
 ) -> dict[str, Any]:
-    is_chief = job.placement.host.index == 0
     inputs.announce(dataset)
     if "val" not in dataset.splits:
         log.info("  No validation split: the run uses its last weights and any default threshold.")
-    if not job.folder.has_progress and not job.settings.init_from:
-        check_needs(job, Marker(), commands.train_stage)  # Before a folder is made for nothing.
-    with job.folder.locked() if is_chief else contextlib.nullcontext(), explained(job.placement):
-        marker, state = starting_point(job)
-        check_needs(job, marker, commands.train_stage)
-        if job.placement.host.count > 1:
-            check_hosts_agree(job.placement, _shared_facts(job, marker, state))
-        metrics = None
-        if is_chief:
-            text = format_settings(job.settings, job.model.options, job.stages.values())
-            job.folder.describe(job.facts, text)
-            metrics = MetricsLog(job.folder.log_path, marker.log_lines)
-            if marker.number:
-                job.folder.checkpoints.point_at(marker.number)
-        with stop_on_signals() as stop:
-            run = Run(
-                job=job,
-                dataset=dataset,
-                marker=marker,
-                state=state,
-                metrics=metrics,
-                hooks=hooks,
-                stop=stop,
-            )
-            summaries, stopped = {}, False
-            for stage in job.running_stages():
-                if not stopped:
-                    summaries[stage.name], stopped = _train_stage(run, stage)
-            # No host may leave, taking its server along, while another still talks to it.
-            signals = gather_bytes(job.placement, bytes([stop.signal_number]))
+    with explained(job.placement), _opened(job, dataset, hooks, commands) as run:
+        summaries = {}
+        for stage in job.running_stages():
+            summaries[stage.name], stopped = _train_stage(run, stage)
+            if stopped or run.marker.record.diverged:
+                break
+        # No host may leave, taking its server along, while another still talks to it.
+        signals = gather_bytes(job.placement, bytes([run.stop.signal_number]))
+    marker, record = run.marker, run.marker.record
+    if record.diverged:
+        raise TrainingError(_advice_on_divergence(job, marker, commands))
     if number := max(signals)[0]:
         raise Interrupted(
-            f"Stopped by {signal.Signals(number).name} and saved at step "
-            f"{marker.stages[marker.stage].step} of {marker.stage}. To resume: {commands.resume}",
+            f"Stopped by {signal.Signals(number).name} and saved at step {record.step} of "
+            f"{marker.stage}. To resume: {commands.resume}",
             number,
         )
-    if marker.stages[marker.stage].best_step not in (None, marker.stages[marker.stage].step):
+    if record.best_step not in (None, record.step):
         run.state = job.folder.checkpoints.load(best=True)[1]
     job.model.on_trained(evaluation_weights(run.state))
     return {"model_dir": job.folder.path, "synthetic": dataset.synthetic, "stages": summaries}
@@ -102,6 +82,7 @@ def train_job(
 @contextlib.contextmanager
 def explained(placement: Placement) -> Iterator[None]:
     """Turn the failures that are no fault of the code into advice."""
+    host = placement.host
     try:
         yield
     except (tf.errors.ResourceExhaustedError, MemoryError):
@@ -110,12 +91,52 @@ def explained(placement: Placement) -> Iterator[None]:
             "use a smaller --image_size or --batch_size."
         ) from None
     except _LOST_PEER as error:
-        other = "host" if placement.host.count > 1 else "tower"
-        raise TrainingError(
-            f"Another {other} died, never arrived, or kept this one waiting past --timeout "
-            f"({placement.host.timeout:g} s): {type(error).__name__}. Start the job again on all "
-            "hosts; it resumes from its last checkpoint."
-        ) from None
+        if host.count > 1:
+            raise TrainingError(
+                "Another host died, never arrived, or kept this one waiting past --timeout "
+                f"({host.timeout:g} s): {type(error).__name__}. See what the other hosts printed, "
+                "then start the job again on all of them; it resumes from its last checkpoint."
+            ) from None
+        if isinstance(error, tf.errors.DeadlineExceededError):
+            raise TrainingError(
+                f"A step took longer than --timeout ({host.timeout:g} s). Raise it; if that does "
+                "not help, check that every tower reaches each context.all_sum."
+            ) from None
+        raise
+
+
+@contextlib.contextmanager
+def _opened(job: Job, dataset: Dataset, hooks: Sequence[Hook], commands: Commands) -> Iterator[Run]:
+    """The run where it has got to. Its files change only once every check has passed."""
+    is_chief, folder = job.placement.host.index == 0, job.folder
+    # First of all: hosts that disagree would build different graphs, and never meet.
+    check_hosts_agree(job.placement, _shared_settings(job))
+    if not folder.has_progress and not job.settings.init_from:
+        check_needs(job, Marker(), commands.train_stage)  # Before a folder is made for nothing.
+    with folder.locked() if is_chief else contextlib.nullcontext():
+        marker, state = starting_point(job)
+        check_needs(job, marker, commands.train_stage)
+        if job.placement.host.count > 1:
+            checksum = sum(zlib.crc32(value.tobytes()) for value in state.values())
+            start = {"checkpoint": marker.number, "weights (checksum)": checksum}
+            check_hosts_agree(job.placement, start)
+        metrics = None
+        if is_chief:
+            text = format_settings(job.settings, job.model.options, job.stages.values())
+            folder.describe(job.facts, text)
+            metrics = MetricsLog(folder.log_path, marker.log_lines)
+            if marker.number:
+                folder.checkpoints.point_at(marker.number)
+        with stop_on_signals() as stop:
+            yield Run(
+                job=job,
+                dataset=dataset,
+                marker=marker,
+                state=state,
+                metrics=metrics,
+                hooks=hooks,
+                stop=stop,
+            )
 
 
 def _train_stage(run: Run, stage: Stage) -> tuple[dict[str, Any], bool]:
@@ -135,7 +156,7 @@ def _train_stage(run: Run, stage: Stage) -> tuple[dict[str, Any], bool]:
         loop = StageLoop(run, stage, last_step)
         speed, stopped = loop.train(), loop.stopped
         speed["seconds"] = time.perf_counter() - started
-        ending = "stopped early" if record.stopped_early else "reached"
+        ending = "stopped early at" if record.stopped_early else "reached"
         log.info(
             f"Stage {stage.name} {ending} step {record.step} in {speed['seconds']:.0f} s: "
             f"{speed['images_per_second']:.1f} images/s, {speed['input_wait']:.0%} of the time "
@@ -157,7 +178,8 @@ def _record_for(run: Run, stage: Stage, last_step: int) -> StageRecord:
 
 def _begin(run: Run, stage: Stage, record: StageRecord, last_step: int) -> None:
     names, shape = list(run.job.stages), run.job.facts.image_shape
-    run.marker.stage = stage.name
+    if run.marker.stage != stage.name:
+        run.marker.stage, run.marker.fallback = stage.name, run.marker.number
     size = f" of {shape[0]}x{shape[1]} images" if shape else ""
     peak = max(stage.rate_at(step, 20) for step in range(20))
     log.info(
@@ -172,11 +194,24 @@ def _begin(run: Run, stage: Stage, record: StageRecord, last_step: int) -> None:
             log.warning(f"Stage {later} is now stale, since {stage.name} changes what it built on.")
 
 
-def _shared_facts(job: Job, marker: Marker, state: State) -> dict[str, Any]:
+def _advice_on_divergence(job: Job, marker: Marker, commands: Commands) -> str:
+    # A flag applies to every stage being run, and the stages before this one are settled.
+    is_first = marker.stage == job.running_stages()[0].name
+    command = commands.resume if is_first else commands.train_stage.format(stage=marker.stage)
+    return (
+        f"{MAX_SKIPS_IN_A_ROW} steps in a row of stage {marker.stage} had a gradient that is not "
+        f"finite, the last at step {marker.record.step}. None of them changed the weights. Check "
+        "the data for NaN. Then train the stage again, from weights that it had not yet harmed, "
+        f"by adding a lower --learning_rate, --clip_norm 1 or --precision float32 to: {command}"
+    )
+
+
+def _shared_settings(job: Job) -> dict[str, Any]:
     settings = dataclasses.asdict(job.settings)
     return {
         **{name: value for name, value in settings.items() if name not in _MAY_DIFFER_BY_HOST},
         "model": short_name(job.settings.model),
+        "model_dir": job.folder.path,
         **{f"option {name}": value for name, value in job.model.options.items()},
         **{
             f"{key} of {name}": value
@@ -184,6 +219,5 @@ def _shared_facts(job: Job, marker: Marker, state: State) -> dict[str, Any]:
             for key, value in stage_settings(stage).items()
         },
         "data (fingerprint)": job.facts.fingerprint,
-        "checkpoint": marker.number,
-        "weights (checksum)": sum(zlib.crc32(value.tobytes()) for value in state.values()),
+        "TensorFlow": tf.__version__,
     }

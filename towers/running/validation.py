@@ -43,6 +43,10 @@ class Validator:
         task, settings = self._job.task, self._job.settings
         self._engine.load(state)
         evaluation = evaluate_source(self._engine, task, self._loader, keep=self._drawn)
+        if not math.isfinite(evaluation.means["loss"]):
+            log.warning(f"Evaluation at step {record.step} gave a loss that is not finite.")
+            record.validation, record.calibration = {}, {}
+            return []
         calibration = {}
         if self._validates:
             calibration = task.calibrate(evaluation.records, settings.target_recall)
