@@ -29,9 +29,19 @@ def starting_point(job: Job) -> tuple[Marker, State]:
     if job.folder.has_progress:
         marker, state = job.folder.checkpoints.load()
         _refuse_clashes(job, marker)
+        if marker.record.diverged:
+            # The last finite steps have usually ruined the weights, which no lower rate undoes.
+            log.warning(f"Stage {marker.stage} diverged, so its unfinished steps are dropped.")
+            if not marker.fallback:
+                return _new_start(job)
+            marker, state = job.folder.checkpoints.load_number(marker.fallback)
         reached = ", ".join(f"{name} at step {r.step}" for name, r in marker.stages.items())
         log.info(f"Resuming the run in {job.folder.path}: {reached}.")
         return marker, state
+    return _new_start(job)
+
+
+def _new_start(job: Job) -> tuple[Marker, State]:
     log.info(f"Starting a run in {job.folder.path}.")
     settings, marker, state = job.settings, Marker(), {}
     if weights := job.model.initial_weights():
@@ -80,7 +90,7 @@ def _refuse_clashes(job: Job, marker: Marker) -> None:
             old = layer.options.get(name, getattr(type(job.model), name, None))
             pairs[f"option {name}"] = (tuple(old) if isinstance(old, list) else old, value)
     for name, record in marker.stages.items():
-        if name in job.stages and not record.stale:
+        if name in job.stages and not (record.stale or record.diverged):
             for key, value in stage_settings(job.stages[name]).items():
                 if key not in _LENGTH:
                     pairs[f"{key} of {name}"] = (layer.named_stages[name].get(key, value), value)
