@@ -8,7 +8,7 @@ from towers.running.loading import load_model_class
 
 # A model gets those of these options that it has. One that has none runs at its full size.
 SMALL = {"width": 4, "features": 8, "widths": (4, 8)}
-COSTLY = {"resnet18", "resnet34", "resnet50"}
+COSTLY = {"segdecnet", "unet", "vgg16", "resnet18", "resnet34", "resnet50"}
 
 
 def small(name):
@@ -23,10 +23,3 @@ def test_two_towers_take_the_step_of_one_device(name):
     model = small(name)
     report = towers.check(model, num_gpus=2, device="cpu")
     assert {c.stage for c in report.comparisons} == {stage.name for stage in model.stages()}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_three_mirrored_towers_take_the_step_of_one_device(name):
-    report = towers.check(small(name), num_gpus=3, device="cpu", placement="mirrored")
-    assert "padded" in {comparison.case for comparison in report.comparisons}

@@ -14,7 +14,7 @@ from towers.errors import TrainingError, UserError
 from towers.fields import refuse_unknown
 
 # Each is a module here with a docstring, `add_flags(parser)` and `run(values, typed)`.
-COMMANDS = ("train", "evaluate")
+COMMANDS = ("train", "evaluate", "check")
 
 
 def main(arguments: Sequence[str] | None = None, command: str | None = None) -> int:

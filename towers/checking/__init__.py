@@ -1,0 +1,78 @@
+"""Proves on a model, and on this hardware, that N towers take the same step as one device."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from towers.checking.report import Report
+from towers.checking.stages import check_stage
+from towers.console import log
+from towers.errors import UserError
+from towers.running.hardware import parse_tf_config
+from towers.running.inputs import announce, is_path
+from towers.running.job import ModelLike, given_layers, new_job
+from towers.running.loading import refuse_work_on_import, short_name
+from towers.running.settings import Layer
+from towers.running.training import explained
+
+__all__ = ["Report", "check", "make_report"]
+
+_NOT_FOR_A_CHECK = ("model_dir", "init_from", "precision", "batch_size")
+
+
+def check(model: ModelLike, data: Any = None, *, num_gpus: int = 2, **settings: Any) -> Report:
+    """Raise AssertionError, with the report, unless the model trains alike on 1 and N towers.
+
+    `model` and `data` are as for `towers.train`; keywords are the flags of `towers check`.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line, and the report.
+    report = make_report(model, data, num_gpus=num_gpus, **settings)
+    if not report.passed:
+        raise AssertionError(str(report))
+    return report
+
+
+def make_report(
+    model: ModelLike = None, data: Any = None, *, config: Any = None, **settings: Any
+) -> Report:
+    """As `check`, but a failure is returned instead of raised."""
+    refuse_work_on_import()
+    if unused := [name for name in _NOT_FOR_A_CHECK if name in settings]:
+        raise UserError(
+            f"A check takes no {unused[0]}: it starts from new weights, in float32, on batches "
+            "that it sizes from batch_size_per_gpu. Leave it out."
+        )
+    if len(parse_tf_config(os.environ.get("TF_CONFIG", ""))[0]) > 1:
+        raise UserError("A check runs on one host, but TF_CONFIG names several. Unset it.")
+    if is_path(data):
+        settings["data_dir"], data = data, None
+    *weaker, flags = given_layers(model, config, settings)
+    with tempfile.TemporaryDirectory() as empty:  # So that no stored run lends its settings.
+        fixed = Layer({"model_dir": empty, "precision": "float32"})
+        job, dataset = new_job(model, [Layer({"num_gpus": 2}), *weaker, fixed, flags], data)
+    announce(dataset)
+
+    stages = list(job.stages.values()) if job.settings.stage == "all" else job.running_stages()
+    comparisons = []
+    with _without_tf32(), explained(job.placement):
+        for stage in stages:
+            log.info(f"Checking stage {stage.name}.")
+            comparisons += check_stage(job, stage, dataset.train)
+    return Report(short_name(job.settings.model), job.placement, comparisons)
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32 keeps three digits, so its rounding alone would exceed the tolerance."""
+    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)

@@ -1,0 +1,43 @@
+"""From the pattern of a stage's differences to what in the model probably makes them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from towers.checking.probes import UPDATE, tower_ops
+from towers.checking.report import Comparison, listed
+from towers.graph import TowerGraph
+
+_RANDOM_OPS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
+_ADMISSION = "number of towers"  # How a layer's notice says that it breaks the promise.
+
+
+def likely_causes(comparison: Comparison, graph: TowerGraph, passed: Collection[str]) -> list[str]:
+    """`passed` names the stage's earlier cases that showed no difference."""
+    causes = [notice for notice in graph.towers[0].context.notices if _ADMISSION in notice]
+    if draws := [op.name for op in tower_ops(graph) if op.type.startswith(_RANDOM_OPS)]:
+        causes.append(
+            f"tf.random or slim.dropout draws other numbers on each tower ({listed(draws)}). "
+            "Use towers.layers.dropout or context.random_uniform, which follow the sample."
+        )
+    return causes or [_guess(comparison, graph, passed)]
+
+
+def _guess(comparison: Comparison, graph: TowerGraph, passed: Collection[str]) -> str:
+    if all(name.startswith(UPDATE) for name in comparison.differing):
+        return (
+            "context.update is given a statistic of one tower's samples, such as a variance or a "
+            "maximum, whose mean over towers is not that of the batch. Use context.all_sum."
+        )
+    if comparison.case == "padded" and "uneven" in passed:
+        return "Padded samples enter a statistic. Weight them by context.real, unless that is None."
+    if comparison.case in ("uneven", "padded") and "even" in passed and graph.mixes_samples:
+        return (
+            "Towers count equally although their sizes differ. Pass sums and counts to "
+            "context.all_sum, not means."
+        )
+    return (
+        "The model mixes samples within a tower, as a mean over axis 0, a shuffle or a use of the "
+        "tower's size does. Treat each sample alone, or sum over all towers with context.all_sum "
+        "(towers.layers.batch_norm does)."
+    )

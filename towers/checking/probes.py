@@ -1,0 +1,150 @@
+"""Runs one batch under one plan, and records all that should not depend on the tower count."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import tensorflow as tf
+
+from towers.checking.report import listed
+from towers.engine import PredictEngine, TrainEngine
+from towers.graph import Plan, TowerGraph
+from towers.slicing import Batch
+from towers.variables import State
+
+GRADIENT, UPDATE = "gradient of ", "update of "
+
+_PROGRESS = 0.5  # Half-way, a schedule between two losses gives weight to both.
+_ROUNDING_STEPS = 8  # How many last-place units a handful of float operations may be off.
+# Gradients this far below the whole, in units of the last place, may be nothing but rounding.
+_NOISE_STEPS = 1000
+
+
+@dataclass(kw_only=True)
+class Reading:
+    """`values` are compared. A difference within a value's `slack`, an L2 norm, counts as none."""
+
+    graph: TowerGraph
+    values: dict[str, np.ndarray]
+    slack: dict[str, float] = field(default_factory=dict)
+    negligible: set[str] = field(default_factory=set)  # Gradients that may be zero in truth.
+    faults: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def take_step(plan: Plan, state: State, batch: Batch) -> Reading:
+    metadata = tf.compat.v1.RunMetadata()
+    with TrainEngine(plan, state) as engine:
+        graph, variables = engine.graph, engine.graph.variables
+        before = variables.read(engine.session, graph.model_variables)
+        rate = plan.stage.learning_rate
+        result = engine.step(batch, rate, _PROGRESS, extra=graph.gradients, metadata=metadata)
+        # From the devices: engine.state() takes the frozen variables on trust.
+        after, *copies = (
+            variables.read(engine.session, variables.specs, home)
+            for home in range(len(plan.placement.homes))
+        )
+
+    reading = Reading(
+        graph=graph, values={f"mean {n}": np.array(v) for n, v in result.losses.items()}
+    )
+    unit = float(np.finfo(plan.precision).eps)
+    whole = float(np.linalg.norm([norm(gradient) for gradient in result.extra.values()]))
+    for name, gradient in result.extra.items():
+        reading.values[GRADIENT + name] = gradient
+        if norm(gradient) <= _NOISE_STEPS * unit * whole:
+            reading.negligible.add(GRADIENT + name)
+    updated = [name for name in graph.towers[0].updates if plan.stage.trains(name)]
+    for name in updated:
+        # The change, since a slow moving average hides any error in what it takes in.
+        reading.values[UPDATE + name] = after[name] - before[name]
+        reading.slack[UPDATE + name] = _ROUNDING_STEPS * unit * norm(after[name])
+
+    if not result.applied:
+        reading.faults.append("The gradient is not finite. Check the loss, and the data for NaN.")
+    elif whole == 0:
+        reading.faults.append(
+            "The gradient is zero, so nothing is proved. Give data on which the loss has weight."
+        )
+    frozen = [name for name in before if name not in {*graph.gradients, *updated}]
+    if changed := _unequal(before, after, frozen):
+        reading.faults.append(f"The step changed frozen variables: {listed(changed)}.")
+    if apart := sorted({name for copy in copies for name in _unequal(after, copy, list(after))}):
+        reading.faults.append(f"The towers' copies differ after the step: {listed(apart)}.")
+    _inspect_devices(reading, metadata)
+    return reading
+
+
+def predict(plan: Plan, state: State, batch: Batch) -> Reading:
+    with PredictEngine(plan) as engine:
+        engine.load(state)
+        results = engine.predict(batch)
+    kinds = {"predictions": "prediction", "sums": "per-sample"}
+    values = {
+        f"{word} {name}": rows[batch["real"] > 0]
+        for kind, word in kinds.items()
+        for name, rows in results[kind].items()
+    }
+    return Reading(graph=engine.graph, values=values)
+
+
+def errors_between(reference: Reading, other: Reading) -> dict[str, float]:
+    """Relative L2 errors. What only one side has, or is not finite, is infinitely wrong."""
+    errors = dict.fromkeys([*reference.values, *other.values], float("inf"))
+    for name, wanted in reference.values.items():
+        found = other.values.get(name)
+        if found is None or found.shape != wanted.shape:
+            continue
+        if wanted.dtype.kind != "f":
+            errors[name] = float(np.mean(found != wanted))
+        elif np.isfinite(distance := norm(found - wanted)):
+            excess = distance - reference.slack.get(name, 0)
+            errors[name] = excess / (norm(wanted) or norm(found)) if excess > 0 else 0.0
+    return errors
+
+
+def norm(values: np.ndarray) -> float:
+    return float(np.linalg.norm(np.ravel(values).astype(np.float64)))
+
+
+def tower_ops(graph: TowerGraph, tower: int = 0) -> Iterator[tf.Operation]:
+    return (op for op in graph.graph.get_operations() if op.name.startswith(f"tower_{tower}/"))
+
+
+def _unequal(first: State, second: State, names: list[str]) -> list[str]:
+    return [name for name in names if first[name].tobytes() != second[name].tobytes()]
+
+
+def _inspect_devices(reading: Reading, metadata: tf.compat.v1.RunMetadata) -> None:
+    """Where the runtime really put things, as opposed to where the graph asked for them."""
+    graph, placement = reading.graph, reading.graph.plan.placement
+    devices = {
+        node.name: node.device
+        for partition in metadata.partition_graphs
+        for node in partition.node
+        if node.op != "Const"  # Folded constants go wherever they are used.
+    }
+    astray = [
+        name
+        for name, spec in graph.variables.specs.items()
+        for home, device in enumerate(placement.homes)
+        if not devices.get(graph.variables.get(spec, home).op.name, device).endswith(device)
+    ]
+    if astray:
+        reading.faults.append(f"Variables are not where the placement says: {listed(astray)}.")
+    for tower, device in enumerate(placement.tower_devices):
+        ran = [op for op in tower_ops(graph, tower) if op.name in devices]
+        away = [op for op in ran if not devices[op.name].endswith(device)]
+        on_cpu = [op for op in away if devices[op.name].endswith(placement.cpu)]
+        if len(away) == len(ran):
+            reading.faults.append(f"Nothing of tower {tower} ran on {device}.")
+        elif strays := [op.name for op in away if op not in on_cpu]:
+            reading.faults.append(
+                f"Ops of tower {tower} ran on another tower's device: {listed(strays)}. "
+                "Remove tf.device from the model."
+            )
+        if on_cpu:
+            types = listed(sorted({op.type for op in on_cpu}))
+            reading.notes.append(f"These ops run on {placement.cpu}, not on their tower: {types}.")

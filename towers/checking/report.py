@@ -1,0 +1,92 @@
+"""What a check found, for people and for JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from towers.placement import Placement
+
+TOLERANCE = 1e-4  # Of the relative L2 error.
+_SHOWN = 8
+
+
+@dataclass(kw_only=True)
+class Comparison:
+    """One batch on N towers against the same batch on one device."""
+
+    stage: str
+    case: str  # "even", "uneven", "padded" or "evaluation".
+    batch_size: int
+    errors: dict[str, float]  # By what was compared, such as "gradient of conv1/weights".
+    precision: str = "float32"  # In which the errors were measured.
+    faults: list[str] = field(default_factory=list)  # Failures other than a difference.
+    causes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def differing(self) -> list[str]:
+        """The largest error first."""
+        names = [name for name, error in self.errors.items() if error > TOLERANCE]
+        return sorted(names, key=self.errors.__getitem__, reverse=True)
+
+    @property
+    def largest_error(self) -> float:
+        return max(self.errors.values(), default=0.0)
+
+    @property
+    def passed(self) -> bool:
+        return not self.differing and not self.faults
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    placement: Placement
+    comparisons: list[Comparison]
+
+    @property
+    def passed(self) -> bool:
+        return all(comparison.passed for comparison in self.comparisons)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "passed": self.passed,
+            "num_gpus": self.placement.towers,
+            "device": self.placement.device_type,
+            "placement": "mirrored" if self.placement.mirrored else "cpu",
+            "tolerance": TOLERANCE,
+            "comparisons": [
+                {"passed": c.passed, "differing": c.differing, **dataclasses.asdict(c)}
+                for c in self.comparisons
+            ],
+        }
+
+    def __str__(self) -> str:
+        heading = "{model}: {num_gpus} {device} tower(s), placement {placement}, against one device"
+        lines = [heading.format(**self.as_dict())]
+        width = max(len(comparison.stage) for comparison in self.comparisons)
+        for c in self.comparisons:
+            lines.append(
+                f"  {c.stage:<{width}}  {c.case:<10}  batch {c.batch_size:<3}  largest error "
+                f"{c.largest_error:.1e} in {c.precision}  {'ok' if c.passed else 'FAILED'}"
+            )
+            details = [f"{name} differs by {c.errors[name]:.1e}" for name in c.differing[:_SHOWN]]
+            if len(c.differing) > _SHOWN:
+                details.append(f"and {len(c.differing) - _SHOWN} more, which --json lists")
+            lines += [f"      {detail}" for detail in [*details, *c.faults]]
+        notes = [note for c in self.comparisons for note in c.notes]
+        if self.placement.towers == 1:
+            notes.append("One tower cannot show that samples are mixed. Use --num_gpus 2 or more.")
+        causes = [cause for c in self.comparisons for cause in c.causes]
+        lines += [f"Note: {note}" for note in dict.fromkeys(notes)]
+        lines += [f"Likely cause: {cause}" for cause in dict.fromkeys(causes)]
+        verdict = "Passed" if self.passed else "Failed"
+        return "\n".join([*lines, f"{verdict}, at a relative tolerance of {TOLERANCE:.0e}."])
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more

@@ -1,0 +1,158 @@
+"""Checks one stage: the same weights and batches on one device and on the job's towers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from towers.checking.causes import likely_causes
+from towers.checking.probes import GRADIENT, Reading, errors_between, predict, take_step, tower_ops
+from towers.checking.report import TOLERANCE, Comparison, listed
+from towers.data.augmentation import load_size
+from towers.data.pipeline import EvaluationBatches, TrainingBatches
+from towers.data.source import Source
+from towers.errors import UserError
+from towers.graph import Plan, TowerGraph
+from towers.running.inputs import make_loader
+from towers.running.job import Job
+from towers.stage import Stage
+from towers.variables import State, initial_values
+
+Probe = Callable[[Plan], Reading]
+
+_SAMPLES_A_TOWER = 2
+# Rounding can flip a ReLU or a max-pool, and so cause errors up to about this. Above it, float64
+# acquits nothing, since it may run other code than float32 does.
+_LARGEST_FLIP = 0.1
+
+
+class _NoFloat64(Exception):
+    pass
+
+
+def check_stage(job: Job, stage: Stage, source: Source) -> list[Comparison]:
+    state = _telling_weights(job, stage)
+    shape = job.facts.image_shape
+
+    def train(plan: Plan) -> Reading:
+        loader = make_loader(source, job.task, shape and (*load_size(shape[:2], stage), shape[2]))
+        batches = TrainingBatches(loader, plan.stage, plan.slicing, plan.seed, shape and shape[:2])
+        return take_step(plan, state, batches(0))
+
+    def evaluate(plan: Plan) -> Reading:
+        return predict(plan, state, EvaluationBatches(job.loader(source), plan.slicing)(0))
+
+    towers = job.placement.towers
+    even = towers * (job.settings.batch_size_per_gpu or _SAMPLES_A_TOWER)
+    sizes = {"even": even}
+    if towers > 1:
+        sizes["uneven"] = even + 1
+    if towers > 2:  # A batch of one sample would leave batch norm nothing to normalise.
+        sizes["padded"] = towers - 1
+
+    comparisons: list[Comparison] = []
+    for case, size in sizes.items():
+        sized = dataclasses.replace(stage, batch_size=size * job.settings.accumulate)
+        comparisons.append(_compare(case, train, job.plan(sized, training=True), comparisons))
+    plan = job.plan(dataclasses.replace(stage, batch_size=even + 1))
+    plan = dataclasses.replace(plan, accumulate=1)
+    return [*comparisons, _compare("evaluation", evaluate, plan, comparisons)]
+
+
+def _telling_weights(job: Job, stage: Stage) -> State:
+    """A new run's weights, with noise on the constant ones: a zero gamma hides a whole branch."""
+    plan = _on_one_device(job.plan(stage, training=True))
+    specs = TowerGraph(plan, training=True).variables.specs
+    state, rng = initial_values(specs.values(), plan.seed), np.random.default_rng(plan.seed)
+    given = job.model.initial_weights()
+    for name, spec in specs.items():
+        value = state[name]
+        if name in given and np.shape(given[name]) == spec.shape:
+            value = np.asarray(given[name])
+        if spec.trainable and value.size and value.min() == value.max():
+            spread = 0.1 if value.ndim < 2 else math.prod(spec.shape[:-1]) ** -0.5
+            value = value + rng.normal(0, spread, spec.shape)
+        state[name] = np.asarray(value, state[name].dtype)
+    return state
+
+
+def _on_one_device(plan: Plan) -> Plan:
+    placement = dataclasses.replace(plan.placement, towers=1, mirrored=False)
+    return dataclasses.replace(plan, placement=placement, xla=False)
+
+
+def _compare(case: str, probe: Probe, plan: Plan, earlier: list[Comparison]) -> Comparison:
+    one, many = probe(_on_one_device(plan)), probe(plan)
+    comparison = Comparison(
+        stage=plan.stage.name,
+        case=case,
+        batch_size=plan.stage.batch_size,
+        errors=errors_between(one, many),
+        faults=list(dict.fromkeys(one.faults + many.faults)),
+        notes=many.notes,
+    )
+    zero = {name for name in one.negligible & many.negligible if not comparison.errors[name]}
+    if comparison.differing and not comparison.faults:
+        zero |= _settle(comparison, probe, plan, one, many)
+    if comparison.differing and not comparison.faults:
+        passed = [other.case for other in earlier if other.passed]
+        comparison.causes = comparison.causes or likely_causes(comparison, many.graph, passed)
+    if zero:
+        names = listed(sorted(name.removeprefix(GRADIENT) for name in zero))
+        comparison.notes.append(
+            f"In stage {plan.stage.name} these gradients are zero up to rounding, as that of a "
+            f"bias before a norm is, and so prove nothing: {names}."
+        )
+    return comparison
+
+
+def _settle(
+    comparison: Comparison, probe: Probe, plan: Plan, one: Reading, many: Reading
+) -> set[str]:
+    """Tell rounding from a real difference by repeating in float64. Returns the zero gradients."""
+    rough, zero = comparison.errors, one.negligible & many.negligible
+    try:
+        exact_one = _in_float64(probe, _on_one_device(plan))
+        exact_many = _in_float64(probe, plan)
+    except _NoFloat64 as error:
+        comparison.errors = rough | dict.fromkeys(zero, 0.0)
+        if comparison.differing:
+            comparison.notes.append(
+                f"The model cannot run in float64 ({error}), so rounding cannot be ruled out. In "
+                f"a deep net it may explain errors up to about {_LARGEST_FLIP}."
+            )
+        return zero
+
+    zero = exact_one.negligible & exact_many.negligible
+    comparison.errors = errors_between(exact_one, exact_many) | dict.fromkeys(zero, 0.0)
+    comparison.precision = "float64"
+    if comparison.differing:
+        return zero
+    rough = {name: error for name, error in rough.items() if name not in zero}
+    if (largest := max(rough.values())) > _LARGEST_FLIP:
+        comparison.errors, comparison.precision = rough, "float32"
+        comparison.causes.append(
+            "The towers agree in float64, but differ in float32 by more than rounding explains. "
+            "Look for code that depends on the dtype, or try another --seed."
+        )
+    elif largest > TOLERANCE:
+        comparison.notes.append(
+            f"Stage {plan.stage.name}, {comparison.case}: the error of {largest:.1e} in float32 "
+            f"is rounding, since it falls to {comparison.largest_error:.1e} in float64."
+        )
+    return zero
+
+
+def _in_float64(probe: Probe, plan: Plan) -> Reading:
+    try:
+        reading = probe(dataclasses.replace(plan, precision="float64"))
+    except (TypeError, ValueError, UserError, tf.errors.OpError) as error:
+        raise _NoFloat64(str(error).strip().partition("\n")[0].rstrip(".")) from error
+    for op in tower_ops(reading.graph):
+        if ("MatMul" in op.type or "Conv" in op.type) and op.outputs[0].dtype == tf.float32:
+            raise _NoFloat64(f"its {op.type} stays in float32")
+    return reading

@@ -1,0 +1,34 @@
+"""Prove that a model takes the same step on N towers as on one device.
+
+Every stage is checked, on 2 towers unless --num_gpus says otherwise. Exits 1 if anything differs.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from towers.cli.flags import Parser
+from towers.cli.output import Result, import_tensorflow_quietly
+from towers.running.settings import Layer
+
+_SUBJECT = ("model", "data_dir", "stage", "image_size", "seed")
+_HARDWARE = ("device", "placement", "accumulate", "xla", "timeout")
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("--config", metavar="FILE.toml", help="a run's settings; flags win")
+    parser.add_argument("--num_gpus", metavar="N", help="towers to check (default 2)")
+    parser.add_argument("--batch_size_per_gpu", metavar="N", help="samples a tower (default 2)")
+    parser.add_model_options()
+    parser.add_settings("what to check", _SUBJECT)
+    parser.add_settings("hardware", _HARDWARE)
+
+
+def run(values: dict[str, Any], typed: list[str]) -> Result:
+    config = values.pop("config", None)
+    Layer.of(values)  # A bad value is refused before TensorFlow loads.
+    import_tensorflow_quietly()
+    from towers.checking import make_report
+
+    report = make_report(config=config, **values)
+    return Result(report.as_dict(), str(report), exit_status=0 if report.passed else 1)
