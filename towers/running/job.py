@@ -99,17 +99,16 @@ def new_job(
     saved = [folder.settings()] if folder and folder.has_progress else []
     if saved and folder and folder.facts().from_python and data is None:
         raise UserError(f"{folder.path} was trained on data from Python. Pass the same data again.")
-    settings, instance = _model_for(model, [*saved, *given])
+    settings, instance = model_for(model, [*saved, *given])
     dataset = inputs.open_data(instance, settings, data, val_data)
     if folder is None:
-        name = re.sub(r"[^\w.-]+", "-", f"{short_name(settings.model)}-{dataset.name}")
-        folder = RunFolder(os.path.join(RUNS, name))
+        folder = RunFolder(default_model_dir(settings, dataset))
         if folder.has_progress:
             return new_job(model, [*given, Layer({"model_dir": folder.path})], data, val_data)
     task_of(instance).check_data(dataset)
 
-    layers = [*([Layer.of(instance.demo)] if dataset.synthetic else []), *saved, *given]
-    settings, instance = _model_for(model, layers)  # Again, since the demo may set options.
+    layers = [*([_demo_layer(instance)] if dataset.synthetic else []), *saved, *given]
+    settings, instance = model_for(model, layers)  # Again, since the demo may set options.
     facts = inputs.survey(dataset, instance, settings.image_size, from_python=data is not None)
     paths = {name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))}
     size = facts.image_shape and facts.image_shape[:2]
@@ -133,7 +132,7 @@ def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> J
     saved = folder.settings()
     run = {name: value for name, value in saved.run.items() if name not in HARDWARE}
     layers = [dataclasses.replace(saved, run=run), *given_layers(model, None, values)]
-    settings, instance = _model_for(model, layers)
+    settings, instance = model_for(model, layers)
     return Job(
         settings=settings,
         model=instance,
@@ -144,7 +143,19 @@ def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> J
     )
 
 
-def _model_for(model: ModelLike, layers: Sequence[Layer]) -> tuple[Settings, Model]:
+def _demo_layer(model: Model) -> Layer:
+    """A subclass inherits `demo`, which may name stages that the subclass has dropped."""
+    demo, names = Layer.of(model.demo), {stage.name for stage in model.stages()}
+    kept = {name: values for name, values in demo.named_stages.items() if name in names}
+    return dataclasses.replace(demo, named_stages=kept)
+
+
+def default_model_dir(settings: Settings, dataset: Dataset) -> str:
+    name = re.sub(r"[^\w.-]+", "-", f"{short_name(settings.model)}-{dataset.name}")
+    return os.path.join(RUNS, name)
+
+
+def model_for(model: ModelLike, layers: Sequence[Layer]) -> tuple[Settings, Model]:
     settings = merge_settings(layers)
     if isinstance(model, Model):
         if layers[-1].options:
