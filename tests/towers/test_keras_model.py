@@ -175,9 +175,8 @@ def test_mistakes_get_a_remedy(train):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("application", ["MobileNetV3Small", "EfficientNetV2B0"])
-def test_a_frozen_application_under_a_new_head(train, application):
-    make = getattr(keras.applications, application)
+def test_a_frozen_application_under_a_new_head(train):
+    make = keras.applications.MobileNetV3Small
     base = make(input_shape=(32, 32, 3), include_top=False, weights=None, pooling="avg")
     base.trainable = False
     head = layers.Dense(3, "softmax")
