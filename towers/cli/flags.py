@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from towers.errors import UserError
@@ -16,6 +16,8 @@ _METAVARS = {int: "N", int | None: "N", float: "X", float | None: "X"}
 
 class Parser(argparse.ArgumentParser):
     """Flags that are not given stay out of the result, so that other layers can fill them in."""
+
+    passes_on = ""  # If set, unknown flags are no error, and are listed under this key.
 
     def __init__(self, prog: str, description: str | None) -> None:
         super().__init__(
@@ -32,8 +34,11 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")
 
-    def parse(self, arguments: Iterable[str]) -> dict[str, Any]:
-        namespace, unknown = self.parse_known_args([_with_underscores(a) for a in arguments])
+    def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
+        spelled = {_with_underscores(argument): argument for argument in arguments}
+        namespace, unknown = self.parse_known_args(list(map(_with_underscores, arguments)))
+        if self.passes_on:
+            return vars(namespace) | {self.passes_on: [spelled[word] for word in unknown]}
         flags = [flag for action in self._actions for flag in action.option_strings]
         for argument in unknown:
             try:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import io
 import json
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, without_nan
@@ -14,12 +16,14 @@ from towers.errors import TrainingError, UserError
 from towers.fields import refuse_unknown
 
 # Each is a module here with a docstring, `add_flags(parser)` and `run(values, typed)`.
-COMMANDS = ("train", "evaluate", "check")
+COMMANDS = ("train", "evaluate", "crossval", "check", "prepare")
 
 
 def main(arguments: Sequence[str] | None = None, command: str | None = None) -> int:
     """`command` is given by the scripts that stand for one command."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names in any script, in any locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if command is not None:
             return _run(command, ["python", sys.argv[0]], arguments)
@@ -40,7 +44,7 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
 
 
 def _run(command: str, program: list[str], arguments: list[str]) -> int:
-    module = importlib.import_module(f"towers.cli.{command}")
+    module = _command(command)
     parser = Parser(" ".join(program), module.__doc__)
     module.add_flags(parser)
     values = parser.parse(arguments)
@@ -54,9 +58,10 @@ def _run(command: str, program: list[str], arguments: list[str]) -> int:
     return result.exit_status
 
 
+def _command(name: str) -> ModuleType:
+    return importlib.import_module(f"towers.cli.{name}")
+
+
 def _overview() -> str:
-    lines = [
-        f"  {name:<10}{(importlib.import_module(f'towers.cli.{name}').__doc__ or '').splitlines()[0]}"
-        for name in COMMANDS
-    ]
+    lines = [f"  {name:<10}{str(_command(name).__doc__).splitlines()[0]}" for name in COMMANDS]
     return "\n".join(["usage: towers COMMAND [flags]", "", *lines])

@@ -66,6 +66,8 @@ def without_nan(value: Any) -> Any:
 def _format(value: Any) -> str:
     if value is None:
         return "undefined"
+    if isinstance(value, tuple):
+        return " to ".join(map(_format, value))
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 

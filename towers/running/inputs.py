@@ -17,7 +17,7 @@ from towers.data.layouts import open_dataset
 from towers.data.loader import Loader
 from towers.data.resizing import Size, with_channels
 from towers.data.source import IGNORE_INDEX, NO_LABEL, Dataset, Sample, Source
-from towers.data.splits import TEST_FRACTION, pooled, split_dataset
+from towers.data.splits import TEST_FRACTION, split_dataset
 from towers.data.synthetic import synthetic_dataset
 from towers.errors import UserError
 from towers.model import Model
@@ -48,44 +48,42 @@ def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def open_data(
-    model: Model, settings: Settings, data: Any = None, val_data: Any = None, whole: bool = False
-) -> Dataset:
-    """The run's splits or, with `whole`, all samples as one split named train.
-
-    Data from Python gets no test split unless it brings one.
-    """
+def read_data(model: Model, data_dir: str | None, data: Any = None) -> Dataset:
+    """The data with the splits that it comes with."""
     kind = task_of(model).kind
-    dataset = model.read_data(settings.data_dir) if data is None else data
+    dataset = model.read_data(data_dir) if data is None else data
     if dataset is None and not kind:
         raise UserError(
             f"No built-in reader suits the task of {type(model).__name__}. Give it a read_data "
             "method, or pass arrays to towers.train."
         )
     if dataset is None:
-        given = settings.data_dir
-        dataset = synthetic_dataset(kind) if given is None else open_dataset(given, kind)
-    dataset = as_dataset(dataset, val_data)
-    if whole:
-        return dataclasses.replace(dataset, train=pooled(dataset), val=None, test=None)
+        dataset = synthetic_dataset(kind) if data_dir is None else open_dataset(data_dir, kind)
+    if not isinstance(dataset, Dataset):
+        dataset = Dataset(train=as_source(dataset), name="arrays", layout="from Python")
+    if not dataset.class_names:
+        classes = max(map(_count_classes, dataset.splits.values()), default=0)
+        dataset = dataclasses.replace(dataset, class_names=tuple(map(str, range(classes))))
+    return dataset
+
+
+def open_data(model: Model, settings: Settings, data: Any = None, val_data: Any = None) -> Dataset:
+    dataset = read_data(model, settings.data_dir, data)
+    if val_data is not None:
+        dataset = dataclasses.replace(dataset, val=as_source(val_data))
+    return complete_splits(dataset, settings, from_python=data is not None)
+
+
+def complete_splits(dataset: Dataset, settings: Settings, from_python: bool) -> Dataset:
+    """Data from Python gets no test split unless it brings one."""
     return split_dataset(
         dataset,
         seed=settings.seed,
         val_fraction=settings.val_fraction,
         folds_file=settings.folds_file,
         fold=settings.fold,
-        test_fraction=TEST_FRACTION if data is None else 0,
+        test_fraction=0 if from_python else TEST_FRACTION,
     )
-
-
-def as_dataset(data: Any, val_data: Any = None) -> Dataset:
-    dataset = data if isinstance(data, Dataset) else Dataset(train=as_source(data), name="arrays")
-    if val_data is not None:
-        dataset = dataclasses.replace(dataset, val=as_source(val_data))
-    if not dataset.class_names:
-        classes = max(map(_count_classes, dataset.splits.values()), default=0)
-        dataset = dataclasses.replace(dataset, class_names=tuple(map(str, range(classes))))
-    return dataset
 
 
 def as_source(data: Any) -> Source:

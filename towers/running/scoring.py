@@ -9,6 +9,7 @@ from typing import Any
 
 from towers.console import log
 from towers.data.source import Dataset, Source
+from towers.data.splits import pooled
 from towers.engine import PredictEngine
 from towers.errors import UserError
 from towers.evaluation.evaluator import evaluate_source
@@ -73,15 +74,18 @@ def _data_to_score(job: Job, data: Any, split: str | None) -> tuple[Dataset, str
             f"{job.folder.path} was trained on data from Python. Pass --data_dir, or call "
             "towers.evaluate(model_dir, data)."
         )
-    dataset = inputs.open_data(job.model, job.settings, data, whole=split == "all")
+    dataset = inputs.read_data(job.model, job.settings.data_dir, data)
     trained_on = job.facts.class_names
     if list(dataset.class_names) != trained_on and not job.facts.from_python:
         raise UserError(
             f"The data's classes are {list(dataset.class_names)}, but the run was trained on "
             f"{trained_on}. Give the same classes in the same order."
         )
-    if split == "all":
-        return dataset, split, dataset.train
+    if split == "all" or not len(dataset.train):
+        split = split or "all"
+        refuse_unknown([split], [*dataset.splits, "all"], "split")
+        return dataset, split, dataset.splits.get(split) or pooled(dataset)
+    dataset = inputs.complete_splits(dataset, job.settings, from_python=data is not None)
     if inputs.fingerprint(dataset) != job.facts.fingerprint:
         note = (
             "This is not exactly the data that the run was trained on, so its splits are new and "

@@ -12,7 +12,7 @@ from towers.tasks.base import Arrays, Figures, Task, check_labels
 from towers.tasks.drawing import as_rgb, heat_overlay
 from towers.tasks.scores import errors_at, fit_threshold, ranking_figures
 
-DEFAULT_THRESHOLD = 0.5
+_DEFAULT: Figures = {"threshold": 0.5, "threshold_source": "default"}
 
 
 class DefectDetection(Task):
@@ -52,9 +52,9 @@ class DefectDetection(Task):
             missing = "good" if labels.all() else "defective"
             warning = (
                 f"The validation data has no {missing} image, so the threshold is the default, "
-                f"{DEFAULT_THRESHOLD}. Raise --val_fraction to fit one."
+                f"{_DEFAULT['threshold']}. Raise --val_fraction to fit one."
             )
-            return {"warnings": [warning]}
+            return {**_DEFAULT, "warnings": [warning]}
         aim = f"recall {target_recall}" if target_recall else "best F1"
         return {
             "threshold": fit_threshold(labels, records["score"], target_recall),
@@ -65,15 +65,14 @@ class DefectDetection(Task):
         self, records: Arrays, calibration: Figures, class_names: Sequence[str]
     ) -> Figures:
         labels, scores, union = records["label"], records["score"], records["union"].sum()
-        threshold = calibration.get("threshold", DEFAULT_THRESHOLD)
+        calibration = _DEFAULT | calibration
         by_mask = ranking_figures(labels, records["mask_max"])["average_precision"]
         figures = {
             "defective": int(labels.sum()),
             **ranking_figures(labels, scores),
             "mask_max_average_precision": by_mask,
-            "threshold": threshold,
-            "threshold_source": calibration.get("threshold_source", "default"),
-            **errors_at(labels, scores >= threshold),
+            **calibration,
+            **errors_at(labels, scores >= calibration["threshold"]),
             "mask_iou": float(records["overlap"].sum() / union) if union else None,
         }
         if union and records["mask_max"].max() < 0.5:

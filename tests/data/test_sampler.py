@@ -1,0 +1,52 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from towers import Stage
+from towers.data.sampler import Sampler, uniforms
+
+LABELS = np.array([0] * 17 + [1] * 3)
+
+
+def drawn(steps=10, seed=0, name="s", **settings):
+    sampler = Sampler(LABELS, Stage(name, batch_size=6, **settings), seed)
+    draws = [sampler.draw(step, np.arange(6)) for step in range(steps)]
+    return [np.concatenate(column) for column in zip(*draws, strict=True)]
+
+
+def test_each_epoch_has_every_sample_once_in_a_new_order():
+    epochs = drawn()[0].reshape(3, 20)
+    assert (np.sort(epochs) == np.arange(20)).all()
+    assert len({tuple(epoch) for epoch in epochs}) == 3
+
+
+def test_balanced_batches_hold_the_classes_equally_and_use_all_samples():
+    indices = drawn(balance=True)[0]
+    assert (LABELS[indices].reshape(10, 6).sum(1) == 3).all()
+    assert set(indices) == set(range(20))
+
+
+@given(st.integers(0, 9), st.lists(st.integers(0, 5), min_size=1), st.booleans())
+def test_a_position_gives_the_same_whatever_else_is_asked(step, positions, balance):
+    part = Sampler(LABELS, Stage("s", batch_size=6, balance=balance), 0).draw(
+        step, np.array(positions)
+    )
+    for found, whole in zip(part, drawn(balance=balance), strict=True):
+        assert (found == whole[6 * step + np.array(positions)]).all()
+
+
+def test_seed_and_stage_change_order_and_keys():
+    for other in (drawn(seed=1), drawn(name="t")):
+        assert (other[0] != drawn()[0]).any() and not set(other[1]) & set(drawn()[1])
+
+
+def test_views_limit_the_augmentations_but_not_the_models_randomness():
+    indices, keys, views = drawn(100, views=2)
+    assert len(set(views)) == len(set(zip(indices, views, strict=True))) == 40
+    assert len(set(keys)) == 600
+
+
+def test_uniforms_are_uniform_and_independent():
+    values = uniforms(np.arange(5000), 2)
+    assert np.histogram(values, 5, (0, 1))[0].min() > 1850
+    assert abs(np.corrcoef(values.T)[0, 1]) < 0.05

@@ -1,0 +1,34 @@
+"""Write data of any layout as sharded TFRecords.
+
+With --runner, it runs on Apache Beam, and all other flags go to Beam.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from towers.cli.flags import Parser
+from towers.cli.output import Result, format_figures, import_tensorflow_quietly
+
+
+def add_flags(parser: Parser) -> None:
+    parser.passes_on = "beam_args"
+    parser.add_argument("--data_dir", required=True, help="a folder or zip")
+    parser.add_argument("--output_dir", required=True, help="a new or empty folder")
+    parser.add_argument(
+        "--kind",
+        choices=("classification", "segmentation", "defect"),
+        help="by default it follows the layout",
+    )
+    parser.add_argument("--shard_size", type=int, metavar="N", help="samples a file (default 256)")
+    parser.add_argument("--runner", help="a Beam runner; by default, local threads")
+
+
+def run(values: dict[str, Any], typed: list[str]) -> Result:
+    import_tensorflow_quietly()
+    from towers.data.prepare import prepare
+
+    manifest = prepare(**values)
+    shown = {name: manifest[name] for name in ("kind", "layout", "samples", "notes")}
+    shown |= {"shards": len(manifest["shards"]), "output_dir": values["output_dir"]}
+    return Result(manifest, format_figures(shown))
