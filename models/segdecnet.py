@@ -6,7 +6,6 @@ The network follows Tabernik, Šela, Skvarč and Skočaj (Journal of Intelligent
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -14,8 +13,8 @@ import tensorflow as tf
 import tf_slim as slim
 
 from towers import Context, Loss, Model, Outputs, Stage, UserError, layers
+from towers.models.common import shrunk_size, widen
 
-_PIXELS = 640 * 256
 _GROUPS = ((2, 1), (3, 2), (4, 2))  # 5x5 convolutions, and their width in multiples of `width`.
 _MASK_PRIOR = -4.0  # Few pixels are defects; starting there saves the first hundreds of steps.
 _MASK_TRUST = 8.0
@@ -55,10 +54,8 @@ class SegDecNet(Model):
         ]
 
     def image_size(self, typical: tuple[int, int]) -> tuple[int, int]:
-        """The data's shape, shrunk to about 640x256 pixels."""
-        scale = min(1.0, math.sqrt(_PIXELS / (typical[0] * typical[1])))
-        height, width = (max(32, 32 * round(side * scale / 32)) for side in typical)
-        return (height, width) if max(height, width) > 64 else (96, 96)
+        size = shrunk_size(typical, pixels=640 * 256, least=32, multiple=32)
+        return size if max(size) > 64 else (96, 96)
 
     def tower(self, batch: Mapping[str, tf.Tensor], context: Context) -> Outputs:
         image, mixed = batch["image"], context.stage.name == "mixed"
@@ -76,9 +73,9 @@ class SegDecNet(Model):
             # All that the decision needs, and a quarter of the features' size.
             pooled, mask_logits = context.reusable(pooled), context.reusable(mask_logits)
             mask = tf.sigmoid(mask_logits)
-            seen = [tf.stop_gradient(x) if mixed else x for x in (pooled, mask)]
+            seen = tf.stop_gradient if mixed else tf.identity
             with tf.compat.v1.variable_scope("decision"):
-                logits = _widen(self.decision_head(*seen, context))
+                logits = widen(self.decision_head(seen(pooled), seen(mask), context))
 
         target = _shrink_like(batch["mask"], mask_logits)
         seg = tf.nn.sigmoid_cross_entropy_with_logits(target, mask_logits)
@@ -118,13 +115,13 @@ class SegDecNet(Model):
             biases_initializer=tf.compat.v1.constant_initializer(_MASK_PRIOR),
             scope="conv11",
         )
-        return _widen(logits)
+        return widen(logits)
 
     def decision_head(self, pooled: tf.Tensor, mask: tf.Tensor, context: Context) -> tf.Tensor:
         """Two logits, good and defective. `pooled` is features and mask, max-pooled once."""
         net = layers.conv2d(pooled, 8, 5, scope="conv1")
         net = layers.conv2d(_pool(net), 16, 5, scope="conv2")
-        net = _widen(layers.conv2d(_pool(net), 32, 5, scope="conv3"))
+        net = widen(layers.conv2d(_pool(net), 32, 5, scope="conv3"))
         summary = [pool(x, [1, 2]) for x in (net, mask) for pool in (tf.reduce_mean, tf.reduce_max)]
         return slim.fully_connected(
             tf.concat(summary, -1),
@@ -147,11 +144,6 @@ def _trust_the_mask(shape: Sequence[int], dtype: tf.DType, **_: Any) -> tf.Tenso
 
 def _pool(net: tf.Tensor) -> tf.Tensor:
     return slim.max_pool2d(net, 2, padding="SAME")
-
-
-def _widen(tensor: tf.Tensor) -> tf.Tensor:
-    """Logits and losses need more digits than bfloat16 has."""
-    return tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
 
 
 def _shrink_like(mask: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:

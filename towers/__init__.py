@@ -68,6 +68,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "layers":
+        return importlib.import_module("towers.layers")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"towers.{module}"), name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import functools
 import math
 import numbers
 import operator
@@ -36,7 +35,6 @@ def settings_of(cls: type) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(cls) if "help" in field.metadata}
 
 
-@functools.cache
 def types_of(cls: type) -> dict[str, Any]:
     return typing.get_type_hints(cls)
 
@@ -49,10 +47,10 @@ def check_fields(record: Any) -> None:
 
 def checked(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` that are settings of `cls`, converted and within their limits."""
-    result = {}
+    result, kinds = {}, types_of(cls)
     for name, field in settings_of(cls).items():
         if name in values:
-            result[name] = convert(name, values[name], types_of(cls)[name])
+            result[name] = convert(name, values[name], kinds[name])
             if result[name] is not None:
                 _check_limits(name, result[name], field.metadata)
     return result

@@ -110,7 +110,9 @@ def new_job(
     layers = [*([_demo_layer(instance)] if dataset.synthetic else []), *saved, *given]
     settings, instance = model_for(model, layers)  # Again, since the demo may set options.
     facts = inputs.survey(dataset, instance, settings.image_size, from_python=data is not None)
-    paths = {name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))}
+    paths: dict[str, Any] = {
+        name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))
+    }
     size = facts.image_shape and facts.image_shape[:2]
     settings = dataclasses.replace(settings, image_size=size, **paths)
     placement = join_cluster(local_placement(settings))

@@ -1,0 +1,120 @@
+"""towergrad beside its peers on this machine's CPU. Run it on an idle machine.
+
+Each row is the peer's median time over ours. It exits 1 if a row misses its target.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from timing import Work, time_in_turns
+
+_SMALL, _LARGE = (640, 256, 1), (1280, 512, 1)
+_DIGITS, _PHOTOS = (28, 28, 1), (64, 64, 3)
+
+
+@dataclass(frozen=True)
+class Row:
+    ours: Work
+    peer: Work | None = None
+    target: float = 0
+
+
+def _against_torch(
+    shape: tuple[int, ...], precision: str, target: float, trains: bool = True
+) -> Row:
+    ours = {"model": "segdecnet", "shape": shape, "precision": precision}
+    peer = {"height": shape[0], "width": shape[1], "bfloat16": precision == "bfloat16"}
+    return Row(
+        Work("workloads:step" if trains else "workloads:inference", ours, calls=2),
+        Work("torch_segdecnet:make_step", peer | {"training": trains}),
+        target,
+    )
+
+
+def _net(model: str, shape: tuple[int, ...], batch_size: int, towers: int) -> dict[str, Any]:
+    return {"model": model, "shape": shape, "batch_size": batch_size, "towers": towers}
+
+
+def _against_keras(net: dict[str, Any], steps: int, target: float) -> Row:
+    # Keras unrolls its steps_per_execution into the graph, so a long run is several calls.
+    together = min(steps, 10) if net["model"] == "convnet" else 1
+    peer = Work("keras_peers:fit", net | {"steps": together}, steps // together, units=together)
+    return Row(Work("workloads:step", net, steps), peer, target)
+
+
+def _against_bare_graph(net: dict[str, Any], steps: int) -> Row:
+    return Row(Work("workloads:trainer", net, steps), Work("workloads:step", net, steps), 0.95)
+
+
+def _decision_stage(cached: bool) -> Work:
+    sizes = {"images": 16, "steps": 300, "cached": cached}
+    return Work("workloads:decision_stage", sizes, warm_up=False)
+
+
+ROWS = {
+    "seg_640_float32": _against_torch(_SMALL, "float32", 3),
+    "seg_1280_float32": _against_torch(_LARGE, "float32", 3),
+    "seg_640_bfloat16": _against_torch(_SMALL, "bfloat16", 2.5),
+    "seg_1280_bfloat16": _against_torch(_LARGE, "bfloat16", 2.5),
+    "seg_inference": _against_torch(_SMALL, "float32", 2, trains=False),
+    "seg_batch_4_memory": Row(Work("workloads:step", _net("segdecnet", _SMALL, 4, 4))),
+    "dec_cache": Row(_decision_stage(True), _decision_stage(False), 5),
+    "convnet_64_on_2": _against_keras(_net("convnet", _DIGITS, 64, 2), 100, 1.8),
+    "convnet_64_on_4": _against_keras(_net("convnet", _DIGITS, 64, 4), 100, 1.8),
+    "convnet_512_on_2": _against_keras(_net("convnet", _DIGITS, 512, 2), 20, 1.1),
+    "unet_on_2": _against_keras(_net("unet", _PHOTOS, 8, 2), 3, 1.1),
+    "resnet18_on_2": _against_keras(_net("resnet18", _PHOTOS, 64, 2), 3, 1.1),
+    "trainer_convnet": _against_bare_graph(_net("convnet", _DIGITS, 64, 2), 200),
+    "trainer_resnet18": _against_bare_graph(_net("resnet18", _PHOTOS, 64, 2), 8),
+    "two_cores": Row(
+        Work("workloads:step", _net("unet", _PHOTOS, 16, 2), cores=2),
+        Work("workloads:step", _net("unet", _PHOTOS, 16, 1), cores=1),
+        1.8,
+    ),
+}
+
+
+def measure(row: Row, rounds: int) -> dict[str, Any]:
+    timings = time_in_turns([work for work in (row.ours, row.peer) if work], rounds)
+    result = dict(zip(("ours", "peer"), (timing.summary() for timing in timings), strict=False))
+    if not row.peer:
+        return result
+    return result | {"ratio": timings[1].median / timings[0].median, "target": row.target}
+
+
+def describe(name: str, result: dict[str, Any]) -> str:
+    form = "{median:.4g} s ({least:.4g} to {most:.4g}), {peak_gb:.1f} GB"
+    sides = [f"{side} {form.format(**result[side])}" for side in ("ours", "peer") if side in result]
+    ratio = ["{ratio:.2f}x (target {target})".format(**result)] if "ratio" in result else []
+    return f"{name}: {'; '.join(ratio + sides)}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"by default all: {', '.join(ROWS)}")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", action="store_true")
+    flags = parser.parse_args()
+    if unknown := set(flags.rows) - set(ROWS):
+        parser.error(f"there is no row {unknown.pop()}; see --help")
+    rows = {name: ROWS[name] for name in flags.rows or ROWS}
+    needs_torch = any(row.peer and "torch" in row.peer.function for row in rows.values())
+    if needs_torch and not importlib.util.find_spec("torch"):
+        parser.error('PyTorch is missing: pip install ".[benchmarks]"')
+    results = {}
+    for name, row in rows.items():
+        results[name] = measure(row, flags.rounds)
+        print(describe(name, results[name]), file=sys.stderr if flags.json else None, flush=True)
+    if flags.json:
+        print(json.dumps(results))
+    return int(any(result.get("ratio", 1) < result.get("target", 0) for result in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,85 @@
+"""Times several workloads side by side: each in its own process, warmed up, taking turns."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Work:
+    """`function`, as "module:name", is called with `arguments` and returns what is timed."""
+
+    function: str
+    arguments: Mapping[str, Any]
+    calls: int = 1  # In each round.
+    units: int = 1  # In each call; times are given per unit.
+    warm_up: bool = True
+    cores: int | None = None  # Pin it to this many, with one thread an op.
+
+
+@dataclass
+class Timing:
+    seconds: list[float] = field(default_factory=list)
+    peak_gb: float = 0.0
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    def summary(self) -> dict[str, float]:
+        spread = {"least": min(self.seconds), "most": max(self.seconds)}
+        return {"median": self.median, **spread, "peak_gb": self.peak_gb}
+
+
+def time_in_turns(works: Sequence[Work], rounds: int) -> list[Timing]:
+    context, timings = multiprocessing.get_context("spawn"), [Timing() for _ in works]
+    with contextlib.ExitStack() as stack:
+        pipes = []
+        for work in works:
+            mine, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(work, theirs))
+            process.start()
+            theirs.close()
+            stack.callback(process.join)
+            pipes.append(stack.enter_context(mine))
+        for pipe in pipes:
+            pipe.recv()
+        for _ in range(rounds):
+            for pipe, timing in zip(pipes, timings, strict=True):
+                pipe.send("go")
+                seconds, timing.peak_gb = pipe.recv()
+                timing.seconds.append(seconds)
+    return timings
+
+
+def _serve(work: Work, pipe: Connection) -> None:
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    if work.cores:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: work.cores])
+        os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
+    module, name = work.function.split(":")
+    if "torch" not in module:
+        importlib.import_module("towers.cli.output").import_tensorflow_quietly()
+    call = getattr(importlib.import_module(module), name)(**work.arguments)
+    for _ in range(max(work.calls, 2) * work.warm_up):
+        call()
+    with contextlib.suppress(EOFError, ConnectionError):
+        pipe.send("ready")
+        while pipe.recv():
+            started = time.perf_counter()
+            for _ in range(work.calls):
+                call()
+            seconds = (time.perf_counter() - started) / (work.calls * work.units)
+            unit = 1 if sys.platform == "darwin" else 1024
+            pipe.send((seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9))

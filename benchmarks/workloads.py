@@ -1,0 +1,137 @@
+"""towergrad's side of each benchmark. Each function returns one that does a unit of work."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from towers import train
+from towers.engine import PredictEngine, TrainEngine
+from towers.graph import Plan
+from towers.placement import Placement
+from towers.running.loading import load_model_class
+
+CLASSES = 10
+Shape = tuple[int, int, int]
+
+
+def plan_and_batch(
+    model: str,
+    shape: Shape,
+    batch_size: int,
+    placement: Placement,
+    options: dict[str, Any] | None = None,
+    **settings: Any,
+) -> tuple[Plan, dict[str, np.ndarray]]:
+    """The model's first stage, and a batch of noise."""
+    import tensorflow as tf
+
+    net, rng = load_model_class(model)(**options or {}), np.random.default_rng(0)
+    batch = {
+        "image": rng.integers(0, 256, (batch_size, *shape), np.uint8),
+        "label": rng.integers(0, 2, batch_size),
+    }
+    if net.task != "classification":
+        batch["mask"] = (rng.random((batch_size, *shape[:2])) < 1e-3).astype(np.uint8)
+        batch["has_mask"] = np.ones(batch_size, np.float32)
+    plan = Plan(
+        model=net,
+        stage=dataclasses.replace(net.stages()[0], batch_size=batch_size),
+        inputs={name: tf.TensorSpec(v.shape[1:], v.dtype) for name, v in batch.items()},
+        num_classes=CLASSES,
+        placement=placement,
+        **settings,
+    )
+    return plan, plan.slicing.arrange(batch | {"key": np.arange(batch_size)})
+
+
+def step(
+    model: str,
+    shape: Shape,
+    batch_size: int = 1,
+    towers: int = 1,
+    device_type: str = "cpu",
+    mirrored: bool = False,
+    **settings: Any,
+) -> Callable[[], object]:
+    """A training step of the bare graph, optimiser included, on a fixed batch."""
+    placement = Placement(towers=towers, device_type=device_type, mirrored=mirrored)
+    plan, batch = plan_and_batch(model, shape, batch_size, placement, **settings)
+    engine = TrainEngine(plan, {})
+    return lambda: engine.step(batch, rate=1e-4)
+
+
+def inference(model: str, shape: Shape, **settings: Any) -> Callable[[], object]:
+    plan, batch = plan_and_batch(model, shape, 1, Placement(), **settings)
+    with TrainEngine(plan, {}) as initial:
+        engine = PredictEngine(plan)
+        engine.load(initial.state())
+    return lambda: engine.predict(batch)
+
+
+def trainer(model: str, shape: Shape, batch_size: int, towers: int) -> Callable[[], object]:
+    """A step of the whole trainer on JPEG files, with the model's augmentation and all logging."""
+    folder, rng = tempfile.TemporaryDirectory(), np.random.default_rng(0)
+    for index in range(10 * batch_size):
+        path = Path(folder.name, "data", str(index % CLASSES), f"{index}.jpg")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        cv2.imwrite(str(path), rng.integers(0, 256, shape, np.uint8))
+    may_step, stepped = threading.Semaphore(0), threading.Semaphore(0)
+
+    def wait_for_turn(_: object) -> None:
+        stepped.release()
+        may_step.acquire()
+
+    def run() -> None:
+        logging.getLogger("towers").setLevel(logging.ERROR)
+        train(
+            model,
+            f"{folder.name}/data",
+            model_dir=f"{folder.name}/run",
+            hooks=[wait_for_turn],
+            image_size=shape[:2],
+            batch_size=batch_size,
+            num_gpus=towers,
+            device="cpu",
+            train_steps=10**6,
+        )
+
+    threading.Thread(target=run, daemon=True).start()
+    stepped.acquire()
+    return lambda: (may_step.release(), stepped.acquire())
+
+
+def decision_stage(images: int, steps: int, cached: bool) -> Callable[[], object]:
+    """SegDecNet's whole `dec` stage at 640x256, from building its graph to its checkpoint."""
+    logging.getLogger("towers").setLevel(logging.ERROR)
+    rng, seg = np.random.default_rng(0), tempfile.TemporaryDirectory()
+    data = {
+        "image": rng.integers(0, 256, (images, 640, 256), np.uint8),
+        "label": np.arange(images) % 2,
+    }
+    common: dict[str, Any] = {"val_fraction": 0, "device": "cpu", "batch_size": 1}
+    train("segdecnet", data, model_dir=seg.name, stage="seg", train_steps=1, **common)
+
+    def run() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            train(
+                "segdecnet",
+                data,
+                model_dir=folder,
+                init_from=seg.name,
+                stage="dec",
+                train_steps=steps,
+                steps_per_eval=steps,
+                feature_cache_gb=4 * cached,
+                **common,
+            )
+
+    return run
