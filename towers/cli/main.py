@@ -16,7 +16,7 @@ from towers.errors import TrainingError, UserError
 from towers.fields import refuse_unknown
 
 # Each is a module here with a docstring, `add_flags(parser)` and `run(values, typed)`.
-COMMANDS = ("train", "evaluate", "crossval", "check", "prepare")
+COMMANDS = ("train", "evaluate", "predict", "crossval", "check", "prepare", "export", "serve")
 
 
 def main(arguments: Sequence[str] | None = None, command: str | None = None) -> int:

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from towers.data.resizing import Size, resize_classes, resize_image
 from towers.data.source import Dataset, Sample
 from towers.errors import UserError
 
 Arrays = Mapping[str, np.ndarray]
+Tensors = Mapping[str, tf.Tensor]
 Figures = dict[str, Any]
 
 
@@ -26,6 +28,7 @@ class Task:
     predictions: tuple[str, ...] = ()  # What the model must predict.
     key_metric = "loss"  # Picks the best checkpoint.
     maximize = False
+    default_calibration: Mapping[str, Any] = {}  # Holds where none was fitted.
 
     def check_data(self, dataset: Dataset) -> None:
         """Raise UserError if training on this data cannot work."""
@@ -52,6 +55,12 @@ class Task:
     def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
         """RGB pictures of one sample, of one height, to show side by side."""
         return []
+
+    def exported(
+        self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
+    ) -> dict[str, tf.Tensor]:
+        """What an exported model returns, with one row a sample."""
+        return dict(predictions)
 
 
 def check_labels(dataset: Dataset) -> None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from towers.data.source import Dataset
 from towers.errors import UserError
-from towers.tasks.base import Arrays, Figures, Task, check_labels
+from towers.tasks.base import Arrays, Figures, Task, Tensors, check_labels
 
 
 class Classification(Task):
@@ -46,4 +47,16 @@ class Classification(Task):
             "accuracy": float(np.mean(records["rank"] == 0)),
             "top5_accuracy": float(np.mean(records["rank"] < 5)),
             "confusion_matrix": confusion.tolist(),
+        }
+
+    def exported(
+        self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
+    ) -> dict[str, tf.Tensor]:
+        logits = predictions["logits"]
+        classes = tf.argmax(logits, axis=1)
+        names = [*class_names, *map(str, range(len(class_names), logits.shape[1]))]
+        return {
+            "classes": classes,
+            "labels": tf.gather(names, classes),
+            "probabilities": tf.nn.softmax(logits),
         }

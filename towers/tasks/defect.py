@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from towers.data.resizing import Size, resize_defects, resize_image
 from towers.data.source import Dataset, Sample
-from towers.tasks.base import Arrays, Figures, Task, check_labels
+from towers.tasks.base import Arrays, Figures, Task, Tensors, check_labels
 from towers.tasks.drawing import as_rgb, heat_overlay
 from towers.tasks.scores import errors_at, fit_threshold, ranking_figures
 
@@ -24,6 +25,7 @@ class DefectDetection(Task):
     kind = "defect"
     predictions = ("score", "mask")
     key_metric, maximize = "average_precision", True
+    default_calibration = _DEFAULT
 
     def check_data(self, dataset: Dataset) -> None:
         check_labels(dataset)
@@ -86,3 +88,9 @@ class DefectDetection(Task):
     def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
         image, masks = sample["image"], (sample["mask"], prediction["mask"])
         return [as_rgb(image), *(heat_overlay(image, mask) for mask in masks)]
+
+    def exported(
+        self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
+    ) -> dict[str, tf.Tensor]:
+        score, mask = predictions["score"], predictions["mask"]
+        return {"score": score, "verdict": score >= calibration["threshold"], "mask": mask}

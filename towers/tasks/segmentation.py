@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from towers.data.resizing import resize_classes
 from towers.data.source import IGNORE_INDEX, Dataset
 from towers.errors import UserError
-from towers.tasks.base import Arrays, Figures, Task
+from towers.tasks.base import Arrays, Figures, Task, Tensors
 from towers.tasks.drawing import as_rgb, class_overlay
 
 
@@ -54,3 +55,8 @@ class Segmentation(Task):
     def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
         image, masks = sample["image"], (sample["mask"], prediction["logits"].argmax(-1))
         return [as_rgb(image), *(class_overlay(image, mask, dataset.palette) for mask in masks)]
+
+    def exported(
+        self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
+    ) -> dict[str, tf.Tensor]:
+        return {"mask": tf.argmax(predictions["logits"], axis=-1, output_type=tf.int32)}
