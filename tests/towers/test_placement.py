@@ -72,7 +72,7 @@ def test_an_op_without_a_gpu_kernel_goes_to_the_cpu_and_is_listed():
 
 
 def crossings(mirrored):
-    """Bytes sent between devices in one step, and those of the variables, on the split graph."""
+    """What each device sends to each other in a step, in copies of the variables."""
 
     def tower(batch, context):
         weights = get_variable("used_twice", [512, 512])
@@ -93,11 +93,12 @@ def crossings(mirrored):
     }
     sent = collections.Counter()
     for node in (node for part in metadata.partition_graphs for node in part.node):
-        if node.op == "_Send":
+        if node.op in ("_Send", "CollectiveReduceV2"):
             name, _, slot = node.input[0].partition(":")
-            route = tuple(node.attr[end].s.decode()[-1] for end in ("send_device", "recv_device"))
-            sent[route] += sizes.get((name, int(slot or 0)), 0)
-    return {route: round(count / 512**2) for route, count in sent.items() if count > 512**2 / 10}
+            target = node.attr["recv_device"].s.decode()[-1:] or "all"
+            sent[node.device[-1], target] += sizes.get((name, int(slot or 0)), 0)
+    copies = {route: round(count / 512**2, 1) for route, count in sent.items()}
+    return {route: count for route, count in copies.items() if count}
 
 
 def test_each_variable_travels_to_a_tower_once_and_each_gradient_back_once():
@@ -105,5 +106,5 @@ def test_each_variable_travels_to_a_tower_once_and_each_gradient_back_once():
     assert crossings(mirrored=False) == dict.fromkeys(routes, 1)
 
 
-def test_mirrored_variables_travel_only_in_the_all_reduce():
-    assert crossings(mirrored=True) == {}
+def test_mirrored_towers_send_each_gradient_into_one_all_reduce_and_nothing_else():
+    assert crossings(mirrored=True) == {(tower, "all"): 1 for tower in "123"}
