@@ -200,9 +200,9 @@ def _advice_on_divergence(job: Job, marker: Marker, commands: Commands) -> str:
     command = commands.resume if is_first else commands.train_stage.format(stage=marker.stage)
     return (
         f"{MAX_SKIPS_IN_A_ROW} steps in a row of stage {marker.stage} had a gradient that is not "
-        f"finite, the last at step {marker.record.step}. None of them changed the weights. Check "
-        "the data for NaN. Then train the stage again, from weights that it had not yet harmed, "
-        f"by adding a lower --learning_rate, --clip_norm 1 or --precision float32 to: {command}"
+        f"finite, the last at step {marker.record.step}, and were skipped. Check the data for NaN. "
+        "The next run in this folder drops the stage's unfinished steps and takes them again, so "
+        f"add a lower --learning_rate, --clip_norm 1 or --precision float32 to: {command}"
     )
 
 
