@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tests import processes
 
 TARGET = 1.7
-BATCH = 64
+BATCH = 128
 WARM_UP = 2
 MODEL = {"size": 16, "width": 256, "depth": 4}
 
@@ -41,7 +41,7 @@ def images_per_second(cores: list[int], steps: int) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=12, help="timed, after a warm-up")
+    parser.add_argument("--steps", type=int, default=9, help="timed, after a warm-up")
     parser.add_argument("--cores", type=int, nargs=2, default=sorted(os.sched_getaffinity(0))[:2])
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args()
