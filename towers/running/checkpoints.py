@@ -165,7 +165,7 @@ class Checkpoints:
             stages = {name: StageRecord(**record) for name, record in content["stages"].items()}
             if content["stage"] not in stages:
                 raise ValueError("its stage has no record")
-            return Marker(**content | {"stages": stages})
+            return dataclasses.replace(Marker(**content), stages=stages)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise _Damaged("its marker cannot be read") from None
         except UserError:
