@@ -19,7 +19,7 @@ from towers.running.job import Job
 from towers.running.loading import short_name
 from towers.running.settings import Settings, stage_settings
 from towers.stage import in_scopes, names_of
-from towers.variables import State
+from towers.variables import State, VariableSpec
 
 _FIXED = ("seed", "image_size", "fold", "val_fraction", "init_scopes")
 _LENGTH = ("train_steps", "epochs")
@@ -43,7 +43,8 @@ def starting_point(job: Job) -> tuple[Marker, State]:
 
 def _new_start(job: Job) -> tuple[Marker, State]:
     log.info(f"Starting a run in {job.folder.path}.")
-    settings, marker, state = job.settings, Marker(), {}
+    settings, marker = job.settings, Marker()
+    state: State = {}
     if weights := job.model.initial_weights():
         state |= _fitting(job, weights, job.model.options.get("pretrained") or "the model")
     if settings.init_from:
@@ -107,14 +108,14 @@ def _chosen(weights: State, scopes: tuple[str, ...]) -> State:
     for scope in scopes:
         if not any(in_scopes(name, (scope,)) for name in weights):
             raise UserError(
-                f"--init_scopes {scope} matches nothing in that run, which has {_by_scope(weights)}."
+                f"--init_scopes {scope} matches nothing; that run has {_by_scope(weights)}."
             )
     return {name: v for name, v in weights.items() if not scopes or in_scopes(name, scopes)}
 
 
 def _fitting(job: Job, weights: Mapping[str, np.ndarray], origin: str) -> State:
     """The weights that this model has a variable for, of the same name and shape."""
-    specs = {}
+    specs: dict[str, VariableSpec] = {}
     for stage in job.stages.values():
         plan = dataclasses.replace(job.plan(stage), placement=Placement(), xla=False)
         specs |= TowerGraph(plan, training=False).variables.specs
