@@ -1,4 +1,4 @@
-"""Training and evaluation from Python. Keywords are the command line's flags."""
+"""Training, evaluation and prediction from Python. Keywords are the command line's flags."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from towers.fields import refuse_unknown
+from towers.reporting.report import report_on_job
 from towers.running.hooks import Hook
 from towers.running.inputs import is_path
 from towers.running.job import ModelLike, given_layers, new_job, stored_job
 from towers.running.loading import refuse_work_on_import
+from towers.running.predicting import predict_job
 from towers.running.scoring import evaluate_job
-from towers.running.settings import EVALUATION
+from towers.running.settings import EVALUATION, HARDWARE
 from towers.running.training import Commands, train_job
 
 
@@ -45,14 +47,42 @@ def evaluate(
     model: ModelLike = None,
     split: str | None = None,
     checkpoint: str = "best",
+    report: bool | str | os.PathLike[str] = False,
     **settings: Any,
 ) -> dict[str, Any]:
     """Score a run on a split of its data, or on `data`. Returns what `--json` prints.
 
-    `model` is needed only if the run's model cannot be imported, as from a notebook.
+    `model` is needed only if the run's model cannot be imported, as from a notebook. `report` names
+    an HTML page to write; True puts report.html into the run's folder.
     """
     refuse_work_on_import()
     refuse_unknown(settings, EVALUATION, "setting for evaluation")
     if is_path(data):
         settings["data_dir"], data = data, None
-    return evaluate_job(stored_job(model_dir, model, settings), data, split, checkpoint)
+    job = stored_job(model_dir, model, settings)
+    if not report:
+        return evaluate_job(job, data, split, checkpoint)
+    path = job.folder.path if isinstance(report, bool) else report
+    return report_on_job(job, data, split, checkpoint, path)
+
+
+def predict(
+    model_dir: str | os.PathLike[str] | None = None,
+    images: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    *,
+    output_dir: str | os.PathLike[str] | None = None,
+    model: ModelLike = None,
+    checkpoint: str = "best",
+    **settings: Any,
+) -> dict[str, Any]:
+    """Score image files, or folders or zips of them, into `output_dir`.
+
+    Returns what `--json` prints. Its "failed" lists the files that could not be scored.
+    """
+    refuse_work_on_import()
+    refuse_unknown(settings, ("data_dir", "batch_size", *HARDWARE), "setting for prediction")
+    paths = [images] if isinstance(images, str | os.PathLike) else list(images)
+    if data_dir := settings.pop("data_dir", None):
+        paths.append(data_dir)
+    job = stored_job(model_dir, model, settings)
+    return predict_job(job, paths, os.fspath(output_dir) if output_dir else None, checkpoint)

@@ -14,6 +14,13 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--split", choices=("train", "val", "test", "all"), help="by default test, else val"
     )
+    parser.add_argument(
+        "--report",
+        nargs="?",
+        const=True,
+        metavar="FILE",
+        help="also write an HTML page; by default report.html in the run's folder",
+    )
     parser.add_settings("data and hardware", EVALUATION)
 
 

@@ -1,4 +1,7 @@
-"""Score unlabelled images with a trained run."""
+"""Score unlabelled images: a CSV with a row a file, and masks and overlays.
+
+Exits 1 if a file could not be scored; the others still are.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +9,29 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_figures, import_tensorflow_quietly
+from towers.running.settings import HARDWARE, Layer
+
+_SETTINGS = ("batch_size", *HARDWARE)
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument("inputs", nargs="*", metavar="FILE_OR_FOLDER")
+    parser.usage = "%(prog)s FILE_OR_FOLDER... [flags]"
+    parser.add_argument(
+        "images", nargs="*", metavar="FILE_OR_FOLDER", help="images, or folders or zips of them"
+    )
+    parser.add_argument("--data_dir", help="another way to name a folder of images")
+    parser.add_argument(
+        "--output_dir", help="by default predictions, or predictions-2 and so on if that exists"
+    )
     parser.add_stored_run()
+    parser.add_settings("hardware", _SETTINGS)
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
+    Layer.of({name: values[name] for name in _SETTINGS if name in values})  # Refuses bad values.
     import_tensorflow_quietly()
-    from towers import api
+    from towers.api import predict
 
-    summary = api.predict(**values)
-    return Result(summary, format_figures(summary))
+    summary = predict(**values)
+    failed = len(summary["failed"])
+    return Result(summary, format_figures(summary | {"failed": failed}), exit_status=min(failed, 1))

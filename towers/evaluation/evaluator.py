@@ -69,11 +69,14 @@ def evaluate_source(
 
     joined = _join(gather_arrays(plan.placement, _join(parts)))
     records = _rows(joined, np.argsort(joined["index"]))
-    means = {}
+    means, own = {}, {}
     for name in tower.sums:
-        total, weight = records.pop(f"mean/{name}").sum(axis=0, dtype=np.float64)
-        means[name] = float(total / weight) if weight else 0.0
-    loss = sum(means[name] for name in names_of(plan.stage.loss) or tower.loss_names)
+        sums, weights = records.pop(f"mean/{name}").T.astype(np.float64)
+        means[name] = float(sums.sum() / weights.sum()) if weights.sum() else 0.0
+        own[name] = sums / np.where(weights == 0, 1, weights)
+    trained = names_of(plan.stage.loss) or tower.loss_names
+    loss = sum(means[name] for name in trained)
+    records.setdefault("loss", np.sum([own[name] for name in trained], axis=0))
     metrics = {name: mean for name, mean in means.items() if name not in tower.loss_names}
     return Evaluation(records, {"loss": loss, **metrics}, examples)
 

@@ -12,7 +12,7 @@ from towers.data.source import Dataset, Source
 from towers.data.splits import pooled
 from towers.engine import PredictEngine
 from towers.errors import UserError
-from towers.evaluation.evaluator import evaluate_source
+from towers.evaluation.evaluator import Evaluation, evaluate_source
 from towers.fields import refuse_unknown
 from towers.running import inputs
 from towers.running.checkpoints import Marker
@@ -21,6 +21,18 @@ from towers.running.training import explained
 from towers.tasks.base import Figures
 
 CHECKPOINTS = ("best", "last")
+
+
+@dataclasses.dataclass(frozen=True)
+class Scored:
+    """A split's figures with all that led to them, and the engine, still open."""
+
+    figures: Figures
+    evaluation: Evaluation
+    dataset: Dataset
+    source: Source
+    marker: Marker
+    engine: PredictEngine
 
 
 @contextlib.contextmanager
@@ -42,25 +54,32 @@ def restored(job: Job, checkpoint: str = "best") -> Iterator[tuple[PredictEngine
 
 
 def evaluate_job(job: Job, data: Any, split: str | None, checkpoint: str) -> Figures:
+    with scored(job, data, split, checkpoint) as result:
+        return result.figures
+
+
+@contextlib.contextmanager
+def scored(job: Job, data: Any, split: str | None, checkpoint: str) -> Iterator[Scored]:
     dataset, split, source = _data_to_score(job, data, split)
     with restored(job, checkpoint) as (engine, marker):
         evaluation = evaluate_source(engine, job.task, job.loader(source))
-        notices = dict.fromkeys(engine.graph.towers[0].context.notices)
-    record = marker.stages[marker.stage]
-    figures = evaluation.figures(job.task, record.calibration, job.facts.class_names)
-    notes = [*dataset.notes, *notices, *figures.pop("warnings", ())]
-    if split == "val" and (record.calibration or (checkpoint == "best" and record.best_step)):
-        notes.append("This split also chose the checkpoint or threshold, which flatters it.")
-    return {
-        "model_dir": job.folder.path,
-        "stage": marker.stage,
-        "step": record.step,
-        "data": dataset.name,
-        "synthetic": dataset.synthetic,
-        "split": split,
-        **figures,
-        "notes": notes,
-    }
+        record, notices = marker.record, dict.fromkeys(engine.graph.towers[0].context.notices)
+        figures = evaluation.figures(job.task, record.calibration, job.facts.class_names)
+        notes = [*dataset.notes, *notices, *figures.pop("warnings", ())]
+        if split == "val" and (record.calibration or (checkpoint == "best" and record.best_step)):
+            notes.append("This split also chose the checkpoint or threshold, which flatters it.")
+        if split == "train":
+            notes.append("Training saw this split, so its figures are no estimate for new samples.")
+        about = {
+            "model_dir": job.folder.path,
+            "stage": marker.stage,
+            "step": record.step,
+            "data": dataset.name,
+            "synthetic": dataset.synthetic,
+            "split": split,
+        }
+        figures = {**about, **figures, "notes": notes}
+        yield Scored(figures, evaluation, dataset, source, marker, engine)
 
 
 def _data_to_score(job: Job, data: Any, split: str | None) -> tuple[Dataset, str, Source]:

@@ -11,10 +11,15 @@ import tensorflow as tf
 from towers.data.resizing import Size, resize_classes, resize_image
 from towers.data.source import Dataset, Sample
 from towers.errors import UserError
+from towers.tasks.drawing import class_overlay
+from towers.tasks.review import Case, Gallery, Headline, Histogram, Review, lowest
 
 Arrays = Mapping[str, np.ndarray]
 Tensors = Mapping[str, tf.Tensor]
 Figures = dict[str, Any]
+Palette = Sequence[Sequence[int]]
+
+_MOST_COLUMNS = 100  # For one prediction; anything larger is no matter for a spreadsheet.
 
 
 class Task:
@@ -41,7 +46,10 @@ class Task:
         return sample | resized
 
     def measure(self, batch: Arrays, predictions: Arrays) -> dict[str, np.ndarray]:
-        """Small per-sample records. Those of all batches are joined for the two methods below."""
+        """Small per-sample records. Those of all batches are joined for the methods below.
+
+        The record "loss", each sample's own, is added to them.
+        """
         return {}
 
     def calibrate(self, records: Arrays, target_recall: float | None) -> Figures:
@@ -56,11 +64,51 @@ class Task:
         """RGB pictures of one sample, of one height, to show side by side."""
         return []
 
+    def review(self, records: Arrays, figures: Figures, class_names: Sequence[str]) -> Review:
+        """What the report shows. By default, the samples with the highest loss are the worst."""
+        losses = records["loss"]
+        names = dict.fromkeys((self.key_metric, "loss", "samples"))
+        cases = [Case(index, f"loss {losses[index]:.4g}") for index in lowest(-losses)]
+        return Review(
+            headlines=[Headline(name, figures[name]) for name in names if name in figures],
+            charts=[Histogram("Losses", "Each sample's own.", axis="loss", groups={"": losses})],
+            galleries=[Gallery("Worst samples", "Those with the highest loss.", cases)],
+        )
+
+    def columns(
+        self, prediction: Arrays, calibration: Figures, class_names: Sequence[str]
+    ) -> dict[str, Any]:
+        """One image's cells in predictions.csv. The values of a column "verdict" are counted."""
+        return {
+            "_".join(map(str, (name, *place))): _cell(value)
+            for name, values in prediction.items()
+            if np.size(values) <= _MOST_COLUMNS
+            for place, value in np.ndenumerate(values)
+        }
+
+    def mask(self, prediction: Arrays, size: Size) -> np.ndarray | None:
+        """The uint8 mask that `predict` writes for an image of this size, if there is one."""
+        return None
+
+    def overlay(self, image: np.ndarray, prediction: Arrays, palette: Palette) -> np.ndarray:
+        """The RGB picture that `predict` writes beside a mask. `image` has its original size."""
+        mask = self.mask(prediction, image.shape[:2])
+        return image if mask is None else class_overlay(image, mask, palette)
+
     def exported(
         self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
     ) -> dict[str, tf.Tensor]:
         """What an exported model returns, with one row a sample."""
         return dict(predictions)
+
+
+def named(class_names: Sequence[str], count: int) -> list[str]:
+    """A model may have more outputs than the data has classes. Those go by their numbers."""
+    return [*class_names, *map(str, range(len(class_names), count))]
+
+
+def _cell(value: Any) -> Any:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def check_labels(dataset: Dataset) -> None:

@@ -3,13 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from towers.data.source import Dataset
 from towers.errors import UserError
-from towers.tasks.base import Arrays, Figures, Task, Tensors, check_labels
+from towers.tasks.base import Arrays, Figures, Task, Tensors, check_labels, named
+from towers.tasks.review import (
+    Case,
+    Chart,
+    Confusion,
+    Curves,
+    Gallery,
+    Headline,
+    Histogram,
+    Review,
+    lowest,
+)
+from towers.tasks.scores import precision_recall
+
+_MOST_CLASS_COLUMNS = 100
 
 
 class Classification(Task):
@@ -29,11 +44,10 @@ class Classification(Task):
                 f"The logits have shape {logits.shape}; give them context.num_classes columns."
             )
         ranking = np.argsort(-logits, axis=1, kind="stable")
-        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         return {
             "label": labels,
             "predicted": ranking[:, 0],
-            "confidence": 1 / odds.sum(axis=1),
+            "confidence": _softmax(logits).max(axis=1),
             "rank": (ranking == labels[:, None]).argmax(axis=1),
         }
 
@@ -49,14 +63,68 @@ class Classification(Task):
             "confusion_matrix": confusion.tolist(),
         }
 
+    def review(self, records: Arrays, figures: Figures, class_names: Sequence[str]) -> Review:
+        counts, confidence = np.array(figures["confusion_matrix"]), records["confidence"]
+        names, right = named(class_names, len(counts)), records["rank"] == 0
+        headlines = [
+            Headline("Accuracy", figures["accuracy"], "the share of right answers"),
+            Headline("Mistakes", f"{(~right).sum()} of {len(right)}"),
+        ]
+        if len(names) > 5:
+            headlines.append(Headline("Top-5 accuracy", figures["top5_accuracy"]))
+        charts: list[Chart] = [
+            Histogram(
+                "Confidence",
+                "The probability that the model gave its answer.",
+                axis="confidence",
+                groups={"right": confidence[right], "wrong": confidence[~right]},
+            ),
+            Confusion("Confusion matrix", "Images.", names=names, counts=counts),
+        ]
+        if right.any():
+            recalls, precisions = precision_recall(right, confidence)
+            curve = Curves(
+                "Precision and recall",
+                "If only answers above some confidence are accepted.",
+                axes=("recall: images answered rightly", "precision: answers that are right"),
+                lines={"": (recalls * right.mean(), precisions)},
+                shares=True,
+            )
+            charts.insert(0, curve)
+        cases = [
+            Case(
+                index,
+                f"{names[records['label'][index]]}, taken for "
+                f"{names[records['predicted'][index]]} with confidence {confidence[index]:.3f}",
+                "wrong",
+            )
+            for index in lowest(-confidence, ~right)
+        ]
+        worst = Gallery("Worst mistakes", "The wrong answers with the most confidence.", cases)
+        return Review(headlines=headlines, charts=charts, galleries=[worst])
+
+    def columns(
+        self, prediction: Arrays, calibration: Figures, class_names: Sequence[str]
+    ) -> dict[str, Any]:
+        logits = prediction["logits"]
+        names, best, odds = named(class_names, len(logits)), int(logits.argmax()), _softmax(logits)
+        cells = {"score": odds[best], "verdict": names[best], "class_index": best}
+        if len(odds) <= _MOST_CLASS_COLUMNS:
+            cells |= {f"probability_{name}": p for name, p in zip(names, odds, strict=False)}
+        return cells
+
     def exported(
         self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
     ) -> dict[str, tf.Tensor]:
         logits = predictions["logits"]
         classes = tf.argmax(logits, axis=1)
-        names = [*class_names, *map(str, range(len(class_names), logits.shape[1]))]
         return {
             "classes": classes,
-            "labels": tf.gather(names, classes),
+            "labels": tf.gather(named(class_names, logits.shape[1]), classes),
             "probabilities": tf.nn.softmax(logits),
         }
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return np.asarray(odds / odds.sum(axis=-1, keepdims=True))

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from towers.data.resizing import Size, resize_defects, resize_image
 from towers.data.source import Dataset, Sample
-from towers.tasks.base import Arrays, Figures, Task, Tensors, check_labels
+from towers.tasks.base import Arrays, Figures, Palette, Task, Tensors, check_labels
+from towers.tasks.defect_review import review_defects
 from towers.tasks.drawing import as_rgb, heat_overlay
-from towers.tasks.scores import errors_at, fit_threshold, ranking_figures
+from towers.tasks.review import Review
+from towers.tasks.scores import (
+    VERDICTS,
+    best_f1_figures,
+    errors_at,
+    fit_threshold,
+    flagged_at,
+    ranking_figures,
+)
 
 _DEFAULT: Figures = {"threshold": 0.5, "threshold_source": "default"}
 
@@ -43,6 +53,7 @@ class DefectDetection(Task):
         return {
             "label": batch["label"],
             "score": predictions["score"],
+            "has_mask": batch["has_mask"],
             "mask_max": predictions["mask"].max(axis=(1, 2)),
             "overlap": (found & true).sum(axis=(1, 2)) * batch["has_mask"],
             "union": (found | true).sum(axis=(1, 2)) * batch["has_mask"],
@@ -74,8 +85,9 @@ class DefectDetection(Task):
             **ranking_figures(labels, scores),
             "mask_max_average_precision": by_mask,
             **calibration,
-            **errors_at(labels, scores >= calibration["threshold"]),
+            **errors_at(labels, flagged_at(scores, calibration["threshold"])),
             "mask_iou": float(records["overlap"].sum() / union) if union else None,
+            **best_f1_figures(labels, scores),
         }
         if union and records["mask_max"].max() < 0.5:
             figures["warnings"] = [
@@ -88,6 +100,27 @@ class DefectDetection(Task):
     def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
         image, masks = sample["image"], (sample["mask"], prediction["mask"])
         return [as_rgb(image), *(heat_overlay(image, mask) for mask in masks)]
+
+    def review(self, records: Arrays, figures: Figures, class_names: Sequence[str]) -> Review:
+        return review_defects(records, figures)
+
+    def columns(
+        self, prediction: Arrays, calibration: Figures, class_names: Sequence[str]
+    ) -> dict[str, Any]:
+        score, threshold = prediction["score"], calibration["threshold"]
+        return {
+            "score": score,
+            "verdict": VERDICTS[int(flagged_at(score, threshold))],
+            "threshold": threshold,
+            "defect_share": np.mean(prediction["mask"] >= 0.5, dtype=np.float32),
+        }
+
+    def mask(self, prediction: Arrays, size: Size) -> np.ndarray:
+        heat = resize_image(prediction["mask"].astype(np.float32), size)
+        return (heat >= 0.5).astype(np.uint8) * 255
+
+    def overlay(self, image: np.ndarray, prediction: Arrays, palette: Palette) -> np.ndarray:
+        return heat_overlay(image, prediction["mask"])
 
     def exported(
         self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]

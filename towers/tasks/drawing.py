@@ -9,6 +9,8 @@ import numpy as np
 
 from towers.data.resizing import resize_classes, resize_image, with_channels
 
+_RED = np.array((255, 32, 0), np.float32)
+
 
 def as_rgb(image: np.ndarray) -> np.ndarray:
     if image.dtype != np.uint8:
@@ -20,17 +22,17 @@ def as_rgb(image: np.ndarray) -> np.ndarray:
 def heat_overlay(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
     """Red over the image, as strong as `heat`, which is from 0 to 1 and of any size."""
     strength = 0.7 * resize_image(heat.astype(np.float32), image.shape[:2])[..., None]
-    return (as_rgb(image) * (1 - strength) + strength * (255, 32, 0)).astype(np.uint8)
+    return (as_rgb(image) * (1 - strength) + strength * _RED).astype(np.uint8)
 
 
 def class_overlay(
-    image: np.ndarray, classes: np.ndarray, palette: Sequence[tuple[int, int, int]]
+    image: np.ndarray, classes: np.ndarray, palette: Sequence[Sequence[int]]
 ) -> np.ndarray:
     colours = class_colours(palette)[resize_classes(classes, image.shape[:2])]
     return cv2.addWeighted(as_rgb(image), 0.5, colours, 0.5, 0)
 
 
-def class_colours(palette: Sequence[tuple[int, int, int]]) -> np.ndarray:
+def class_colours(palette: Sequence[Sequence[int]]) -> np.ndarray:
     """A colour for each of 256 indices: the data's own, else black and then well-spread hues."""
     hues = np.full((1, 256, 3), 255, np.uint8)
     hues[..., 0] = (np.arange(-1, 255) * 111) % 180

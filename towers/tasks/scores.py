@@ -6,6 +6,13 @@ from typing import Any
 
 import numpy as np
 
+VERDICTS = ("good", "defective")
+
+
+def flagged_at(scores: np.ndarray, threshold: float | np.ndarray) -> np.ndarray:
+    """In float64, since a threshold between two float32 scores may round to one of them."""
+    return np.asarray(scores, np.float64) >= threshold
+
 
 def ranking_figures(labels: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
     """Figures that need no stored threshold. They are None unless both classes are there."""
@@ -28,6 +35,34 @@ def errors_at(labels: np.ndarray, flagged: np.ndarray) -> dict[str, Any]:
         "misses": misses,
         "accuracy": 1 - (false_alarms + misses) / len(labels),
     }
+
+
+def best_f1_figures(labels: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
+    """At a threshold picked on these very scores, as papers do. The names say so."""
+    names = ("best_f1", "best_f1_threshold", "false_alarms_at_best_f1", "misses_at_best_f1")
+    values: tuple[Any, ...] = (None,) * len(names)
+    if labels.any() and not labels.all():
+        threshold = fit_threshold(labels, scores)
+        errors = errors_at(labels, flagged_at(scores, threshold))
+        wrong, found = errors["false_alarms"] + errors["misses"], labels.sum() - errors["misses"]
+        f1 = float(2 * found / (2 * found + wrong))
+        values = (f1, threshold, errors["false_alarms"], errors["misses"])
+    return {f"{name}_on_this_split": value for name, value in zip(names, values, strict=True)}
+
+
+def precision_recall(labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Recalls, rising from 0, and their precisions."""
+    from sklearn import metrics
+
+    precisions, recalls, _ = metrics.precision_recall_curve(labels, scores)
+    return recalls[::-1], precisions[::-1]
+
+
+def rate_interval(count: int, total: int) -> tuple[float, float]:
+    """Wilson's 95% interval, which stays honest for few samples and for a count of 0."""
+    z = 1.96
+    centre, spread = count + z**2 / 2, z * (count * (total - count) / total + z**2 / 4) ** 0.5
+    return max(0, (centre - spread) / (total + z**2)), min(1, (centre + spread) / (total + z**2))
 
 
 def fit_threshold(labels: np.ndarray, scores: np.ndarray, recall: float | None = None) -> float:

@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from towers.data.resizing import resize_classes
+from towers.data.resizing import Size, resize_classes
 from towers.data.source import IGNORE_INDEX, Dataset
 from towers.errors import UserError
-from towers.tasks.base import Arrays, Figures, Task, Tensors
+from towers.tasks.base import Arrays, Figures, Task, Tensors, named
 from towers.tasks.drawing import as_rgb, class_overlay
+from towers.tasks.review import (
+    Bars,
+    Case,
+    Chart,
+    Confusion,
+    Gallery,
+    Headline,
+    Histogram,
+    Review,
+    lowest,
+)
+
+_MOST_CONFUSED_CLASSES = 32  # Each sample keeps a matrix, which grows with the square of this.
 
 
 class Segmentation(Task):
@@ -27,13 +41,19 @@ class Segmentation(Task):
 
     def measure(self, batch: Arrays, predictions: Arrays) -> dict[str, np.ndarray]:
         classes = predictions["logits"].shape[-1]
-        counts = []
+        counts, matrices = [], []
         for truth, logits in zip(batch["mask"], predictions["logits"], strict=True):
             known = truth != IGNORE_INDEX
             true, found = truth[known], resize_classes(logits.argmax(-1), truth.shape)[known]
             parts = (true[true == found], true, found)
             counts.append([np.bincount(part, minlength=classes) for part in parts])
-        return dict(zip(("hit", "true", "found"), np.moveaxis(np.array(counts), 1, 0), strict=True))
+            if classes <= _MOST_CONFUSED_CLASSES:
+                pairs = np.bincount(true.astype(int) * classes + found, minlength=classes**2)
+                matrices.append(pairs.reshape(classes, classes))
+        records = dict(
+            zip(("hit", "true", "found"), np.moveaxis(np.array(counts), 1, 0), strict=True)
+        )
+        return records | ({"confusion": np.array(matrices, np.int32)} if matrices else {})
 
     def summarize(
         self, records: Arrays, calibration: Figures, class_names: Sequence[str]
@@ -55,6 +75,46 @@ class Segmentation(Task):
     def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
         image, masks = sample["image"], (sample["mask"], prediction["logits"].argmax(-1))
         return [as_rgb(image), *(class_overlay(image, mask, dataset.palette) for mask in masks)]
+
+    def review(self, records: Arrays, figures: Figures, class_names: Sequence[str]) -> Review:
+        union = records["true"] + records["found"] - records["hit"]
+        labelled = union.any(axis=1)
+        ious = (records["hit"] / np.maximum(union, 1)).sum(1) / np.maximum((union > 0).sum(1), 1)
+        charts: list[Chart] = [
+            Bars("IoU by class", "Over all pixels of the split.", shares=figures["class_iou"]),
+            Histogram(
+                "IoU by image",
+                "The mean over the classes that an image has or is given.",
+                axis="mean IoU",
+                groups={"": ious[labelled]},
+            ),
+        ]
+        if "confusion" in records:
+            counts = records["confusion"].sum(axis=0, dtype=np.int64)
+            names = named(class_names, len(counts))
+            charts.append(Confusion("Confusion matrix", "Pixels.", names=names, counts=counts))
+        cases = [Case(index, f"mean IoU {ious[index]:.3f}") for index in lowest(ious, labelled)]
+        return Review(
+            headlines=[
+                Headline("Mean IoU", figures["mean_iou"], "overlap over union, a class at a time"),
+                Headline("Pixel accuracy", figures["pixel_accuracy"], "pixels of the right class"),
+            ],
+            charts=charts,
+            galleries=[Gallery("Worst images", "Those with the lowest mean IoU.", cases)],
+            panel_titles=("image", "true mask", "predicted mask"),
+        )
+
+    def columns(
+        self, prediction: Arrays, calibration: Figures, class_names: Sequence[str]
+    ) -> dict[str, Any]:
+        logits = prediction["logits"]
+        names = named(class_names, logits.shape[-1])
+        counts = np.bincount(logits.argmax(-1).ravel(), minlength=len(names))
+        shares = (counts / counts.sum()).astype(np.float32)
+        return {f"share_{name}": share for name, share in zip(names, shares, strict=True)}
+
+    def mask(self, prediction: Arrays, size: Size) -> np.ndarray:
+        return resize_classes(prediction["logits"].argmax(-1).astype(np.uint8), size)
 
     def exported(
         self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]

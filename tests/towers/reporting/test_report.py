@@ -1,0 +1,147 @@
+import base64
+import json
+import re
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+from tests import inspection_kit as kit
+from towers import UserError
+from towers.api import evaluate
+from towers.cli.main import main
+from towers.reporting.history import training_curves
+from towers.reporting.page import render
+from towers.tasks.review import Confusion, Review
+
+MARKUP = '<b onclick="x">裂纹 & $a$</b>'
+# At the stored threshold, 0.4, the peak 77 is missed and 179 is a false alarm.
+TEST = kit.source([255, 77, 179, 26, 0], [1, 1, 0, 0, 0], ["sure", MARKUP, "glare", "dim", "dark"])
+DATA = kit.dataset(test=TEST, class_names=("dark", MARKUP), notes=("Not comparable <here>.",))
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.words = [], []
+        self.feed(html)
+        self.text = " ".join(" ".join(self.words).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.words.append(data)
+
+    def picture(self, description):
+        (source,) = (values["src"] for _, values in self.tags if values.get("alt") == description)
+        return cv2.imdecode(np.frombuffer(base64.b64decode(source.split(",")[1]), np.uint8), 1)
+
+
+def report_on(run, data=DATA):
+    return Page(Path(evaluate(run, data, report=True)["report"]).read_text("utf-8"))
+
+
+@pytest.fixture(scope="module")
+def spots(tmp_path_factory):
+    return kit.trained(kit.Spots, tmp_path_factory.mktemp("spots"), DATA)
+
+
+@pytest.fixture(scope="module")
+def page(spots):
+    return report_on(spots)
+
+
+def test_the_page_has_the_figures_the_charts_and_the_notes(page):
+    for words in (
+        "Missed defects 1 of 2",
+        "False alarms 1 of 3",
+        "Threshold 0.400 best F1 on validation data",
+        "Average precision 0.833",
+        "good 2 66.7% 1 33.3% defective 1 50.0% 1 50.0%",
+        "is optimistic. Its misses: 0; its false alarms: 1.",
+        "Not comparable <here>.",
+        "Loss in stage train",
+        "Validation average precision",
+    ):
+        assert words in page.text
+    assert [tag for tag, _ in page.tags].count("svg") == 4
+
+
+def test_the_worst_cases_come_first_with_their_own_pictures(page):
+    assert f"{MARKUP} missed score 0.302 image true mask heat map sure score 1.000" in page.text
+    assert "glare false alarm score 0.702 image true mask heat map dim score 0.102" in page.text
+    assert page.picture("image of glare")[1, 1] == pytest.approx([179] * 3, abs=6)
+    blue, _, red = page.picture("heat map of glare")[1, 1].astype(int)
+    assert red - blue > 60 and np.ptp(page.picture("true mask of glare")[1, 1]) < 6
+
+
+def test_the_page_stands_alone_and_names_make_no_markup(page):
+    for tag, values in page.tags:
+        assert tag not in ("script", "link") and "onclick" not in values
+        links = [values[name] for name in ("src", "href", "xlink:href") if name in values]
+        assert all(link.startswith(("data:", "#")) for link in links)
+    ids = [values["id"] for _, values in page.tags if "id" in values]
+    assert len(ids) == len(set(ids))
+
+
+def test_a_split_without_defects_still_has_a_report(spots):
+    text = report_on(spots, kit.dataset(test=kit.source([0, 9], [0, 0]))).text
+    assert "Missed defects undefined" in text and "False alarms 0 of 2" in text
+
+
+@pytest.mark.parametrize(
+    "model, words",
+    [
+        (kit.Shades, f"Mistakes 2 of 5.*glare wrong dark, taken for {re.escape(MARKUP)}"),
+        (kit.Regions, f"Pixel accuracy 0.900.*{re.escape(MARKUP)} 0.333.*dark 544.*predicted mask"),
+        (kit.Gauge, "Worst samples.* sure loss 1 glare loss 0.702"),
+    ],
+)
+def test_every_task_has_a_report(model, words, tmp_path):
+    page = report_on(kit.trained(model, tmp_path, DATA))
+    assert re.search(words, page.text) and "img" in dict(page.tags)
+
+
+def test_a_report_replaces_only_an_earlier_report(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", "--model", "tests.tiny_models:BatchNormNet", "--stage", "body"]) == 0
+    Path("mine.html").write_text("<html>")
+    assert main(["evaluate", "--report", "mine.html"]) == 2
+    assert Path("mine.html").read_text() == "<html>"
+    capfd.readouterr()
+    assert main(["evaluate", "--report", "--json"]) == 0
+    path = Path(json.loads(capfd.readouterr().out)["report"])
+    assert main(["evaluate", "--report", "--split", "train"]) == 0
+    assert "Training saw this split" in path.read_text("utf-8")
+
+
+def test_a_missing_extra_names_its_install_command(spots, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jinja2", None)
+    with pytest.raises(UserError, match=r'jinja2.*pip install ".\[report\]"'):
+        evaluate(spots, DATA, report=True)
+
+
+def test_curves_leave_out_earlier_attempts_nan_and_a_torn_line():
+    entries = [(1, 1, 9), (2, 1, 3), (2, 2, None), (2, 3, 1)]
+    log = "".join(
+        json.dumps({"stage": "a", "split": "train", "attempt": attempt, "step": step, "loss": loss})
+        + "\n"
+        for attempt, step, loss in entries
+    )
+    (chart,) = training_curves(log.encode() + b'{"stage', {"a": 2}, "accuracy")
+    assert np.array(chart.lines["training"]).tolist() == [[1, 3], [3, 1]]
+
+
+def test_a_large_matrix_becomes_its_commonest_errors():
+    counts = 50 * np.eye(200, dtype=int)
+    counts[3, 7], counts[150, 2] = 4, 9
+    chart = Confusion("Confusion", "", names=[f"c{n}" for n in range(200)], counts=counts)
+    figures = dict.fromkeys(("data", "split", "samples", "stage", "step", "model_dir", "notes"))
+    html = render(
+        model="", figures=figures, review=Review(charts=[chart]), history=[], names=[], panels={}
+    )
+    assert "count c150 c2 9 c3 c7 4 All figures" in Page(html).text

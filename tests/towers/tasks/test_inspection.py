@@ -1,0 +1,50 @@
+"""Defect figures, and what a whole run makes of awkward defect data."""
+
+import numpy as np
+import pytest
+
+from tests import inspection_kit as kit
+from towers.api import evaluate
+from towers.tasks.scores import best_f1_figures, rate_interval
+
+
+def test_the_papers_figures_say_that_their_threshold_is_from_the_scored_split():
+    labels, scores = np.array([1, 0, 1, 1, 0, 0]), np.array([0.9, 0.8, 0.7, 0.4, 0.3, 0.2])
+    assert best_f1_figures(labels, scores) == pytest.approx(
+        {
+            "best_f1_on_this_split": 6 / 7,
+            "best_f1_threshold_on_this_split": 0.35,
+            "false_alarms_at_best_f1_on_this_split": 1,
+            "misses_at_best_f1_on_this_split": 0,
+        }
+    )
+    assert set(best_f1_figures(labels * 0, scores).values()) == {None}
+
+
+def test_the_interval_of_a_rate_is_wilsons():
+    assert rate_interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)
+    assert rate_interval(5, 10) == pytest.approx((0.2366, 0.7634), abs=1e-4)
+
+
+def test_a_run_without_defects_to_validate_on_warns_and_flags_no_good_image(tmp_path, capfd):
+    data = kit.dataset(val=kit.source([20, 30], [0, 0]), test=kit.source([40, 200], [0, 1]))
+    figures = evaluate(kit.trained(kit.Spots, tmp_path, data), data)
+    assert "Warning: The validation data has no defective image" in capfd.readouterr().err
+    assert (figures["threshold"], figures["threshold_source"]) == (0.5, "default")
+    assert (figures["false_alarms"], figures["misses"]) == (0, 0)
+
+
+def test_black_masks_are_pointed_out_by_training_and_by_evaluation(tmp_path, capfd):
+    data = kit.dataset(val=kit.source([20, 90], [0, 1]), test=kit.source([1, 2], [0, 1]))
+    figures = evaluate(kit.trained(kit.Spots, tmp_path, data), data)
+    assert "Warning: Every predicted mask is all black" in capfd.readouterr().err
+    assert any("all black" in note and "--train_steps" in note for note in figures["notes"])
+    assert (figures["misses"], figures["false_alarms"], figures["accuracy"]) == (1, 0, 0.5)
+
+
+def test_the_threshold_for_a_wanted_recall_comes_from_validation_data_alone(tmp_path):
+    val = kit.source([250, 240, 150, 140, 130, 61, 41], [1, 1, 0, 0, 0, 1, 0])
+    data = kit.dataset(val=val, test=kit.source([100, 200], [0, 1]))
+    figures = evaluate(kit.trained(kit.Spots, tmp_path, data, target_recall=1), data)
+    assert figures["threshold"] == pytest.approx(51 / 255)
+    assert (figures["false_alarms"], figures["false_alarms_at_best_f1_on_this_split"]) == (1, 0)

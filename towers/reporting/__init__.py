@@ -1,0 +1,1 @@
+"""The HTML report of an evaluation. Drawing it needs the extra `report`."""

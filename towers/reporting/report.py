@@ -1,0 +1,84 @@
+"""Evaluates a run, gathers what its task wants shown, and writes the page."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from towers.data import storage
+from towers.data.source import Subset
+from towers.errors import UserError
+from towers.evaluation.evaluator import evaluate_source
+from towers.evaluation.writing import created
+from towers.running.job import Job
+from towers.running.loading import short_name
+from towers.running.scoring import Scored, scored
+from towers.tasks.base import Figures
+from towers.tasks.drawing import as_rgb
+
+_SIGNATURE = b'<meta name="generator" content="towergrad report">'
+
+
+def report_on_job(
+    job: Job, data: Any, split: str | None, checkpoint: str, path: str | os.PathLike[str]
+) -> Figures:
+    """`path` is a file or a folder. It is checked first, so that no scoring is wasted."""
+    if missing := [name for name in ("jinja2", "matplotlib") if find_spec(name) is None]:
+        raise UserError(
+            f'A report needs {" and ".join(missing)}. In the checkout, run: pip install ".[report]"'
+        )
+    from towers.reporting.history import training_curves
+    from towers.reporting.page import render
+
+    path = _free_path(os.path.expanduser(path))
+    with scored(job, data, split, checkpoint) as result:
+        review = job.task.review(result.evaluation.records, result.figures, job.facts.class_names)
+        shown = sorted({case.index for gallery in review.galleries for case in gallery.cases})
+        panels = _panels(job, result, shown) if shown else {}
+    attempts = {name: each.attempt for name, each in result.marker.stages.items() if not each.stale}
+    page = render(
+        model=short_name(job.settings.model),
+        figures=result.figures,
+        review=review,
+        history=training_curves(_read(job.folder.log_path), attempts, job.task.key_metric),
+        names=result.source.names,
+        panels=panels,
+    )
+    with created(path) as file:
+        file.write(page.encode(errors="backslashreplace"))
+    return result.figures | {"report": path}
+
+
+def _free_path(path: str) -> str:
+    if path.endswith(("/", os.sep)) or storage.is_folder(path):
+        path = os.path.join(path, "report.html")
+    if storage.exists(path) and _SIGNATURE not in _read(path, 1024):
+        raise UserError(
+            f"{path} exists, and is no towergrad report. Give --report another name, so that "
+            "nothing is overwritten."
+        )
+    return path
+
+
+def _panels(job: Job, result: Scored, indices: list[int]) -> dict[int, list[np.ndarray]]:
+    """These few are run again, since keeping every sample's prediction may fill the memory."""
+    loader = job.loader(Subset(result.source, indices))
+    examples = evaluate_source(result.engine, job.task, loader, range(len(indices))).examples
+    return {
+        indices[row]: job.task.panels(sample, prediction, result.dataset)
+        or ([as_rgb(sample["image"])] if "image" in sample else [])
+        for row, (sample, prediction) in examples.items()
+    }
+
+
+def _read(path: str, size: int = -1) -> bytes:
+    """Empty if there is no such file to read."""
+    with contextlib.suppress(OSError):
+        if storage.exists(path):
+            with storage.open_file(path) as file:
+                return file.read(size)
+    return b""

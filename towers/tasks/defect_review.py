@@ -1,0 +1,126 @@
+"""The report on defect detection, in a quality engineer's terms."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from towers.tasks.review import (
+    Case,
+    Chart,
+    Confusion,
+    Curves,
+    Gallery,
+    Headline,
+    Histogram,
+    Review,
+    lowest,
+)
+from towers.tasks.scores import VERDICTS, flagged_at, precision_recall, rate_interval
+
+if TYPE_CHECKING:
+    from towers.tasks.base import Arrays, Figures
+
+_OPTIMISTIC = "Optimistic: its threshold is picked on the scored split itself"
+_MEANINGS = {
+    "defective": "Images whose label is defective.",
+    "average_precision": "The area under the precision-recall curve. It needs no threshold.",
+    "auroc": "The chance that a defective image scores higher than a good one.",
+    "mask_max_average_precision": "Average precision if the heat map's peak were the score.",
+    "threshold": "An image is flagged if its score is at least this. It is stored with the run.",
+    "threshold_source": "How the stored threshold was chosen.",
+    "false_alarms": "Good images that the stored threshold flags.",
+    "misses": "Defective images that the stored threshold passes.",
+    "accuracy": "The share of right verdicts. It says little where defects are rare.",
+    "mask_iou": "Overlap over union of true and predicted masks, on the prediction's coarse grid.",
+    "false_alarms_at_zero_misses": f"The price of catching every defect. {_OPTIMISTIC}.",
+    "best_f1_on_this_split": f"The best F1 of any threshold. {_OPTIMISTIC}, as in papers.",
+    "best_f1_threshold_on_this_split": "That threshold. No verdict uses it.",
+    "false_alarms_at_best_f1_on_this_split": f"{_OPTIMISTIC}.",
+    "misses_at_best_f1_on_this_split": f"{_OPTIMISTIC}.",
+}
+
+
+def review_defects(records: Arrays, figures: Figures) -> Review:
+    defective, scores = records["label"] == 1, records["score"]
+    flagged = flagged_at(scores, figures["threshold"])
+
+    def cases(indices: list[int], fault: str) -> list[Case]:
+        return [
+            Case(
+                index,
+                f"score {scores[index]:.3f}" + ("" if records["has_mask"][index] else ", no mask"),
+                fault if flagged[index] != defective[index] else "",
+            )
+            for index in indices
+        ]
+
+    return Review(
+        headlines=[
+            _errors("Missed defects", figures["misses"], int(defective.sum())),
+            _errors("False alarms", figures["false_alarms"], int((~defective).sum())),
+            Headline("Threshold", figures["threshold"], figures["threshold_source"]),
+            Headline("Average precision", figures["average_precision"], "1 is a perfect ranking"),
+            Headline("Mask IoU", figures["mask_iou"], "on the heat map's grid"),
+        ],
+        charts=_charts(defective, scores, flagged, figures),
+        galleries=[
+            Gallery(
+                "Worst misses",
+                "The defective images with the lowest scores, missed or not.",
+                cases(lowest(scores, defective), "missed"),
+            ),
+            Gallery(
+                "Worst false alarms",
+                "The good images with the highest scores, flagged or not.",
+                cases(lowest(-scores, ~defective), "false alarm"),
+            ),
+        ],
+        panel_titles=("image", "true mask", "heat map"),
+        meanings=_MEANINGS,
+    )
+
+
+def _errors(title: str, count: int, total: int) -> Headline:
+    if not total:
+        return Headline(title, None, "this split has no such image")
+    low, high = rate_interval(count, total)
+    return Headline(title, f"{count} of {total}", f"95% interval: {low:.1%} to {high:.1%}")
+
+
+def _charts(
+    defective: np.ndarray, scores: np.ndarray, flagged: np.ndarray, figures: Figures
+) -> list[Chart]:
+    counts = np.bincount(2 * defective + flagged, minlength=4).reshape(2, 2)
+    charts = [
+        Histogram(
+            "Scores",
+            "The wider the gap between the colours, the safer the threshold.",
+            axis="score",
+            groups=dict(zip(VERDICTS, (scores[~defective], scores[defective]), strict=True)),
+            marks={"stored threshold": figures["threshold"]},
+        ),
+        Confusion("Confusion matrix", "At the stored threshold.", names=VERDICTS, counts=counts),
+    ]
+    if figures["average_precision"] is None:
+        return charts
+    thresholds = {
+        "stored threshold": figures["threshold"],
+        "best F1, picked on this split": figures["best_f1_threshold_on_this_split"],
+    }
+    curve = Curves(
+        "Precision and recall",
+        f"A threshold picked on this split, as in papers, is optimistic. Its misses: "
+        f"{figures['misses_at_best_f1_on_this_split']}; its false alarms: "
+        f"{figures['false_alarms_at_best_f1_on_this_split']}.",
+        axes=("recall: defects that are flagged", "precision: flags that are right"),
+        lines={"": precision_recall(defective, scores)},
+        points={
+            name: (defective[found].sum() / defective.sum(), defective[found].mean())
+            for name, threshold in thresholds.items()
+            if (found := flagged_at(scores, threshold)).any()
+        },
+        shares=True,
+    )
+    return [curve, *charts]
