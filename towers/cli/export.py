@@ -15,20 +15,23 @@ def add_flags(parser: Parser) -> None:
         "--export_dir", required=True, metavar="DIR", help="versions go into DIR/1, DIR/2, ..."
     )
     parser.add_argument("--format", choices=("savedmodel", "onnx"), help="by default savedmodel")
+    parser.add_argument(
+        "--optimize_for",
+        choices=("cpu", "gpu"),
+        help="where the SavedModel should be fastest (default cpu); it runs on either",
+    )
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
     import_tensorflow_quietly()
-    from towers.exporting.export import export_job
-    from towers.running.job import stored_job
+    from towers.exporting.export import export_run
 
-    job = stored_job(values.pop("model_dir", None), values.pop("model", None), {})
-    return report(export_job(job, **values))
+    return report(export_run(values.pop("model_dir", None), **values))
 
 
 def report(export: dict[str, Any]) -> Result:
     lines = [
-        *export["notes"],
+        *(f"Note: {note}" for note in export["notes"]),
         f"Exported {export['path']}, within {export['difference']:.1g} of the checkpoint.",
     ]
     if export["format"] == "savedmodel":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from typing import Any
 
+from towers.cli import export
 from towers.cli.flags import Parser
 from towers.cli.output import Result, import_tensorflow_quietly
 from towers.fields import settings_of
@@ -14,24 +15,35 @@ from towers.stage import Stage
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("--config", metavar="FILE.toml", help="the same settings; flags win")
+    if parser.description == __doc__:  # Commands that borrow these flags have no one run to export.
+        parser.add_argument("--export_dir", metavar="DIR", help="export a SavedModel at the end")
     parser.add_model_options()
     parser.add_settings("the run", settings_of(Settings))
     parser.add_settings("each stage being run (defaults are the model's)", settings_of(Stage))
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
-    config = values.pop("config", None)
+    config, export_dir = values.pop("config", None), values.pop("export_dir", None)
     Layer.of(values)  # A bad value is refused before TensorFlow loads.
     import_tensorflow_quietly()
+    from towers.exporting.export import export_run
+    from towers.exporting.versions import check_folder
     from towers.running.job import given_layers, new_job
     from towers.running.training import Commands, train_job
 
     job, dataset = new_job(None, given_layers(None, config, values))
+    exports = export_dir is not None and job.placement.host.index == 0
+    if exports:
+        check_folder(export_dir, "savedmodel")  # Now, and not after hours of training.
     other_flags = shlex.join(_without_stage(typed)).replace("{", "{{").replace("}", "}}")
     commands = Commands(shlex.join(typed), other_flags + " --stage {stage}")
     summary = train_job(job, dataset, (), commands)
     evaluate = "towers evaluate" if typed[0] == "towers" else "python evaluate.py"
-    return Result(summary, f"Next: {evaluate} --model_dir {shlex.quote(job.folder.path)}")
+    text = f"Next: {evaluate} --model_dir {shlex.quote(job.folder.path)}"
+    if not exports:
+        return Result(summary, text)
+    exported = export.report(export_run(job.folder.path, export_dir))
+    return Result(summary | {"export": exported.values}, f"{exported.text}\n{text}")
 
 
 def _without_stage(words: list[str]) -> list[str]:

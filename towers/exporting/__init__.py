@@ -1,0 +1,1 @@
+"""Turns a trained run into a model that runs without this package."""

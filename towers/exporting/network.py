@@ -1,0 +1,101 @@
+"""A model's forward pass as a bare graph: no devices, collectives, losses or Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from towers.context import Context
+from towers.errors import UserError
+from towers.graph import Plan
+from towers.tasks.base import Tensors
+from towers.tower import Tower
+from towers.variables import VariableSpec
+
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_TRAINING_ATTRIBUTES = ("_class", "_gradient_op_type")
+
+
+@dataclass(frozen=True)
+class Network:
+    """Each mapping gives the graph's tensors by our names. Weights are placeholders too."""
+
+    graph: tf.compat.v1.GraphDef
+    inputs: dict[str, tf.Tensor]  # Only those that the outputs depend on.
+    weights: dict[str, tf.Tensor]
+    outputs: dict[str, tf.Tensor]
+    batch: int | None  # 1 if the model must know its batch size.
+
+    def apply(self, inputs: Tensors, weights: Tensors) -> dict[str, tf.Tensor]:
+        """Copy the network into the graph that is being built."""
+        given = {tensor.name: inputs[name] for name, tensor in self.inputs.items()}
+        given |= {tensor.name: weights[name] for name, tensor in self.weights.items()}
+        wanted = [tensor.name for tensor in self.outputs.values()]
+        results = tf.graph_util.import_graph_def(self.graph, given, wanted, name="network")
+        return dict(zip(self.outputs, results, strict=True))
+
+
+def build_network(plan: Plan, finish: Callable[[Tensors], Tensors]) -> Network:
+    """`finish` turns the model's predictions into the outputs."""
+    try:
+        return _build(plan, finish, batch=None)
+    except Exception:  # Training always has a fixed batch, so a model may count on one.
+        return _build(plan, finish, batch=1)
+
+
+def _build(plan: Plan, finish: Callable[[Tensors], Tensors], batch: int | None) -> Network:
+    weights: dict[str, tf.Tensor] = {}
+
+    def fetch(spec: VariableSpec) -> tf.Tensor:
+        with tf.init_scope():
+            return weights.setdefault(spec.name, tf.compat.v1.placeholder(spec.dtype, spec.shape))
+
+    with tf.Graph().as_default() as graph:
+        inputs = {
+            name: tf.compat.v1.placeholder(spec.dtype, [batch, *spec.shape])
+            for name, spec in plan.inputs.items()
+        }
+        rows = tf.shape(inputs.get("image", next(iter(inputs.values()))))[:1]
+        context = Context(
+            training=False,
+            stage=plan.stage,
+            num_classes=plan.num_classes,
+            dtype=tf.float32,
+            progress=tf.ones([]),
+            keys=tf.ensure_shape(tf.zeros(rows, tf.int64), [batch]),
+            real=tf.ones(rows),
+            all_sum=tf.identity,
+        )
+        predictions = Tower(plan.model, inputs, context, fetch, plan.seed).predictions
+        outputs = {name: tf.identity(tensor) for name, tensor in finish(predictions).items()}
+    if not outputs:
+        raise UserError(
+            "The model predicts nothing that could be exported. Return its results in "
+            "Outputs(predictions=...)."
+        )
+    bare = _bare(graph, [tensor.op.name for tensor in outputs.values()])
+    kept = {node.name for node in bare.node}
+    inputs, weights = (_among(tensors, kept) for tensors in (inputs, weights))
+    return Network(bare, inputs, weights, outputs, batch)
+
+
+def _bare(graph: tf.Graph, outputs: list[str]) -> tf.compat.v1.GraphDef:
+    whole = graph.as_graph_def()
+    in_functions = [node for function in whole.library.function for node in function.node_def]
+    for node in (*whole.node, *in_functions):
+        node.device = ""
+        for name in _TRAINING_ATTRIBUTES:
+            node.attr.pop(name, None)
+    bare = tf.compat.v1.graph_util.extract_sub_graph(whole, outputs)
+    if any(node.op in _PYTHON_OPS for node in bare.node):
+        raise UserError(
+            "The predictions depend on tf.py_function or tf.numpy_function, and an export cannot "
+            "hold Python code. Write that part in TensorFlow's ops."
+        )
+    return bare
+
+
+def _among(tensors: Mapping[str, tf.Tensor], kept: set[str]) -> dict[str, tf.Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if tensor.op.name in kept}

@@ -1,0 +1,117 @@
+"""Training's way from a file to the model's input, written again in TensorFlow's own ops.
+
+It follows `towers.data.images` and `towers.data.resizing`, and tests hold it to their pixels.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from towers.exporting.headers import jpeg_orientation, number_at, png_orientation
+
+Shape = tuple[int, int, int]
+
+_GREY_WEIGHTS, _GREY_BITS = (9798, 19235, 3735), 15  # OpenCV's, in fixed point.
+_BMP_STANDARD_MASKS = (0xFF0000, 0xFF00, 0xFF)
+
+
+def describe(shape: Shape) -> dict[str, Any]:
+    """The same steps in words, for those who must feed the tensor themselves."""
+    return {
+        **dict(zip(("height", "width", "channels"), shape, strict=True)),
+        "decode": "8 bits a channel, without alpha, turned upright as EXIF says",
+        "colour": "RGB" if shape[2] == 3 else "grey, 0.299 R + 0.587 G + 0.114 B, rounded",
+        "resize": "in float32, shrink by area, then enlarge bilinearly, then round; no cropping",
+        "scale": "none; feed uint8 as [batch, height, width, channels]",
+    }
+
+
+def prepare_images(files: tf.Tensor, shape: Shape) -> tf.Tensor:
+    """A batch of encoded files, of any sizes, as uint8 of [batch, *shape]."""
+
+    def prepare(file: tf.Tensor) -> tf.Tensor:
+        pixels, orientation = _decode(file)
+        pixels = _upright(_grey(pixels) if shape[2] == 1 else pixels, orientation)
+        return tf.broadcast_to(_resize(pixels, shape[:2]), shape)
+
+    one = tf.TensorSpec(shape, tf.uint8)
+    return tf.map_fn(prepare, files, fn_output_signature=one, parallel_iterations=4)
+
+
+def _decode(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The stored pixels, grey or RGB, and their orientation."""
+    data = tf.io.decode_raw(file, tf.uint8)
+
+    def jpeg() -> tuple[tf.Tensor, tf.Tensor]:
+        # The default, faster transform is up to 4 grey levels away from OpenCV's.
+        return tf.io.decode_jpeg(file, dct_method="INTEGER_ACCURATE"), jpeg_orientation(data)
+
+    def png() -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.io.decode_png(file, channels=3), png_orientation(data)
+
+    def bmp() -> tuple[tf.Tensor, tf.Tensor]:
+        return _decode_bmp(data), tf.constant(1, tf.int64)
+
+    matches = tf.equal(tf.strings.substr(file, 0, 2), [b"\xff\xd8", b"\x89P", b"BM"])
+    with _requiring(tf.reduce_any(matches), "not a JPEG, PNG or BMP file"):
+        index = tf.argmax(tf.cast(matches, tf.int32), output_type=tf.int32)
+    pixels, orientation = tf.switch_case(index, [jpeg, png, bmp])
+    return tf.ensure_shape(pixels, [None, None, None]), orientation
+
+
+def _decode_bmp(data: tf.Tensor) -> tf.Tensor:
+    """TensorFlow's decoder gives a palette's indices for its colours, and lacks 1 and 4 bits."""
+
+    def field(at: int | list[int], size: int = 4) -> tf.Tensor:
+        return tf.cast(number_at(data, at, size, big_endian=False), tf.int32)
+
+    start, header_size, width, height, compression = tf.unstack(field([10, 14, 18, 22, 30]))
+    bits = field(28, 2)
+    standard_masks = tf.reduce_all(tf.equal(field([54, 58, 62]), _BMP_STANDARD_MASKS))
+    is_plain = tf.equal(compression, 0) | (tf.equal(compression, 3) & standard_masks)
+    is_known = is_plain & (header_size >= 40) & tf.reduce_any(tf.equal(bits, [1, 4, 8, 24, 32]))
+    with _requiring(is_known, "a BMP file must be uncompressed, with 1, 4, 8, 24 or 32 bits"):
+        count, stride = tf.abs(height), (width * bits + 31) // 32 * 4
+        rows = tf.reshape(data[start : start + count * stride], [count, stride])
+    rows = tf.cond(height > 0, lambda: tf.reverse(rows, [0]), lambda: rows)
+
+    def direct() -> tf.Tensor:
+        return tf.reshape(rows[:, : width * bits // 8], [count, width, -1])
+
+    def by_palette() -> tf.Tensor:
+        shifted = tf.bitwise.right_shift(
+            rows[..., None], tf.cast(tf.range(8 - bits, -1, -bits), tf.uint8)
+        )
+        indices = tf.cast(tf.reshape(shifted, [count, -1])[:, :width], tf.int32)
+        indices = tf.bitwise.bitwise_and(indices, 2**bits - 1)
+        return tf.gather(tf.reshape(data[14 + header_size : start], [-1, 4]), indices)
+
+    return tf.reverse(tf.cond(bits > 8, direct, by_palette)[..., :3], [2])
+
+
+def _requiring(condition: tf.Tensor, message: str) -> Any:
+    return tf.control_dependencies([tf.debugging.Assert(condition, [message])])
+
+
+def _grey(pixels: tf.Tensor) -> tf.Tensor:
+    def mix() -> tf.Tensor:
+        total = tf.reduce_sum(tf.cast(pixels, tf.int32) * _GREY_WEIGHTS, -1, keepdims=True)
+        return tf.cast((total + 2 ** (_GREY_BITS - 1)) // 2**_GREY_BITS, tf.uint8)
+
+    return tf.cond(tf.shape(pixels)[2] > 1, mix, lambda: pixels)
+
+
+def _upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    def turn() -> tf.Tensor:
+        swapped = tf.transpose(pixels, tf.where(orientation > 4, [1, 0, 2], [0, 1, 2]))
+        flips = tf.reduce_any(tf.equal(orientation, [[3, 4, 7, 8], [2, 3, 6, 7]]), 1)
+        return tf.reverse(swapped, tf.where(flips)[:, 0])
+
+    return tf.cond(orientation > 1, turn, lambda: pixels)
+
+
+def _resize(pixels: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
+    shrunk = tf.image.resize(pixels, tf.minimum(tf.shape(pixels)[:2], size), "area")
+    return tf.cast(tf.round(tf.image.resize(shrunk, size, "bilinear")), tf.uint8)

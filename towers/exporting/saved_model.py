@@ -1,0 +1,86 @@
+"""Writes a network as a SavedModel, and runs one the way TensorFlow Serving does."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.exporting.preprocessing import prepare_images
+
+if TYPE_CHECKING:
+    from towers.exporting.network import Network
+
+DEFAULT, TENSOR = "serving_default", "tensor"  # Signatures.
+IMAGE_BYTES = "image_bytes"
+
+Arrays = Mapping[str, np.ndarray]
+
+
+def write_saved_model(folder: Path, network: Network, weights: Arrays, takes_files: bool) -> None:
+    """Unless it `takes_files`, the default signature takes tensors like the other."""
+    module = tf.Module()
+    with tf.device("CPU"):  # Not saved; it only keeps the export off a GPU that is training.
+        module.weights = {name: tf.Variable(weights[name], name=name) for name in network.weights}
+
+    @tf.function(autograph=False)
+    def from_tensors(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        values = {name: variable.read_value() for name, variable in module.weights.items()}
+        if network.batch is None:
+            return network.apply(inputs, values)
+
+        def one(sample: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+            outputs = network.apply({name: row[None] for name, row in sample.items()}, values)
+            return {name: rows[0] for name, rows in outputs.items()}
+
+        rows = {name: tf.TensorSpec(t.shape[1:], t.dtype) for name, t in network.outputs.items()}
+        return dict(tf.map_fn(one, inputs, fn_output_signature=rows, parallel_iterations=1))
+
+    @tf.function(autograph=False)
+    def from_files(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        shape = tuple(network.inputs["image"].shape[1:])
+        return dict(from_tensors(image=prepare_images(inputs.pop(IMAGE_BYTES), shape), **inputs))
+
+    specs = {
+        name: tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype, name)
+        for name, tensor in network.inputs.items()
+    }
+    signatures = dict.fromkeys((DEFAULT, TENSOR), _traced(from_tensors, specs))
+    if takes_files:
+        del specs["image"]
+        specs[IMAGE_BYTES] = tf.TensorSpec([None], tf.string, IMAGE_BYTES)
+        signatures[DEFAULT] = _traced(from_files, specs)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(module, str(folder), signatures, options)
+
+
+def _traced(function: Any, specs: Mapping[str, tf.TensorSpec]) -> Callable[..., Any]:
+    return function.get_concrete_function(**specs)
+
+
+class LoadedModel:
+    """Lives in a session of its own, whose memory is given back with the last reference."""
+
+    def __init__(self, folder: Path, use_gpu: bool = True) -> None:
+        config = tf.compat.v1.ConfigProto(
+            device_count={} if use_gpu else {"GPU": 0}, allow_soft_placement=True
+        )
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        weakref.finalize(self, self._session.close)
+        with self._session.graph.as_default():
+            meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
+        self.signatures = {
+            name: signature
+            for name, signature in meta_graph.signature_def.items()
+            if not name.startswith("__")  # TensorFlow's own, for starting up.
+        }
+
+    def run(self, signature: str, inputs: Arrays) -> dict[str, np.ndarray]:
+        tensors = self.signatures[signature]
+        fetches = {name: tensors.outputs[name].name for name in sorted(tensors.outputs)}
+        feeds = {tensors.inputs[name].name: values for name, values in inputs.items()}
+        return dict(self._session.run(fetches, feeds))

@@ -1,0 +1,111 @@
+"""An export folder: numbered versions, each whole from the moment it appears and never changed."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from towers.errors import UserError
+
+FORMAT_VERSION = 1
+MODEL_FILES = {"savedmodel": "saved_model.pb", "onnx": "model.onnx"}
+_MANIFEST = "assets.extra/towergrad.json"  # TensorFlow leaves that folder to others.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """What a version says about itself, beside its graph."""
+
+    model: str
+    stage: str
+    step: int
+    labels: list[str]
+    palette: list[list[int]]
+    calibration: dict[str, Any]
+    preprocessing: dict[str, Any] | None  # From a file to the tensor "image", if there is one.
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+
+    def write(self, version: Path) -> None:
+        (version / _MANIFEST).parent.mkdir(exist_ok=True)
+        (version / _MANIFEST).write_text(json.dumps(self.as_json(), indent=1) + "\n")
+
+    @classmethod
+    def read(cls, version: Path) -> Manifest:
+        try:
+            content = json.loads((version / _MANIFEST).read_bytes())
+            if (found := content["format_version"]) > FORMAT_VERSION:
+                raise UserError(
+                    f"{version} has format version {found}, but this towergrad reads only up to "
+                    f"{FORMAT_VERSION}. Upgrade towergrad to open it."
+                )
+            return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls)})
+        except (OSError, ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{version / _MANIFEST} is missing or damaged. Write a new version with "
+                "towers export."
+            ) from None
+
+
+def local_folder(export_dir: str) -> Path:
+    if "://" in export_dir:
+        raise UserError(
+            f"{export_dir} is a URL, where a version cannot appear in one step. Give a local "
+            "--export_dir, and copy its versions there."
+        )
+    return Path(export_dir).expanduser()
+
+
+def versions_in(folder: Path) -> dict[int, Path]:
+    """Oldest first."""
+    children = folder.iterdir() if folder.is_dir() else ()
+    return dict(sorted((int(path.name), path) for path in children if path.name.isdecimal()))
+
+
+def check_folder(export_dir: str, format: str) -> Path:
+    """Refuse a folder that cannot take the next version, before any work is spent on that."""
+    folder = local_folder(export_dir)
+    for version in versions_in(folder).values():
+        for other, name in MODEL_FILES.items():
+            if other != format and (version / name).exists():
+                raise UserError(
+                    f"{folder} holds {other} versions, and their server could not load one in "
+                    f"the format {format}. Give each format its own --export_dir."
+                )
+    with draft_in(folder):
+        return folder
+
+
+@contextlib.contextmanager
+def draft_in(folder: Path) -> Iterator[Path]:
+    """An empty folder that servers pass over. It is removed unless it is published."""
+    draft = folder / f".draft-{uuid.uuid4().hex}"
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+    except OSError as error:
+        raise UserError(
+            f"Cannot write into {folder}: {error.strerror or error}. Free some space, or give "
+            "another --export_dir."
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def publish(draft: Path) -> Path:
+    """Make a draft the next version. A rename never replaces a folder that holds anything."""
+    while True:
+        version = draft.with_name(str(max(versions_in(draft.parent), default=0) + 1))
+        try:
+            return draft.rename(version)
+        except OSError:
+            if not version.exists():  # Else another export took the number first.
+                raise

@@ -1,0 +1,1 @@
+"""An HTTP server for exports, which speaks TensorFlow Serving's REST protocol."""

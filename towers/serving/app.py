@@ -1,0 +1,150 @@
+"""The routes, and the limits that keep a request from costing more than its share."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from importlib import resources
+
+import tensorflow as tf
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+
+from towers.errors import UserError
+from towers.exporting.saved_model import IMAGE_BYTES
+from towers.serving import protocol
+from towers.serving.batching import Batcher
+from towers.serving.options import Options
+from towers.serving.protocol import Refusal
+from towers.serving.watching import Version, Watcher
+
+
+def create_app(name: str, watcher: Watcher, batcher: Batcher, options: Options) -> Starlette:
+    api = _Api(name, watcher, batcher, options)
+    routes = [Route("/", api.page), Route("/about", api.about)]
+    # The longer paths come first, and "predict" before the status, whose {name} would take it.
+    for model in ("/v1/models/{name}/versions/{version:int}", "/v1/models/{name}"):
+        routes += [
+            Route(f"{model}:predict", api.predict, methods=["POST"]),
+            Route(f"{model}/metadata", api.metadata),
+            Route(model, api.status),
+        ]
+    errors = (Refusal, UserError, HTTPException, Exception)
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, api.error))
+
+
+class _Api:
+    def __init__(self, name: str, watcher: Watcher, batcher: Batcher, options: Options) -> None:
+        self._name, self._watcher, self._batcher, self._options = name, watcher, batcher, options
+        self._page = resources.files(__package__).joinpath("page.html").read_bytes()
+        self._admitted = 0  # Only the event loop's thread touches it.
+
+    async def page(self, request: Request) -> Response:
+        return HTMLResponse(self._page)
+
+    async def about(self, request: Request) -> Response:
+        version = self._watcher.current
+        facts = {"name": self._name, "version": version.number}
+        return JSONResponse(facts | version.manifest.as_json())
+
+    async def status(self, request: Request) -> Response:
+        states = self._watcher.errors | {self._watcher.current.number: ""}
+        if (wanted := request.path_params.get("version")) not in states:
+            self._version(request)
+        self._check_name(request)
+        listed = [protocol.version_status(n, e) for n, e in states.items() if wanted in (None, n)]
+        return JSONResponse({"model_version_status": listed})
+
+    async def metadata(self, request: Request) -> Response:
+        version = self._version(request)
+        signatures = version.model.signatures
+        return JSONResponse(protocol.model_metadata(self._name, version.number, signatures))
+
+    async def predict(self, request: Request) -> Response:
+        model = self._version(request).model
+        # Counted before the body is read, so that the limit bounds memory too.
+        if self._admitted >= self._options.max_queue:
+            raise Refusal(
+                503,
+                f"The server is busy with {self._admitted} requests, which is its --max_queue. "
+                "Try again in a moment.",
+            )
+        self._admitted += 1
+        try:
+            query = await run_in_threadpool(
+                protocol.parse_query, await self._body(request), model.signatures, self._options
+            )
+            answer = self._batcher.submit(model.run, query.signature, query.inputs)
+            try:
+                outputs = await asyncio.wrap_future(answer)
+            except tf.errors.InvalidArgumentError as error:
+                raise UserError(_explain(error, IMAGE_BYTES in query.inputs)) from None
+            text = await run_in_threadpool(protocol.format_answer, outputs, query.in_rows)
+            return Response(text, media_type="application/json")
+        finally:
+            self._admitted -= 1
+
+    async def error(self, request: Request, error: Exception) -> Response:
+        headers = {}
+        if isinstance(error, HTTPException):
+            status, headers = error.status_code, dict(error.headers or {})
+            message = (
+                f"There is no route {request.method} {request.url.path}. For predictions, POST "
+                f"to /v1/models/{self._name}:predict."
+            )
+        elif isinstance(error, Refusal | UserError):
+            status, message = getattr(error, "status", 400), str(error)
+        else:
+            status, message = 500, f"The server failed with {type(error).__name__}; see its log."
+        if status == 503:
+            headers["Retry-After"] = "1"
+        return JSONResponse({"error": message}, status, headers)
+
+    def _check_name(self, request: Request) -> None:
+        if (name := request.path_params["name"]) != self._name:
+            raise Refusal(404, f"There is no model {name!r}. This server has {self._name!r}.")
+
+    def _version(self, request: Request) -> Version:
+        self._check_name(request)
+        version = self._watcher.current
+        if (wanted := request.path_params.get("version")) not in (None, version.number):
+            raise Refusal(404, f"Version {wanted} is not being served; {version.number} is.")
+        return version
+
+    async def _body(self, request: Request) -> bytes:
+        megabytes, seconds = self._options.max_body_mb, self._options.max_body_seconds
+
+        def check(size: int) -> None:
+            if size > megabytes * 1e6:
+                raise Refusal(
+                    413,
+                    f"The body is past the limit of {megabytes:g} MB. Send fewer or smaller "
+                    "images, or raise --max_body_mb.",
+                )
+
+        check(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        try:
+            async with asyncio.timeout(seconds):
+                async for chunk in request.stream():
+                    body += chunk
+                    check(len(body))
+        except (TimeoutError, ClientDisconnect):
+            raise Refusal(
+                408, f"The body did not arrive within --max_body_seconds, which is {seconds:g}."
+            ) from None
+        return bytes(body)
+
+
+def _explain(error: tf.errors.OpError, has_files: bool) -> str:
+    """TensorFlow's own reason, without the graph's nodes and traceback around it."""
+    message = error.message.rpartition("most recent call last):")[2].partition("[[")[0]
+    reason = re.sub(r"\(\d\) \w+: +|assertion failed: ", "", message.strip().splitlines()[-1])
+    reason = reason.strip(" [].")
+    if has_files:
+        return f"An image cannot be decoded: {reason}. Check that each file is whole."
+    return f"The model cannot take these values: {reason}."

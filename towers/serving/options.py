@@ -1,0 +1,24 @@
+"""The server's settings and limits. Imports neither TensorFlow nor the web stack."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from towers.fields import check_fields, setting
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str | None = setting(None, "NAME in /v1/models/NAME; by default the model's")
+    host: str = setting("127.0.0.1", "the address to listen on; 0.0.0.0 is every one")
+    port: int = setting(8501, "0 takes any free one", least=0, below=2**16)
+    poll_seconds: float = setting(1.0, "between looks for a new version", above=0)
+    max_batch: int = setting(8, "instances that are computed together", least=1)
+    max_body_mb: float = setting(32.0, "of one request", above=0)
+    max_body_seconds: float = setting(30.0, "for a request's body to arrive", above=0)
+    max_instances: int = setting(64, "in one request", least=1)
+    max_pixels: int = setting(40_000_000, "in one image file", least=1)
+    max_queue: int = setting(64, "requests that are being received, waiting or running", least=1)
+
+    def __post_init__(self) -> None:
+        check_fields(self)

@@ -1,0 +1,181 @@
+"""TensorFlow Serving's REST protocol: JSON to arrays, and arrays and a model's facts to JSON."""
+
+from __future__ import annotations
+
+import base64
+import json
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.json_format import MessageToDict
+
+from towers.data.images import opened
+from towers.errors import UserError
+from towers.exporting.saved_model import DEFAULT, IMAGE_BYTES, Arrays
+from towers.fields import refuse_unknown
+from towers.serving.options import Options
+
+_FORMATS = ("JPEG", "PNG", "BMP")
+# For each NumPy kind of input: the kinds that JSON may give for it, and their name.
+_ACCEPTED = {"f": ("fiu", "numbers"), "b": ("b", "true or false")}
+_WHOLE = ("iu", "whole numbers")
+
+
+class Refusal(Exception):
+    """A request that is answered with an error. A UserError is one with status 400."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Query:
+    signature: str
+    inputs: Arrays
+    in_rows: bool  # Asked with "instances", and so answered with "predictions".
+
+
+def parse_query(body: bytes, signatures: Mapping[str, Any], options: Options) -> Query:
+    try:
+        request = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"The body is not JSON: {error}.") from None
+    if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
+        raise UserError('The body must be a JSON object with either "instances" or "inputs".')
+    signature = request.get("signature_name", "") or DEFAULT
+    refuse_unknown([str(signature)[:100]], sorted(signatures), "signature_name")
+    tensors, in_rows = signatures[signature].inputs, "instances" in request
+    names = sorted(tensors)
+    if in_rows:
+        rows = [_by_name(row, names) for row in _batch("instances", request["instances"], options)]
+        columns = {name: [row[name] for row in rows] for name in names}
+    else:
+        columns = _by_name(request["inputs"], names)
+    if len({len(_batch(name, column, options)) for name, column in columns.items()}) > 1:
+        raise UserError("The inputs differ in length. Give each one value an instance.")
+    inputs = {name: _array(name, columns[name], tensors[name]) for name in names}
+    for index, file in enumerate(inputs.get(IMAGE_BYTES, ())):
+        _check_header(f"{IMAGE_BYTES}[{index}]", file, options.max_pixels)
+    return Query(signature, inputs, in_rows)
+
+
+def format_answer(outputs: Arrays, in_rows: bool) -> str:
+    columns = {name: _as_lists(name, values) for name, values in outputs.items()}
+    answer: Any = columns
+    if len(columns) == 1:  # The protocol leaves out the name of a lone output.
+        (answer,) = columns.values()
+    elif in_rows:
+        rows = zip(*columns.values(), strict=True)
+        answer = [dict(zip(columns, row, strict=True)) for row in rows]
+    return json.dumps({"predictions" if in_rows else "outputs": answer}, separators=(",", ":"))
+
+
+def version_status(version: int, error: str = "") -> dict[str, Any]:
+    return {
+        "version": str(version),
+        "state": "END" if error else "AVAILABLE",
+        "status": {"error_code": "UNKNOWN" if error else "OK", "error_message": error},
+    }
+
+
+def model_metadata(name: str, version: int, signatures: Mapping[str, Any]) -> dict[str, Any]:
+    described = {
+        key: MessageToDict(
+            signature, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+        )
+        for key, signature in signatures.items()
+    }
+    return {
+        "model_spec": {"name": name, "signature_name": "", "version": str(version)},
+        "metadata": {"signature_def": {"signature_def": described}},
+    }
+
+
+def _batch(what: str, value: Any, options: Options) -> list[Any]:
+    if not isinstance(value, list) or not value:
+        raise UserError(f"{what} must be a list with one item an instance, and at least one.")
+    if len(value) > options.max_instances:
+        raise Refusal(
+            413,
+            f"The request has {len(value)} instances, past the limit of {options.max_instances}. "
+            "Split it, or raise --max_instances.",
+        )
+    return value
+
+
+def _by_name(value: Any, names: list[str]) -> dict[str, Any]:
+    """A lone input may come without its name."""
+    if len(names) == 1 and (not isinstance(value, dict) or set(value) == {"b64"}):
+        return {names[0]: value}
+    if not isinstance(value, dict) or sorted(value) != names:
+        given = list(value) if isinstance(value, dict) else value
+        raise UserError(f"This signature takes the inputs {names}, not {reprlib.repr(given)}.")
+    return value
+
+
+def _array(name: str, column: list[Any], tensor: Any) -> np.ndarray:
+    if tensor.dtype == tf.string:
+        return np.array([_bytes(f"{name}[{i}]", value) for i, value in enumerate(column)], object)
+    dtype = np.dtype(tf.as_dtype(tensor.dtype).as_numpy_dtype)
+    shape = [dimension.size for dimension in tensor.tensor_shape.dim[1:]]
+    kinds, words = _ACCEPTED.get(dtype.kind, _WHOLE)
+    if dtype.kind in "iu":
+        words += f" from {np.iinfo(dtype).min} to {np.iinfo(dtype).max}"
+    wanted = f"Each instance of {name} must be {words} in the shape {shape}"
+    try:
+        array = np.array(column)
+    except ValueError:
+        raise UserError(f"{wanted}, but the lists differ in length or depth.") from None
+    if list(array.shape[1:]) != shape:
+        raise UserError(f"{wanted}, not {list(array.shape[1:])}.")
+    if array.dtype.kind not in kinds or (
+        dtype.kind in "iu" and np.any(array.astype(dtype) != array)
+    ):
+        raise UserError(f"{wanted}, but other values are among them.")
+    return array.astype(dtype)
+
+
+def _bytes(what: str, value: Any) -> bytes:
+    try:
+        if isinstance(value, str):
+            return value.encode()
+        # Line breaks are what the base64 command writes by default.
+        return base64.b64decode("".join(value["b64"].split()), validate=True)
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise UserError(f'{what} must be {{"b64": "..."}}, with the bytes in base64.') from None
+
+
+def _check_header(what: str, file: bytes, max_pixels: int) -> None:
+    """Before any pixel is decoded, since a small file may claim an enormous size."""
+    try:
+        with opened(file) as (_, header):
+            height, width = header.shape
+    except UserError as error:
+        raise UserError(
+            f"{what}: {str(error).split('. ')[0].split(' (')[0]}. Send a JPEG, PNG or BMP file "
+            'as {"b64": "..."}.'
+        ) from None
+    if header.format not in _FORMATS:
+        raise UserError(f"{what} is a {header.format} file. Send JPEG, PNG or BMP.")
+    if height * width > max_pixels:
+        raise Refusal(
+            413,
+            f"{what} has {height}x{width} pixels, past the limit of {max_pixels:,}. Shrink it, "
+            "or raise --max_pixels.",
+        )
+
+
+def _as_lists(name: str, values: np.ndarray) -> list[Any]:
+    def as_json(value: bytes) -> Any:
+        if name.endswith("_bytes"):
+            return {"b64": base64.b64encode(value).decode()}
+        return value.decode(errors="replace")
+
+    return list(
+        (np.frompyfunc(as_json, 1, 1)(values) if values.dtype == object else values).tolist()
+    )

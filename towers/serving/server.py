@@ -1,0 +1,72 @@
+"""Starts the server: loads and warms up a version, and only then listens."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from towers.errors import UserError
+from towers.exporting.versions import local_folder
+from towers.serving.batching import Batcher
+from towers.serving.options import Options
+from towers.serving.watching import Watcher
+
+try:
+    import uvicorn
+
+    from towers.serving.app import create_app
+except ModuleNotFoundError as error:
+    raise UserError(
+        f'towers serve needs {error.name}. In the checkout, run: pip install ".[serve]"'
+    ) from None
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    name: str
+    version: int  # At the start.
+    _uvicorn: uvicorn.Server
+    _listener: socket.socket
+
+    def run(self) -> None:
+        """Until `stop`, SIGINT or SIGTERM. Requests that have begun are answered first."""
+        self._uvicorn.run([self._listener])
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True
+
+
+@contextlib.contextmanager
+def open_server(export_dir: str, options: Options) -> Iterator[Server]:
+    if options.name is not None and not re.fullmatch(r"\w[\w.-]*", options.name):
+        raise UserError(f"--name {options.name!r} goes into URLs. Use letters, digits, _ . and -.")
+    watcher = Watcher(local_folder(export_dir))
+    name = options.name or watcher.current.manifest.model
+    with (
+        _listen(options.host, options.port) as listener,
+        contextlib.closing(Batcher(options.max_batch)) as batcher,
+        watcher.polling(options.poll_seconds),
+    ):
+        app = create_app(name, watcher, batcher, options)
+        config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none")
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        yield Server(url, name, watcher.current.number, uvicorn.Server(config), listener)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise UserError(
+            f"Cannot listen on {host}, port {port}: {reason}. Give another --port or --host."
+        ) from None
+    # Connections inherit this. Without it, each answer's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

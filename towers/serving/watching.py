@@ -1,0 +1,116 @@
+"""Keeps the newest version that works loaded, and replaces it only by one that is warm."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.console import log
+from towers.data.images import encode_png
+from towers.errors import UserError
+from towers.exporting.saved_model import IMAGE_BYTES, LoadedModel
+from towers.exporting.versions import MODEL_FILES, Manifest, versions_in
+
+Stamp = frozenset[tuple[Path, int, int]]  # Each file's path, size and time of change.
+
+
+@dataclass(frozen=True)
+class Version:
+    """A request holds on to the one that it began with, which keeps that one loaded."""
+
+    number: int
+    manifest: Manifest
+    model: LoadedModel
+    stamp: Stamp
+
+
+class Watcher:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._failures: dict[int, tuple[Stamp, str]] = {}
+        version = self._newest(None)
+        if version is None:
+            raise UserError(
+                f"{folder} holds no version that can be served, such as {folder / '1'}. Write one "
+                f"with: towers export --export_dir {folder}"
+            )
+        self.current = version
+
+    @property
+    def errors(self) -> dict[int, str]:
+        """Why each version that is newer than the current one is not served."""
+        return {number: error for number, (_, error) in self._failures.items()}
+
+    def refresh(self) -> None:
+        version = self._newest(self.current)
+        if version and version is not self.current:
+            self.current = version
+            log.info(f"Now serving version {self.current.number}.")
+            gc.collect()  # Graphs are full of cycles, and loading leaves many behind.
+
+    @contextlib.contextmanager
+    def polling(self, seconds: float) -> Iterator[None]:
+        stop = threading.Event()
+
+        def poll() -> None:
+            while not stop.wait(seconds):
+                with contextlib.suppress(OSError):  # A file vanished mid-look; look again.
+                    self.refresh()
+
+        thread = threading.Thread(target=poll, name="watcher", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+    def _newest(self, loaded: Version | None) -> Version | None:
+        """One that failed is tried again once its files change, as while it is being copied."""
+        failures, found = {}, None
+        for number, path in reversed(versions_in(self._folder).items()):
+            stamp = _stamp(path)
+            if loaded and (number, stamp) == (loaded.number, loaded.stamp):
+                found = loaded
+            elif number in self._failures and self._failures[number][0] == stamp:
+                failures[number] = self._failures[number]
+            else:
+                try:
+                    found = Version(number, *_load(path), stamp)
+                except Exception as error:  # Whatever is wrong with it, the server goes on.
+                    failures[number] = stamp, str(error).strip().partition("\n")[0]
+                    log.warning(f"Version {number} cannot be served: {failures[number][1]}")
+            if found:
+                break
+        self._failures = failures
+        return found
+
+
+def _stamp(version: Path) -> Stamp:
+    files = {path: path.stat() for path in version.rglob("*") if path.is_file()}
+    return frozenset((path, stat.st_size, stat.st_mtime_ns) for path, stat in files.items())
+
+
+def _load(path: Path) -> tuple[Manifest, LoadedModel]:
+    manifest = Manifest.read(path)
+    if (path / MODEL_FILES["onnx"]).exists():
+        raise UserError("It is an ONNX model. Export with --format savedmodel to serve it here.")
+    model = LoadedModel(path)
+    for name, signature in model.signatures.items():  # A first call optimises the graph.
+        model.run(name, {key: _blank(key, tensor) for key, tensor in signature.inputs.items()})
+    return manifest, model
+
+
+def _blank(name: str, tensor: Any) -> np.ndarray:
+    if name == IMAGE_BYTES:
+        return np.array([encode_png(np.zeros((8, 8), np.uint8))], object)
+    shape = [dimension.size for dimension in tensor.tensor_shape.dim[1:]]
+    return np.zeros([1, *shape], tf.as_dtype(tensor.dtype).as_numpy_dtype)
