@@ -43,8 +43,9 @@ def training_curves(log: bytes, attempts: Mapping[str, int], key_metric: str) ->
         for stage in attempts
     ]
     if key_metric != "loss":
-        name = key_metric.replace("_", " ")
-        lines = series(key_metric, **{stage: (stage, "val") for stage in attempts})
+        lines = series(key_metric, **{f"stage {stage}": (stage, "val") for stage in attempts})
         caption = "This figure picks the best checkpoint."
-        charts.append(Curves(f"Validation {name}", caption, axes=("step", name), lines=lines))
+        charts.append(
+            Curves(f"Validation: {key_metric}", caption, axes=("step", key_metric), lines=lines)
+        )
     return [chart for chart in charts if chart.lines]

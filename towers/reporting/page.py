@@ -68,6 +68,7 @@ def _table(figures: Figures, meanings: Mapping[str, str]) -> list[tuple[str, Any
 def _number(value: Any) -> str:
     if not isinstance(value, float | np.floating):
         return "undefined" if value is None else str(value)
+    value = float(value)
     if math.isnan(value):
         return "undefined"
     if 0.9995 <= value < 1:  # Rounding must not make it look perfect.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from importlib.util import find_spec
 from typing import Any
@@ -36,7 +37,8 @@ def report_on_job(
 
     path = _free_path(os.path.expanduser(path))
     with scored(job, data, split, checkpoint) as result:
-        review = job.task.review(result.evaluation.records, result.figures, job.facts.class_names)
+        dataset = dataclasses.replace(result.dataset, class_names=tuple(job.facts.class_names))
+        review = job.task.review(result.evaluation.records, result.figures, dataset)
         shown = sorted({case.index for gallery in review.galleries for case in gallery.cases})
         panels = _panels(job, result, shown) if shown else {}
     attempts = {name: each.attempt for name, each in result.marker.stages.items() if not each.stale}

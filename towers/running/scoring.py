@@ -14,7 +14,7 @@ from towers.engine import PredictEngine
 from towers.errors import UserError
 from towers.evaluation.evaluator import Evaluation, evaluate_source
 from towers.fields import refuse_unknown
-from towers.running import inputs
+from towers.running import inputs, storage
 from towers.running.checkpoints import Marker
 from towers.running.job import Job
 from towers.running.training import explained
@@ -68,8 +68,8 @@ def scored(job: Job, data: Any, split: str | None, checkpoint: str) -> Iterator[
         notes = [*dataset.notes, *notices, *figures.pop("warnings", ())]
         if split == "val" and (record.calibration or (checkpoint == "best" and record.best_step)):
             notes.append("This split also chose the checkpoint or threshold, which flatters it.")
-        if split == "train":
-            notes.append("Training saw this split, so its figures are no estimate for new samples.")
+        if split == "train" or (split == "all" and data is None and _on_its_own_data(job)):
+            notes.append("Training saw samples of this split, which flatters it.")
         about = {
             "model_dir": job.folder.path,
             "stage": marker.stage,
@@ -80,6 +80,11 @@ def scored(job: Job, data: Any, split: str | None, checkpoint: str) -> Iterator[
         }
         figures = {**about, **figures, "notes": notes}
         yield Scored(figures, evaluation, dataset, source, marker, engine)
+
+
+def _on_its_own_data(job: Job) -> bool:
+    given = job.settings.data_dir
+    return job.folder.settings().run.get("data_dir") == (given and storage.absolute(given))
 
 
 def _data_to_score(job: Job, data: Any, split: str | None) -> tuple[Dataset, str, Source]:

@@ -64,7 +64,7 @@ class Task:
         """RGB pictures of one sample, of one height, to show side by side."""
         return []
 
-    def review(self, records: Arrays, figures: Figures, class_names: Sequence[str]) -> Review:
+    def review(self, records: Arrays, figures: Figures, dataset: Dataset) -> Review:
         """What the report shows. By default, the samples with the highest loss are the worst."""
         losses = records["loss"]
         names = dict.fromkeys((self.key_metric, "loss", "samples"))

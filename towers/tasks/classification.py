@@ -63,9 +63,9 @@ class Classification(Task):
             "confusion_matrix": confusion.tolist(),
         }
 
-    def review(self, records: Arrays, figures: Figures, class_names: Sequence[str]) -> Review:
+    def review(self, records: Arrays, figures: Figures, dataset: Dataset) -> Review:
         counts, confidence = np.array(figures["confusion_matrix"]), records["confidence"]
-        names, right = named(class_names, len(counts)), records["rank"] == 0
+        names, right = named(dataset.class_names, len(counts)), records["rank"] == 0
         headlines = [
             Headline("Accuracy", figures["accuracy"], "the share of right answers"),
             Headline("Mistakes", f"{(~right).sum()} of {len(right)}"),
@@ -79,7 +79,12 @@ class Classification(Task):
                 axis="confidence",
                 groups={"right": confidence[right], "wrong": confidence[~right]},
             ),
-            Confusion("Confusion matrix", "Images.", names=names, counts=counts),
+            Confusion(
+                "Confusion matrix",
+                "Images, and their share of each true class.",
+                names=names,
+                counts=counts,
+            ),
         ]
         if right.any():
             recalls, precisions = precision_recall(right, confidence)

@@ -101,7 +101,7 @@ class DefectDetection(Task):
         image, masks = sample["image"], (sample["mask"], prediction["mask"])
         return [as_rgb(image), *(heat_overlay(image, mask) for mask in masks)]
 
-    def review(self, records: Arrays, figures: Figures, class_names: Sequence[str]) -> Review:
+    def review(self, records: Arrays, figures: Figures, dataset: Dataset) -> Review:
         return review_defects(records, figures)
 
     def columns(

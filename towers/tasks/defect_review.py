@@ -67,13 +67,13 @@ def review_defects(records: Arrays, figures: Figures) -> Review:
         charts=_charts(defective, scores, flagged, figures),
         galleries=[
             Gallery(
-                "Worst misses",
-                "The defective images with the lowest scores, missed or not.",
+                "Worst misses" if figures["misses"] else "Closest to a miss",
+                "The defective images with the lowest scores.",
                 cases(lowest(scores, defective), "missed"),
             ),
             Gallery(
-                "Worst false alarms",
-                "The good images with the highest scores, flagged or not.",
+                "Worst false alarms" if figures["false_alarms"] else "Closest to a false alarm",
+                "The good images with the highest scores.",
                 cases(lowest(-scores, ~defective), "false alarm"),
             ),
         ],
@@ -111,9 +111,9 @@ def _charts(
     }
     curve = Curves(
         "Precision and recall",
-        f"A threshold picked on this split, as in papers, is optimistic. Its misses: "
-        f"{figures['misses_at_best_f1_on_this_split']}; its false alarms: "
-        f"{figures['false_alarms_at_best_f1_on_this_split']}.",
+        "Optimistic, at a threshold picked on this split as in papers: "
+        f"{figures['misses_at_best_f1_on_this_split']} missed, "
+        f"{figures['false_alarms_at_best_f1_on_this_split']} falsely flagged.",
         axes=("recall: defects that are flagged", "precision: flags that are right"),
         lines={"": precision_recall(defective, scores)},
         points={

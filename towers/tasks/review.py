@@ -61,6 +61,7 @@ class Gallery:
     title: str
     caption: str
     cases: Sequence[Case]
+    colours: Mapping[str, Sequence[int]] = field(default_factory=dict)  # A key to the pictures.
 
 
 @dataclass(frozen=True, kw_only=True)

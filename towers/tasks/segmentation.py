@@ -12,7 +12,7 @@ from towers.data.resizing import Size, resize_classes
 from towers.data.source import IGNORE_INDEX, Dataset
 from towers.errors import UserError
 from towers.tasks.base import Arrays, Figures, Task, Tensors, named
-from towers.tasks.drawing import as_rgb, class_overlay
+from towers.tasks.drawing import as_rgb, class_colours, class_overlay
 from towers.tasks.review import (
     Bars,
     Case,
@@ -76,7 +76,7 @@ class Segmentation(Task):
         image, masks = sample["image"], (sample["mask"], prediction["logits"].argmax(-1))
         return [as_rgb(image), *(class_overlay(image, mask, dataset.palette) for mask in masks)]
 
-    def review(self, records: Arrays, figures: Figures, class_names: Sequence[str]) -> Review:
+    def review(self, records: Arrays, figures: Figures, dataset: Dataset) -> Review:
         union = records["true"] + records["found"] - records["hit"]
         labelled = union.any(axis=1)
         ious = (records["hit"] / np.maximum(union, 1)).sum(1) / np.maximum((union > 0).sum(1), 1)
@@ -91,16 +91,18 @@ class Segmentation(Task):
         ]
         if "confusion" in records:
             counts = records["confusion"].sum(axis=0, dtype=np.int64)
-            names = named(class_names, len(counts))
-            charts.append(Confusion("Confusion matrix", "Pixels.", names=names, counts=counts))
+            names = named(dataset.class_names, len(counts))
+            caption = "Pixels, and their share of each true class."
+            charts.append(Confusion("Confusion matrix", caption, names=names, counts=counts))
         cases = [Case(index, f"mean IoU {ious[index]:.3f}") for index in lowest(ious, labelled)]
+        colours = dict(zip(dataset.class_names, class_colours(dataset.palette), strict=False))
         return Review(
             headlines=[
                 Headline("Mean IoU", figures["mean_iou"], "overlap over union, a class at a time"),
                 Headline("Pixel accuracy", figures["pixel_accuracy"], "pixels of the right class"),
             ],
             charts=charts,
-            galleries=[Gallery("Worst images", "Those with the lowest mean IoU.", cases)],
+            galleries=[Gallery("Worst images", "Those with the lowest mean IoU.", cases, colours)],
             panel_titles=("image", "true mask", "predicted mask"),
         )
 

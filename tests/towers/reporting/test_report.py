@@ -62,10 +62,10 @@ def test_the_page_has_the_figures_the_charts_and_the_notes(page):
         "Threshold 0.400 best F1 on validation data",
         "Average precision 0.833",
         "good 2 66.7% 1 33.3% defective 1 50.0% 1 50.0%",
-        "is optimistic. Its misses: 0; its false alarms: 1.",
+        "picked on this split as in papers: 0 missed, 1 falsely flagged.",
         "Not comparable <here>.",
         "Loss in stage train",
-        "Validation average precision",
+        "Validation: average_precision",
     ):
         assert words in page.text
     assert [tag for tag, _ in page.tags].count("svg") == 4
@@ -115,8 +115,8 @@ def test_a_report_replaces_only_an_earlier_report(tmp_path, monkeypatch, capfd):
     capfd.readouterr()
     assert main(["evaluate", "--report", "--json"]) == 0
     path = Path(json.loads(capfd.readouterr().out)["report"])
-    assert main(["evaluate", "--report", "--split", "train"]) == 0
-    assert "Training saw this split" in path.read_text("utf-8")
+    assert main(["evaluate", "--report", "--split", "all"]) == 0
+    assert "Training saw" in path.read_text("utf-8")
 
 
 def test_a_missing_extra_names_its_install_command(spots, monkeypatch):
