@@ -82,12 +82,14 @@ def _warp(sample: Sample, dice: _Dice, stage: Stage, size: Size) -> Sample:
         box = np.minimum(box * np.sqrt([area * aspect, area / aspect]), whole)
     place, slack = np.array([dice.y, dice.x]), whole - box
     corner = place * slack
-    if stage.window and "mask" in sample and len(marked := np.argwhere(sample["mask"])):
-        # Keep one marked pixel well inside, so that the window's label stays true.
-        anchor = marked[int(dice.anchor * len(marked))]
-        corner = np.clip(anchor - (0.1 + 0.8 * place) * box, np.minimum(slack, 0), slack.clip(0))
     if "shift" in stage.augment:
         corner += (2 * np.array([dice.shift_y, dice.shift_x]) - 1) * _MAX_SHIFT * box
+    marked = np.argwhere(sample["mask"]) if "mask" in sample else np.empty((0, 2))
+    inside = ((marked > corner + 1) & (marked < corner + box - 2)).all(axis=1)
+    if len(marked) and (stage.window or not inside.any()):
+        # Keep one marked pixel well inside, so that the sample's label stays true.
+        anchor = marked[int(dice.anchor * len(marked))]
+        corner = np.clip(anchor - (0.1 + 0.8 * place) * box, np.minimum(slack, 0), slack.clip(0))
     step = box / output
     start = np.rint(corner) + (step - 1) / 2  # Whole pixels keep an unscaled window sharp.
     matrix = np.array([[step[1], 0, start[1]], [0, step[0], start[0]]])

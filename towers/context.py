@@ -43,8 +43,11 @@ class Context:
 
     def reusable(self, tensor: tf.Tensor) -> tf.Tensor:
         """Mark a per-sample result of the frozen net, which a stage with `views` may cache."""
+        if not (self.training and self.stage.views):
+            return tensor
         self.reusables.append(tf.identity(tensor))
-        return self.reusables[-1]
+        # An op that asks a fed tensor for its shape still has it computed, so they ask this one.
+        return tf.ensure_shape(self.reusables[-1], tensor.shape)
 
     def notice(self, text: str) -> None:
         """Tell the user something once, however many towers say it."""

@@ -44,6 +44,15 @@ def test_a_window_always_holds_some_of_the_mask():
     assert batch["mask"].any(axis=(1, 2)).all()
 
 
+@pytest.mark.parametrize("window", [None, "12x12"])
+def test_a_defect_at_the_edge_is_never_cropped_away(window):
+    mask = np.zeros((200, *SIZE), np.uint8)
+    mask[:, 1:4, -4:-1] = 1
+    stage = Stage("s", augment="scale,shift", window=window)
+    batch = augment({"image": mask[..., None], "mask": mask}, np.arange(200), stage, SIZE)
+    assert batch["mask"].any(axis=(1, 2)).all()
+
+
 def test_dilation_widens_the_mask_on_every_side():
     rows, columns = np.nonzero(augmented([0], mask_dilation=2)["mask"][0])
     assert (rows.min(), rows.max(), columns.min(), columns.max()) == (28, 41, 10, 23)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tests.engine_kit import assert_close, plan_for, run_steps
 from towers import UserError
-from towers.engine import PredictEngine
+from towers.engine import PredictEngine, TrainEngine
 from towers.graph import TowerGraph
 from towers.models.segdecnet import SegDecNet
 
@@ -59,6 +59,18 @@ def test_dec_leaves_the_segmentation_weights_bit_for_bit():
     _, after = run_steps(SLIM, [defects(7)] * 2, STAGES["dec"], before, towers=2)
     changed = {name for name in before if before[name].tobytes() != after[name].tobytes()}
     assert changed == {name for name in before if name.startswith("decision/")}
+
+
+def test_dec_on_cached_features_runs_nothing_of_the_segmentation_net():
+    plan, metadata = plan_for(SLIM, defects(7), STAGES["dec"]), tf.compat.v1.RunMetadata()
+    with TrainEngine(plan, {}) as engine:
+        rows, gradients = plan.slicing.arrange(defects(7)), engine.graph.gradients
+        cached = engine.reusables(rows)
+        result = engine.step(rows, 0.05, reused=cached, extra=gradients, metadata=metadata)
+    ran = [node.node_name for device in metadata.step_stats.dev_stats for node in device.node_stats]
+    assert any("decision/conv1" in name for name in ran)
+    assert not any("segment/conv" in name for name in ran)
+    assert_close(result.extra, one_device("dec", 7)[0].extra, 1e-4)
 
 
 def test_mixed_sends_no_gradient_from_the_decision_into_the_features():

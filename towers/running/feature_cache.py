@@ -43,7 +43,7 @@ class FeatureCache:
         indices, keys, views = (np.concatenate(column) for column in zip(*draws, strict=True))
         _, first, uses = np.unique(views, return_index=True, return_counts=True)
         ranked = np.argsort(-uses, kind="stable")[: int(budget_bytes // view_bytes)]
-        wanted, rows = first[ranked[uses[ranked] > 1]], len(draws[0].indices)
+        wanted, rows = first[ranked], len(draws[0].indices)
 
         def load(number: int) -> Sample:
             chosen = np.resize(wanted[number * rows :][:rows], rows)
