@@ -79,6 +79,10 @@ def _histogram(axes: Axes, chart: Histogram) -> None:
     joined = np.concatenate(groups).astype(np.float64)
     are_shares = np.all((joined >= 0) & (joined <= 1))
     edges = np.histogram_bin_edges(joined, _BINS, (0, 1) if are_shares else None)
+    if chart.marks:  # An edge on the first mark, so that no bar is drawn on its wrong side.
+        width = edges[1] - edges[0]
+        shift = (next(iter(chart.marks.values())) - edges[0]) % width
+        edges = np.append(edges[0] - width, edges) + shift
     counts, _, _ = axes.hist(groups, edges.tolist(), label=list(chart.groups), rwidth=0.9)
     for name, value in chart.marks.items():
         axes.axvline(value, color=_INK, linestyle="--", linewidth=1, label=name)

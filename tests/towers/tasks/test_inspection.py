@@ -1,10 +1,12 @@
 """Defect figures, and what a whole run makes of awkward defect data."""
 
+import os
+
 import numpy as np
 import pytest
 
 from tests import inspection_kit as kit
-from towers.api import evaluate
+from towers.api import evaluate, train
 from towers.tasks.scores import best_f1_figures, rate_interval
 
 
@@ -48,3 +50,15 @@ def test_the_threshold_for_a_wanted_recall_comes_from_validation_data_alone(tmp_
     figures = evaluate(kit.trained(kit.Spots, tmp_path, data, target_recall=1), data)
     assert figures["threshold"] == pytest.approx(51 / 255)
     assert (figures["false_alarms"], figures["false_alarms_at_best_f1_on_this_split"]) == (1, 0)
+
+
+def test_the_order_in_which_files_are_listed_changes_no_step(tmp_path, monkeypatch):
+    for n in range(12):
+        kit.save(tmp_path / "parts" / ("good", "defect")[n % 2] / f"{n}.png", kit.spotted(20 * n))
+    listdir, logs = os.listdir, []
+    for reverse in (False, True):
+        monkeypatch.setattr(os, "listdir", lambda path, r=reverse: sorted(listdir(path), reverse=r))
+        run = tmp_path / f"run-{reverse}"
+        train(kit.Spots, tmp_path / "parts", model_dir=str(run), steps_per_eval=1)
+        logs.append((run / "metrics.jsonl").read_text())
+    assert logs[0] == logs[1] and logs[0].count('"val"') == 2
