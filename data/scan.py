@@ -43,7 +43,8 @@ class Entry:
     group: str = ""
     split: str = "train"
     where: str = ""  # The list and line that name it.
-    key: str = ""  # The scan fills this in.
+    key: str = ""  # The scan fills in this and the next.
+    channels: int = 0
 
 
 class StoredSource(Source):
@@ -60,6 +61,7 @@ class StoredSource(Source):
         self._store, self._kind, self._decode_mask = store, kind, decode_mask
         self._masks = [entry.mask for entry in entries]
         self._keys = [entry.key for entry in entries]
+        self.channels = max((entry.channels for entry in entries), default=0) or None
 
     def encoded_image(self, index: int) -> bytes:
         return self._store.read(self.names[index])
@@ -158,7 +160,8 @@ def _check(
             else:
                 pixels = align(decode_class_mask(mask, classes.palette), header)
                 counts = cv2.calcHist([pixels], [0], None, [256], [0, 256]).ravel().astype(np.int64)
-    return replace(entry, label=label, key=key), header.mode[0] == "I", counts
+    entry = replace(entry, label=label, key=key, channels=header.channels)
+    return entry, header.mode[0] == "I", counts
 
 
 def _verdict(mask: np.ndarray, entry: Entry) -> int:

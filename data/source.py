@@ -22,6 +22,8 @@ class Source(ABC):
     pictures of one part, never land on two sides of a split. Names identify samples in reports.
     """
 
+    channels: int | None = None  # The most that any image has, where that is known.
+
     def __init__(
         self,
         labels: Sequence[int] | np.ndarray,
@@ -60,6 +62,7 @@ class Subset(Source):
             [source.names[i] for i in self._indices],
             [source.groups[i] for i in self._indices],
         )
+        self.channels = source.channels
 
     def get(self, index: int) -> Sample:
         return self._source.get(int(self._indices[index]))

@@ -97,6 +97,8 @@ class _Pool(Source):
             names += [prefix + name for name in source.names]
             groups += [prefix + group for group in source.groups]
         super().__init__(np.concatenate([s.labels for s in splits.values()]), names, groups)
+        channels = [source.channels or 0 for source in splits.values()]
+        self.channels = max(channels) if all(channels) else None
 
     def get(self, index: int) -> Sample:
         source, position = self._places[index]

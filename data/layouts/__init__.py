@@ -103,8 +103,13 @@ LAYOUTS = (
 )
 
 
-def open_dataset(path: str | os.PathLike[str], kind: str) -> Dataset:
-    """Reads a folder or zip as data of one of the KINDS, and checks every file in it."""
+def open_dataset(
+    path: str | os.PathLike[str], kind: str, classes: Sequence[str] | None = None
+) -> Dataset:
+    """Reads a folder or zip as data of one of the KINDS, and checks every file in it.
+
+    `classes` are a trained run's class names, for data that the run is evaluated on.
+    """
     if kind not in KINDS:
         raise UserError(f"No reader knows {kind!r} data. The kinds are {', '.join(KINDS)}.")
     files = _open_files(path, [kind])

@@ -129,6 +129,7 @@ def _dataset(files: Files, arrays: Mapping[tuple[str, str], np.ndarray]) -> Data
             indices = np.array([classes.index(text) for text in texts], np.int64)
             source = sources[split] = ArraySource({"image": images}, indices[codes])
             source.names = source.groups = [f"{split}/{i:06}" for i in range(len(images))]
+            source.channels = images.shape[3]
     problems.raise_if_any()
     return gather(sources, classes)
 
