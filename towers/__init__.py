@@ -20,7 +20,7 @@ if not (Path(__file__).parent / "data").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
-    from towers.api import evaluate, train
+    from towers.api import evaluate, predict, train
     from towers.checking import check
     from towers.context import Context
     from towers.data.source import Dataset, Source
@@ -48,12 +48,13 @@ __all__ = [
     "average_gradients",
     "check",
     "evaluate",
+    "predict",
     "train",
 ]
 
 # Imported on first use, so that `towers --help` does not wait for TensorFlow.
 _MODULES = {
-    "api": ("train", "evaluate"),
+    "api": ("train", "evaluate", "predict"),
     "checking": ("check",),
     "context": ("Context",),
     "data.source": ("Dataset", "Source"),

@@ -23,7 +23,7 @@ def train(
     data: Any = None,
     *,
     val_data: Any = None,
-    hooks: Sequence[Hook] = (),
+    hooks: Hook | Sequence[Hook] = (),
     config: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def train(
     if is_path(data):
         settings["data_dir"], data = data, None
     job, dataset = new_job(model, given_layers(model, config, settings), data, val_data)
-    return train_job(job, dataset, hooks, Commands())
+    return train_job(job, dataset, [hooks] if callable(hooks) else hooks, Commands())
 
 
 def evaluate(

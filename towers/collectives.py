@@ -60,7 +60,7 @@ class Group:
         calls = self._calls.setdefault(member, [])
         calls.append((like.dtype, like.shape.as_list()))
         if len(calls) > len(self._instances):
-            self._instances.append(next(_instance_keys))
+            self._instances.append(next(_instance_keys) if self._size > 1 else 0)
         instance = self._instances[len(calls) - 1]
 
         def reduce(tensor: tf.Tensor) -> tf.Tensor:

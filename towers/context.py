@@ -25,7 +25,7 @@ class Context:
     real: tf.Tensor | None  # 1.0 a real sample and 0.0 a padded one; None if all are real.
     all_sum: Callable[[tf.Tensor], tf.Tensor]  # Over all towers and hosts; differentiable.
 
-    updates: dict[tf.Tensor, tf.Tensor] = field(default_factory=dict, init=False)
+    updates: list[tuple[tf.Tensor, tf.Tensor]] = field(default_factory=list, init=False)
     reusables: list[tf.Tensor] = field(default_factory=list, init=False)
     notices: list[str] = field(default_factory=list, init=False)
     _draws: int = field(default=0, init=False)
@@ -37,9 +37,10 @@ class Context:
     def update(self, variable: tf.Tensor, value: tf.Tensor) -> None:
         """Give a non-trainable variable a new value, once the step proves finite.
 
-        The towers' values are averaged, weighted by their real samples.
+        The towers' values are averaged, weighted by their real samples. A variable outside the
+        stage's scopes is frozen, and keeps its value.
         """
-        self.updates[variable] = value
+        self.updates.append((variable, value))
 
     def reusable(self, tensor: tf.Tensor) -> tf.Tensor:
         """Mark a per-sample result of the frozen net, which a stage with `views` may cache."""

@@ -11,9 +11,8 @@ import tensorflow as tf
 
 from towers.errors import UserError
 from towers.graph import Plan, TowerGraph, TrainGraph
-from towers.optimizers import AVERAGE, OPTIMIZER
 from towers.slicing import Batch
-from towers.variables import State, initial_values
+from towers.variables import AVERAGE, OPTIMIZER, State, initial_values
 
 
 @dataclass(frozen=True)
@@ -113,11 +112,12 @@ class TrainEngine(_Engine):
                 row += size
         for feed in feeds[:-1]:
             self._run(graph.accumulate_op, feed)
-        fetches = (graph.report, graph.gradient_norm, graph.finite, extra)
-        (report, norm, finite, extra), _ = self._run((fetches, graph.train_op), feeds[-1], metadata)
-        stop = report.pop("stop") > 0
+        fetches = (graph.report, graph.gradient_norm, graph.finite, graph.stops, extra)
+        (report, norm, finite, stops, extra), _ = self._run(
+            (fetches, graph.train_op), feeds[-1], metadata
+        )
         losses = {name: float(value) for name, value in report.items()}
-        return StepResult(losses, float(norm), bool(finite), bool(stop), extra)
+        return StepResult(losses, float(norm), bool(finite), bool(stops), extra)
 
     def reusables(self, batch: Batch) -> list[np.ndarray]:
         """The values of what the model marked with `context.reusable`."""

@@ -11,7 +11,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from towers.errors import UserError
@@ -64,6 +64,8 @@ def convert(name: str, value: Any, kind: Any) -> Any:
         kind = typing.get_args(kind)[0]
     if typing.get_origin(kind) is tuple:
         return _convert_tuple(name, value, typing.get_args(kind))
+    if typing.get_origin(kind) in (list, Sequence):
+        return list(_convert_tuple(name, value, typing.get_args(kind)))
     if kind not in _KINDS:
         return value
     try:

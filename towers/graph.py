@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
@@ -19,10 +19,10 @@ from towers.placement import Placement
 from towers.slicing import Slicing
 from towers.stage import Stage, in_scopes, names_of
 from towers.tower import Tower
-from towers.variables import Variables, VariableSpec
+from towers.variables import ACCUMULATED, Variables, VariableSpec
 
 # What towers add up shares one dictionary, and these prefixes tell its parts apart.
-_GRADIENT, _UPDATE, _REPORT = "gradient/", "update/", "report/"
+_GRADIENT, _UPDATE, _REPORT, _STOP = "gradient/", "update/", "report/", "stop"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +133,7 @@ class TrainGraph(TowerGraph):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, training=True)
+        self._refuse_losses_between_samples()
         self.trained = self._trained_variables()
         dtype = self.towers[0].dtype
         with self.graph.as_default(), tf.compat.v1.device(plan.placement.cpu):
@@ -165,13 +166,27 @@ class TrainGraph(TowerGraph):
             self.accumulate_op.append(accumulate_op)
             self.train_op += [optimizer.op, reset_op]
 
-        first = optimizers[0]
+        first, total = optimizers[0], totals[0]
         self.written = first.state_names
-        results = _part(totals[0], _GRADIENT), _part(totals[0], _REPORT), first.norm, first.finite
+        results = _part(total, _GRADIENT), _part(total, _REPORT), first.norm, first.finite
         # Fetching a result runs every home's collectives, or those of the first would hang.
         with self.on_home(0), tf.control_dependencies([tf.group(totals[1:])]):
             results = tf.nest.map_structure(tf.identity, results)
+            self.stops = tf.identity(total[_STOP])
         self.gradients, self.report, self.gradient_norm, self.finite = results
+
+    def _refuse_losses_between_samples(self) -> None:
+        """[n] less [n, 1] is [n, n]. A second batch size tells that from a chance match."""
+        if square := set(self.towers[0].square):
+            plan = self.plan
+            stage = replace(plan.stage, batch_size=plan.slicing.tower_sizes[0] + 1)
+            other = replace(plan, stage=stage, placement=Placement(), accumulate=1, xla=False)
+            if square := square & set(TowerGraph(other, training=True).towers[0].square):
+                raise UserError(
+                    f"The loss or metric {square.pop()!r} has the shape [samples, samples], so it "
+                    "pairs each sample with the others on its tower. Usually a [samples, 1] "
+                    "tensor has met a [samples] one: squeeze the first."
+                )
 
     def _trained_variables(self) -> list[str]:
         stage = self.plan.stage
@@ -205,7 +220,7 @@ class TrainGraph(TowerGraph):
                     f"Stage {stage.name!r} has no gradient: its loss depends on none of the "
                     "variables that it trains. Check its loss and scopes, and any stop_gradient."
                 )
-            report = {**means, "loss": loss, "stop": tf.identity(self.stop)}
+            report = {**means, "loss": loss}
             return {
                 **{_GRADIENT + name: gradient for name, gradient in gradients.items()},
                 **{
@@ -214,6 +229,7 @@ class TrainGraph(TowerGraph):
                     if stage.trains(name)
                 },
                 **{_REPORT + name: value for name, value in report.items()},
+                _STOP: tf.identity(self.stop),
             }
 
     def _stage_losses(self) -> tuple[str, ...]:
@@ -248,7 +264,7 @@ class TrainGraph(TowerGraph):
             return total, tf.no_op(), tf.no_op()
         sums, adds, resets = {}, [], []
         for name, value in total.items():
-            spec = VariableSpec(f"accumulated/{name}", tuple(value.shape), value.dtype)
+            spec = VariableSpec(ACCUMULATED + name, tuple(value.shape), value.dtype)
             earlier = self.variables.get(spec, home)
             adds.append(earlier.assign_add(value, read_value=False))
             sums[name] = self.variables.value(spec.name, home) + value

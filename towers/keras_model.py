@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -36,6 +37,7 @@ class KerasModel(Model):
     loss: ClassVar[Any] = None
 
     weights_seed: int = 0  # Of the initial weights that `build` draws.
+    architecture: str = ""  # Set from the network, so that no other one resumes its run.
 
     def __init__(
         self,
@@ -61,6 +63,12 @@ class KerasModel(Model):
                 "KerasModel needs a built keras.Model. Start it with keras.Input, or call it once."
             )
         self._weights = _named_weights(self.network)
+        shapes = [(name, tuple(weight.shape)) for name, weight in self._weights.items()]
+        kinds = [
+            (type(layer).__name__, getattr(getattr(layer, "activation", None), "__name__", ""))
+            for layer in self.network._flatten_layers()
+        ]
+        self.architecture = f"{zlib.crc32(repr((shapes, kinds)).encode()):08x}"
 
     def build(self) -> keras.Model:
         """Make the Keras model. With this method, commands can open a run from its folder alone."""

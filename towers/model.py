@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from towers.errors import UserError
 from towers.fields import convert, refuse_unknown, types_of
 from towers.stage import Stage
 
@@ -42,6 +43,12 @@ class Outputs:
     predictions: Mapping[str, tf.Tensor] = field(default_factory=dict)
     metrics: Mapping[str, tf.Tensor | Loss] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if not all(isinstance(part, Mapping) for part in vars(self).values()):
+            raise UserError('Outputs takes dictionaries, as in Outputs({"entropy": loss}).')
+        if both := set(self.metrics) & {*self.losses, "loss"}:
+            raise UserError(f"The metric {both.pop()!r} has the name of a loss. Rename it.")
+
 
 class Model:
     """A network that knows no device. Only `tower` must be written.
@@ -59,6 +66,8 @@ class Model:
         refuse_unknown(options, kinds, f"option of {type(self).__name__}")
         for name, value in options.items():
             setattr(self, name, convert(name, value, kinds[name]))
+        if missing := [name for name in kinds if not hasattr(self, name)]:
+            raise UserError(f"The option {missing[0]} has no default. Pass --set {missing[0]}=...")
 
     def tower(self, batch: Mapping[str, tf.Tensor], context: Context) -> Outputs:
         """Build the network on a slice of the batch, with variables from slim or `get_variable`."""

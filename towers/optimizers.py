@@ -7,11 +7,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from towers.stage import Stage
-from towers.variables import Variables, VariableSpec
-
-# Prefixes of the state that checkpoints keep beside the model's own variables.
-OPTIMIZER = "optimizer/"
-AVERAGE = "average/"
+from towers.variables import AVERAGE, OPTIMIZER, Variables, VariableSpec
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 

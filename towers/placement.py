@@ -81,7 +81,8 @@ class Placement:
     def session_config(self) -> tf.compat.v1.ConfigProto:
         on_gpus = self.device_type == "gpu"
         config = tf.compat.v1.ConfigProto(
-            device_count={"CPU": 1} if on_gpus else {"CPU": self.towers + 1, "GPU": 0},
+            # Other GPUs are left alone, or TensorFlow would take memory on each.
+            device_count={"CPU": 1 if on_gpus else self.towers + 1, "GPU": self.towers * on_gpus},
             allow_soft_placement=False,
             isolate_session_state=True,
         )

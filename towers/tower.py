@@ -7,15 +7,28 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from towers.context import Context
 from towers.errors import UserError
+from towers.getter import Getter
 from towers.model import Loss, Model, Outputs
 from towers.variables import VariableSpec
 
-_REGULARIZERS = tf.compat.v1.GraphKeys.REGULARIZATION_LOSSES
+_KEYS = tf.compat.v1.GraphKeys
+_SLIM_BATCH_NORM = (
+    "slim.batch_norm does not work on this TensorFlow. Use towers.layers.batch_norm, with "
+    "normalizer_params={'context': context}."
+)
+# What a slim user tries first, by the words of the error that it raises.
+_ADVICE = {
+    "No module named 'tf_keras'": _SLIM_BATCH_NORM,
+    "has no attribute 'Tensor'": _SLIM_BATCH_NORM,
+    "required positional argument: 'context'": "This layer needs the tower's context: pass "
+    "normalizer_params={'context': context}, or use slim.arg_scope([layer], context=context).",
+    "has no attribute 'assign": "A tower gets a variable's value, which it cannot assign to. "
+    "Use context.update(variable, value).",
+}
 
 
 class Tower:
@@ -35,103 +48,61 @@ class Tower:
     ) -> None:
         self.context = context
         self.dtype = tf.float64 if context.dtype == tf.float64 else tf.float32
-        self.values: dict[str, tf.Tensor] = {}  # Gradients are taken with respect to these.
-        self._fetch, self._fetching = fetch, False
-        self._handed_out: dict[tuple[str, tf.DType], tf.Tensor] = {}
-
-        graph = tf.compat.v1.get_default_graph()
-        graph.clear_collection(_REGULARIZERS)
+        graph, getter = tf.compat.v1.get_default_graph(), Getter(fetch, self.dtype)
         with (
             tf.compat.v1.variable_scope(
                 tf.compat.v1.get_variable_scope(),
-                custom_getter=self._get_variable,
+                custom_getter=getter.get,
                 dtype=context.dtype,
                 auxiliary_name_scope=False,
             ),
-            tf.variable_creator_scope(self._refuse_own_variables),
+            tf.variable_creator_scope(getter.refuse_other_variables),
             _seeded_python(seed),
+            _with_advice(),
         ):
             outputs = model.tower(_Inputs(batch, context.dtype), context)
         if not isinstance(outputs, Outputs):
             raise UserError(f"tower() must return towers.Outputs, not {type(outputs).__name__}.")
-        if both := set(outputs.losses) & set(outputs.metrics):
-            raise UserError(f"{both.pop()!r} names both a loss and a metric. Rename one.")
+        if graph.get_collection(_KEYS.UPDATE_OPS):
+            raise UserError("Nothing runs the UPDATE_OPS collection. Use context.update.")
 
-        self.penalties = [tf.cast(p, self.dtype) for p in graph.get_collection(_REGULARIZERS)]
-        self.updates = self._named_updates()
+        self.values = getter.values
+        self.penalties = [
+            tf.cast(self._outside_control_flow("A regulariser", penalty), self.dtype)
+            for penalty in graph.get_collection(_KEYS.REGULARIZATION_LOSSES)
+        ]
+        self.updates = self._named_updates(getter.names)
         self.predictions = {
             name: self._widen(self._per_sample(f"prediction {name!r}", tensor))
             for name, tensor in outputs.predictions.items()
         }
         self.loss_names = list(outputs.losses)
         self.weighted: list[str] = []  # Those whose total weight is known only at run time.
+        self.square: list[str] = []  # Those with as many columns as samples.
         self.sums: dict[str, tf.Tensor] = {}
         self.weights: dict[str, tf.Tensor] = {}
         for name, term in {**outputs.losses, **outputs.metrics}.items():
             self._add_term(name, term if isinstance(term, Loss) else Loss(term))
 
-    def _get_variable(self, getter: Any, name: str, **request: Any) -> tf.Tensor:
-        spec = self._spec(name, request)
-        if name not in self.values:
-            self._fetching = True
-            self.values[name] = tf.identity(self._fetch(spec))
-            self._fetching = False
-            regularizer = request.get("regularizer")
-            if regularizer and (penalty := regularizer(self.values[name])) is not None:
-                tf.compat.v1.add_to_collection(_REGULARIZERS, penalty)
-        if not self.values[name].shape.is_compatible_with(spec.shape):
-            raise UserError(
-                f"The variable {name} is asked for with shapes {self.values[name].shape} and "
-                f"{spec.shape}. Give the two layers different scopes."
-            )
-        dtype = tf.as_dtype(request.get("dtype") or self.context.dtype).base_dtype
-        if (name, dtype) not in self._handed_out:
-            self._handed_out[name, dtype] = tf.cast(self.values[name], dtype)
-        return self._handed_out[name, dtype]
+    def _named_updates(self, names: Mapping[tf.Tensor, str]) -> dict[str, tf.Tensor]:
+        """A layer that is applied several times updates its state once, to the mean."""
+        values: dict[str, list[tf.Tensor]] = {}
+        for variable, value in self.context.updates:
+            if variable not in names or not variable.dtype.is_floating:
+                raise UserError("context.update takes a float variable as get_variable gave it.")
+            value = self._outside_control_flow("context.update", tf.convert_to_tensor(value))
+            values.setdefault(names[variable], []).append(tf.cast(value, self.dtype))
+        return {name: tf.add_n(each) / len(each) for name, each in values.items()}
 
-    def _spec(self, name: str, request: Mapping[str, Any]) -> VariableSpec:
-        initializer, shape = request.get("initializer"), request.get("shape")
-        dtype = tf.as_dtype(request.get("dtype") or tf.float32).base_dtype
-        if initializer is None:
-            initializer = tf.compat.v1.glorot_uniform_initializer() if dtype.is_floating else 0
-        elif isinstance(initializer, type):
-            initializer = initializer()
-        elif not callable(initializer):
-            initializer = tf.get_static_value(initializer)
-            if shape is None and initializer is not None:
-                shape = np.shape(initializer)
-        if shape is None and name in self.values:
-            shape = self.values[name].shape
-        if initializer is None or shape is None or not tf.TensorShape(shape).is_fully_defined():
-            raise UserError(
-                f"The variable {name} needs a fixed shape, and an initializer that is a constant "
-                "or a function, such as tf.compat.v1.random_normal_initializer()."
-            )
-        return VariableSpec(
-            name,
-            tuple(tf.TensorShape(shape).as_list()),
-            self.dtype if dtype.is_floating else dtype,
-            initializer,
-            trainable=dtype.is_floating and request.get("trainable") is not False,
-        )
-
-    def _refuse_own_variables(self, create: Callable[..., Any], **arguments: Any) -> Any:
-        if not self._fetching:
-            raise UserError(
-                f"tower() made the variable {arguments.get('name') or ''} with tf.Variable, which "
-                "would give each tower its own. Use slim or tf.compat.v1.get_variable; for Keras "
-                "layers, use towers.KerasModel."
-            )
-        return create(**arguments)
-
-    def _named_updates(self) -> dict[str, tf.Tensor]:
-        names = {tensor: name for (name, _), tensor in self._handed_out.items()}
-        if any(v not in names or not v.dtype.is_floating for v in self.context.updates):
-            raise UserError("context.update takes a float variable as get_variable returned it.")
-        return {names[v]: tf.cast(new, self.dtype) for v, new in self.context.updates.items()}
+    def _outside_control_flow(self, what: str, tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.graph is not tf.compat.v1.get_default_graph():
+            raise UserError(f"{what} cannot be used inside tf.cond or a loop. Move that layer out.")
+        return tensor
 
     def _add_term(self, name: str, term: Loss) -> None:
         values = tf.cast(self._per_sample(f"loss or metric {name!r}", term.values), self.dtype)
+        if values.shape.rank == 2 and values.shape[0] == values.shape[1]:
+            self.square.append(name)
         within_sample = list(range(1, values.shape.rank))
         weights = tf.ones_like(self.context.keys, self.dtype)
         if term.weights is not None:
@@ -175,7 +146,7 @@ class _Inputs(dict[str, tf.Tensor]):
         for name, tensor in batch.items():
             if name == "image" and tensor.dtype == tf.uint8:
                 self[name] = tf.cast(tf.cast(tensor, tf.float32) / 255, dtype)
-            elif tensor.dtype.is_floating:
+            elif name == "image" or tensor.dtype.is_floating:
                 self[name] = tf.cast(tensor, dtype)
 
     def __missing__(self, name: str) -> tf.Tensor:
@@ -194,3 +165,14 @@ def _seeded_python(seed: int) -> Iterator[None]:
         yield
     finally:
         random.setstate(state)
+
+
+@contextlib.contextmanager
+def _with_advice() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError) as error:
+        for words, advice in _ADVICE.items():
+            if words in str(error):
+                raise UserError(advice) from error
+        raise

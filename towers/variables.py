@@ -14,6 +14,9 @@ from towers.placement import Placement
 
 State = dict[str, np.ndarray]
 
+# Scopes of the state that is kept beside the model's own variables.
+RESERVED_SCOPES = OPTIMIZER, AVERAGE, ACCUMULATED = "optimizer/", "average/", "accumulated/"
+
 
 @dataclass(frozen=True)
 class VariableSpec:
@@ -44,7 +47,11 @@ class Variables:
         if home not in copies:
             with tf.init_scope(), tf.name_scope(f"home_{home}/"):
                 copies[home] = tf.compat.v1.Variable(
-                    self._inputs[spec.name], name=spec.name, use_resource=True, collections=[]
+                    self._inputs[spec.name],
+                    trainable=False,
+                    collections=[],
+                    name=spec.name,
+                    use_resource=True,
                 )
                 with tf.compat.v1.device(copies[home].device):
                     self._reads[spec.name, home] = copies[home].read_value()

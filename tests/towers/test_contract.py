@@ -4,9 +4,10 @@ import itertools
 
 import pytest
 import tensorflow as tf
+import tf_slim as slim
 
 from tests.engine_kit import Function, everything_batch, get_variable, plan_for
-from towers import Loss, Model, Outputs, Stage, UserError
+from towers import Loss, Model, Outputs, Stage, UserError, layers
 from towers.graph import TrainGraph
 
 COUNTER = itertools.count()
@@ -33,6 +34,16 @@ def sound(batch, context):
         (lambda b, c: Outputs({"l": b["picture"]}), "the data has only image"),
         (lambda b, c: Outputs({"l": tf.stop_gradient(scaled(b))}), "'train' has no gradient"),
         (lambda b, c: scaled(b), "must return towers.Outputs"),
+        (lambda b, c: Outputs(scaled(b)), "takes dictionaries"),
+        (lambda b, c: Outputs({"l": scaled(b)[:, None] - b["weight"]}), "squeeze the first"),
+        (lambda b, c: Outputs({"l": scaled(b) + scaled(b)}), "exists already"),
+        (lambda b, c: slim.conv2d(b["image"], 1, 1, scope="a", reuse=True), "does not exist"),
+        (lambda b, c: scaled(b, "average/v"), "Rename that scope"),
+        (lambda b, c: tf.compat.v1.train.get_or_create_global_step(), "context.progress"),
+        (lambda b, c: get_variable("v", [], constraint=abs), "has a constraint"),
+        (lambda b, c: slim.batch_norm(b["image"]), "towers.layers.batch_norm"),
+        (lambda b, c: layers.batch_norm(b["image"]), "normalizer_params"),
+        (lambda b, c: tf.compat.v1.assign(get_variable("v", []), 1.0), "context.update"),
     ],
 )
 def test_broken_towers(tower, words):
@@ -57,10 +68,11 @@ class Optioned(Model):
     depth: int = 2
     widths: tuple[int, ...] = (1, 2)
     name: str | None = None
+    sizes: list[int] = []
 
 
 def test_options_are_parsed_by_their_annotations():
-    model = Optioned(depth="3", widths="4, 8,16")
-    assert model.options == {"depth": 3, "widths": (4, 8, 16), "name": None}
+    model = Optioned(depth="3", widths="4, 8,16", sizes="8,8")
+    assert model.options == {"depth": 3, "widths": (4, 8, 16), "name": None, "sizes": [8, 8]}
     with pytest.raises(UserError, match="Did you mean 'depth'"):
         Optioned(dept=1)

@@ -16,6 +16,7 @@ from towers.errors import UserError
 from towers.hosts import gather_arrays
 from towers.stage import names_of
 from towers.tasks.base import Figures, Task
+from towers.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,24 @@ class Evaluation:
 
     def figures(self, task: Task, calibration: Figures, class_names: Sequence[str]) -> Figures:
         summary = task.summarize(self.records, calibration, class_names)
-        return {"samples": len(self.records["index"]), **summary, **self.means}
+        figures = {"samples": len(self.records["index"]), **summary}
+        # A model's own metric never replaces the task's figure of the same name.
+        return figures | {f"model_{k}" if k in figures else k: v for k, v in self.means.items()}
 
 
-def check_predictions(predictions: Collection[str], task: Task) -> None:
+def check_predictions(tower: Tower, task: Task) -> None:
+    predictions, classes = tower.predictions, tower.context.num_classes
     if missing := [name for name in task.predictions if name not in predictions]:
         raise UserError(
             f"The {task.kind or type(task).__name__} task needs the predictions {missing}. Return "
             "them in Outputs(predictions=...), or set task = towers.Task() to report only losses "
             "and metrics."
+        )
+    # Checked before any step: on a GPU, a label beyond the logits gives NaN and no error.
+    if "logits" in task.predictions and predictions["logits"].shape[-1] < classes:
+        raise UserError(
+            f"The logits have shape {predictions['logits'].shape}, but the data has {classes} "
+            "classes. Give them context.num_classes columns."
         )
 
 
@@ -55,7 +65,7 @@ def evaluate_source(
 ) -> Evaluation:
     """`keep` names samples to return whole, as far as this host handles them."""
     plan, tower = engine.graph.plan, engine.graph.towers[0]
-    check_predictions(tower.predictions, task)
+    check_predictions(tower, task)
     parts, examples = [], {}
     for batch, results in run_batches(engine, loader):
         predictions = results["predictions"]

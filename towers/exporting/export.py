@@ -43,7 +43,7 @@ def export_run(
     folder = versions.check_folder(export_dir, format)
     with restored(job, checkpoint) as (engine, marker):
         plan, tower = engine.graph.plan, engine.graph.towers[0]
-        check_predictions(tower.predictions, job.task)
+        check_predictions(tower, job.task)
         weights = engine.graph.variables.read(engine.session, engine.graph.model_variables)
         given = probes.make_probes(plan.inputs, job.task)
         batch = plan.slicing.arrange(given.batch | {"key": np.zeros(probes.COUNT, np.int64)})

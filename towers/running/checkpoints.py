@@ -20,6 +20,13 @@ from towers.running.storage import gfile
 from towers.variables import State
 
 MAX_SKIPS_IN_A_ROW = 10
+# Not damage: falling back on an older checkpoint would throw a sound one away.
+_OUT_OF_REACH = (
+    tf.errors.PermissionDeniedError,
+    tf.errors.UnauthenticatedError,
+    tf.errors.UnavailableError,
+    tf.errors.DeadlineExceededError,
+)
 _FILE = re.compile(r"ckpt-(\d+)(.*)")
 
 
@@ -55,6 +62,7 @@ class Marker:
     stages: dict[str, StageRecord] = field(default_factory=dict)
     inherited: list[str] = field(default_factory=list)  # Stages that came trained, by init_from.
     log_lines: int = 0
+    defaults: dict[str, Any] = field(default_factory=dict)  # The model's, when the run began.
     fallback: int = 0  # The checkpoint to go back to if the stage diverges; 0 is a new start.
 
     @property
@@ -179,6 +187,11 @@ class Checkpoints:
             reader = tf.compat.v1.train.NewCheckpointReader(self._prefix(number))
             names = sorted(reader.get_variable_to_shape_map())
             return {name: np.asarray(reader.get_tensor(name)) for name in names}
+        except _OUT_OF_REACH as error:
+            raise TrainingError(
+                f"Cannot read {self._prefix(number)} just now ({error.message}). Nothing was "
+                "changed; check the permissions and the connection, then run the command again."
+            ) from None
         except (tf.errors.OpError, RuntimeError, ValueError, IndexError):
             raise _Damaged("its tensors are missing or fail their checksums") from None
 

@@ -17,7 +17,7 @@ from towers.graph import TrainGraph
 
 
 class FeatureCache:
-    """A step with a view that is not here is computed in full, to the same result up to rounding."""
+    """A step that lacks one of its views is computed in full, to the same result up to rounding."""
 
     def __init__(self) -> None:
         self._features: dict[int, list[np.ndarray]] = {}

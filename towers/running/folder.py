@@ -59,7 +59,11 @@ class RunFolder:
 
     def settings(self) -> Layer:
         self.facts()  # Refuses a newer format before its settings can be misread.
-        return parse_settings(storage.read_bytes(self._file(_SETTINGS)), self._file(_SETTINGS))
+        path = self._file(_SETTINGS)
+        layer = parse_settings(storage.read_bytes(path), path)
+        if "model" not in layer.run or not layer.named_stages:
+            raise UserError(f"{path} is damaged: it lacks the model or its stages. Restore it.")
+        return layer
 
     def describe(self, facts: DataFacts, settings_text: str) -> None:
         storage.write_json(self._file(_FACTS), dataclasses.asdict(facts))

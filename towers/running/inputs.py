@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from towers.data.layouts import open_dataset
 from towers.data.loader import Loader
 from towers.data.resizing import Size, with_channels
 from towers.data.source import IGNORE_INDEX, NO_LABEL, Dataset, Sample, Source
-from towers.data.splits import TEST_FRACTION, split_dataset
+from towers.data.splits import TEST_FRACTION, pooled, split_dataset
 from towers.data.synthetic import synthetic_dataset
 from towers.errors import UserError
 from towers.model import Model
@@ -43,13 +43,31 @@ class DataFacts:
     def image_shape(self) -> tuple[int, int, int] | None:
         return tuple(self.inputs["image"]["shape"]) if "image" in self.inputs else None
 
+    def check_fits(self, sample: Sample) -> None:
+        """Bytes become [0, 1] on the tower and floats do not, so one cannot stand for the other."""
+        for name in set(sample) & set(self.inputs):
+            dtype, shape = np.dtype(self.inputs[name]["dtype"]), self.inputs[name]["shape"]
+            value = sample[name]
+            is_rescaled = name == "image" and (value.dtype == np.uint8) != (dtype == np.uint8)
+            if is_rescaled or list(value.shape) != shape:
+                raise UserError(
+                    f"This data's {name!r} is {value.dtype} {list(value.shape)} a sample, but the "
+                    f"run was trained on {dtype} {shape}. Convert it to that."
+                )
+
 
 def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def read_data(model: Model, data_dir: str | None, data: Any = None) -> Dataset:
-    """The data with the splits that it comes with."""
+def read_data(
+    model: Model,
+    data_dir: str | None,
+    data: Any = None,
+    val_data: Any = None,
+    classes: Sequence[str] = (),
+) -> Dataset:
+    """The data with the splits that it comes with. `classes` are those of a trained run."""
     kind = task_of(model).kind
     dataset = model.read_data(data_dir) if data is None else data
     if dataset is None and not kind:
@@ -57,21 +75,20 @@ def read_data(model: Model, data_dir: str | None, data: Any = None) -> Dataset:
             f"No built-in reader suits the task of {type(model).__name__}. Give it a read_data "
             "method, or pass arrays to towers.train."
         )
-    if dataset is None:
-        dataset = synthetic_dataset(kind) if data_dir is None else open_dataset(data_dir, kind)
+    if dataset is None and data_dir is not None:
+        dataset = open_dataset(data_dir, kind, classes=classes or None)
+    elif dataset is None:
+        dataset = synthetic_dataset(kind)
     if not isinstance(dataset, Dataset):
         dataset = Dataset(train=as_source(dataset), name="arrays", layout="from Python")
+    if is_path(val_data):
+        val_data = pooled(open_dataset(val_data, kind, classes=dataset.class_names))
+    if val_data is not None:
+        dataset = dataclasses.replace(dataset, val=as_source(val_data))
     if not dataset.class_names:
         classes = max(map(_count_classes, dataset.splits.values()), default=0)
         dataset = dataclasses.replace(dataset, class_names=tuple(map(str, range(classes))))
     return dataset
-
-
-def open_data(model: Model, settings: Settings, data: Any = None, val_data: Any = None) -> Dataset:
-    dataset = read_data(model, settings.data_dir, data)
-    if val_data is not None:
-        dataset = dataclasses.replace(dataset, val=as_source(val_data))
-    return complete_splits(dataset, settings, from_python=data is not None)
 
 
 def complete_splits(dataset: Dataset, settings: Settings, from_python: bool) -> Dataset:
@@ -131,7 +148,8 @@ def survey(dataset: Dataset, model: Model, size: Size | None, from_python: bool)
         picks = np.unique(np.linspace(0, len(source) - 1, _SURVEYED).astype(int))
         shapes = np.array([np.atleast_3d(source.get(int(i))["image"]).shape for i in picks])
         height, width = (int(side) for side in np.median(shapes[:, :2], axis=0))
-        image_shape = (*(size or model.image_size((height, width))), int(shapes[:, 2].max()))
+        channels = source.channels or int(shapes[:, 2].max())
+        image_shape = (*(size or model.image_size((height, width))), channels)
     example = make_loader(source, task_of(model), image_shape).example
     return DataFacts(
         name=dataset.name,

@@ -65,7 +65,9 @@ class Job:
         )
 
     def loader(self, source: Source) -> Loader:
-        return inputs.make_loader(source, self.task, self.facts.image_shape)
+        loader = inputs.make_loader(source, self.task, self.facts.image_shape)
+        self.facts.check_fits(loader.example)
+        return loader
 
     def running_stages(self) -> list[Stage]:
         return [self.stages[name] for name in _running(self.settings, list(self.stages.values()))]
@@ -94,21 +96,22 @@ def new_job(
     model: ModelLike, given: Sequence[Layer], data: Any = None, val_data: Any = None
 ) -> tuple[Job, Dataset]:
     """A job to train. If its folder holds a run, that run's settings fill in what is not given."""
-    settings = merge_settings(given)
-    folder = RunFolder(settings.model_dir) if settings.model_dir else None
-    saved = [folder.settings()] if folder and folder.has_progress else []
-    if saved and folder and folder.facts().from_python and data is None:
-        raise UserError(f"{folder.path} was trained on data from Python. Pass the same data again.")
+    model_dir = merge_settings(given).model_dir
+    saved = _saved_layers(RunFolder(model_dir), given, data) if model_dir else []
     settings, instance = model_for(model, [*saved, *given])
-    dataset = inputs.open_data(instance, settings, data, val_data)
-    if folder is None:
-        folder = RunFolder(default_model_dir(settings, dataset))
-        if folder.has_progress:
-            return new_job(model, [*given, Layer({"model_dir": folder.path})], data, val_data)
-    task_of(instance).check_data(dataset)
+    dataset = inputs.read_data(instance, settings.data_dir, data, val_data)
+    folder = RunFolder(model_dir or default_model_dir(settings, dataset))
+    saved = saved if model_dir else _saved_layers(folder, given, data)
 
-    layers = [*([_demo_layer(instance)] if dataset.synthetic else []), *saved, *given]
-    settings, instance = model_for(model, layers)  # Again, since the demo may set options.
+    defaults = [*([Layer.of(instance.demo)] if dataset.synthetic else []), *saved]
+    if _options(defaults, given) != _options(given) and not isinstance(model, Model):
+        earlier, (settings, instance) = instance, model_for(model, [*defaults, *given])
+        if instance.options != earlier.options:  # Its own reader may depend on them.
+            dataset = inputs.read_data(instance, settings.data_dir, data, val_data)
+    layers = [*(_for_stages_of(instance, layer) for layer in defaults), *given]
+    settings = dataclasses.replace(merge_settings(layers), model=settings.model)
+    dataset = inputs.complete_splits(dataset, settings, from_python=data is not None)
+    task_of(instance).check_data(dataset)
     facts = inputs.survey(dataset, instance, settings.image_size, from_python=data is not None)
     paths: dict[str, Any] = {
         name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))
@@ -145,11 +148,32 @@ def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> J
     )
 
 
-def _demo_layer(model: Model) -> Layer:
-    """A subclass inherits `demo`, which may name stages that the subclass has dropped."""
-    demo, names = Layer.of(model.demo), {stage.name for stage in model.stages()}
-    kept = {name: values for name, values in demo.named_stages.items() if name in names}
-    return dataclasses.replace(demo, named_stages=kept)
+def _saved_layers(folder: RunFolder, given: Sequence[Layer], data: Any) -> list[Layer]:
+    if not folder.has_progress:
+        return []
+    saved = folder.settings()
+    old, new = (short_name(merge_settings(layers).model) for layers in ([saved], [saved, *given]))
+    if old.lower() != new.lower():
+        raise UserError(f"{folder.path} holds a run of {old}, not {new}. Use another --model_dir.")
+    if folder.facts().from_python and data is None:
+        raise UserError(f"{folder.path} was trained on data from Python. Pass the same data again.")
+    return [saved]
+
+
+def _for_stages_of(model: Model, layer: Layer) -> Layer:
+    """A subclass or an option may have dropped stages that `demo` or a saved run names."""
+    names = {stage.name for stage in declared_stages(model)}
+    kept = {name: values for name, values in layer.named_stages.items() if name in names}
+    return dataclasses.replace(layer, named_stages=kept)
+
+
+def declared_stages(model: Model) -> list[Stage]:
+    stages = model.stages()
+    return [stages] if isinstance(stages, Stage) else list(stages)
+
+
+def _options(*groups: Sequence[Layer]) -> dict[str, Any]:
+    return {k: v for layers in groups for layer in layers for k, v in layer.options.items()}
 
 
 def default_model_dir(settings: Settings, dataset: Dataset) -> str:
@@ -164,14 +188,13 @@ def model_for(model: ModelLike, layers: Sequence[Layer]) -> tuple[Settings, Mode
             raise UserError("Pass options to the model's constructor, or give its class instead.")
         return settings, model
     cls = model if isinstance(model, type) else load_model_class(settings.model)
-    options = {name: value for layer in layers for name, value in layer.options.items()}
-    return dataclasses.replace(settings, model=reference_to(cls)), cls(**options)
+    return dataclasses.replace(settings, model=reference_to(cls)), cls(**_options(layers))
 
 
 def _stages(
     model: Model, settings: Settings, layers: Sequence[Layer], hosts: int
 ) -> dict[str, Stage]:
-    declared = list(model.stages())
+    declared = declared_stages(model)
     names = [stage.name for stage in declared]
     for index, stage in enumerate(declared):
         if stage.name in (*names[:index], "all") or not re.fullmatch(r"[\w-]+", stage.name):

@@ -52,7 +52,7 @@ class StageLoop:
         self._run, self._stage, self._settings = run, stage, run.job.settings
         self._record = run.marker.stages[stage.name]
         self._steps = range(self._record.step, last_step)
-        self._steps_per_eval = self._settings.steps_per_eval or -(-self._record.length // 4)
+        self._steps_per_eval = self._settings.steps_per_eval or -(-last_step // 4)
         self._board: TensorBoard | None = None
         self._saved_at = time.monotonic()
         self.stopped = False  # On request, before the stage's end.
@@ -206,6 +206,11 @@ def _announce(graph: TrainGraph) -> None:
     if unreached := [name for name in graph.trained if name not in graph.gradients]:
         log.info(
             f"The loss does not reach these, so they stay as they are: {', '.join(unreached)}."
+        )
+    if any(op.type.startswith(("Random", "Truncated")) for op in graph.graph.get_operations()):
+        log.warning(
+            "The model draws from tf.random, as slim.dropout does, so its result depends on the "
+            "number of towers and on resuming. Use towers.layers.dropout or context.random_uniform."
         )
     for notice in dict.fromkeys(graph.towers[0].context.notices):
         log.info(notice)

@@ -69,7 +69,7 @@ def predict_job(
     folder, images = PredictionFolder(output_dir, files), _Images(files, job)
     loader, failed, counts = job.loader(images), [], Counter[str]()
     with restored(job, checkpoint) as (engine, marker):
-        check_predictions(engine.graph.towers[0].predictions, job.task)
+        check_predictions(engine.graph.towers[0], job.task)
         _check_images_suffice(job, engine, loader)
         calibration = {**job.task.default_calibration, **marker.record.calibration}
         describe = functools.partial(_describe, job, calibration, images, folder)

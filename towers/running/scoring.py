@@ -43,7 +43,9 @@ def restored(job: Job, checkpoint: str = "best") -> Iterator[tuple[PredictEngine
     refuse_unknown([marker.stage], job.stages, "stage")
     for name, record in marker.stages.items():
         if record.stale:
-            log.warning(f"Stage {name} is stale and is not used. Train it again.")
+            log.warning(f"Stage {name} is stale: an earlier stage has trained since. Run it again.")
+    if marker.record.diverged:
+        log.warning(f"Stage {marker.stage} diverged, so these weights are probably useless.")
     stage = job.stages[marker.stage]
     # A pass of training fits in memory, so it is the batch here.
     stage = dataclasses.replace(stage, batch_size=-(-stage.batch_size // job.settings.accumulate))
@@ -98,24 +100,35 @@ def _data_to_score(job: Job, data: Any, split: str | None) -> tuple[Dataset, str
             f"{job.folder.path} was trained on data from Python. Pass --data_dir, or call "
             "towers.evaluate(model_dir, data)."
         )
-    dataset = inputs.read_data(job.model, job.settings.data_dir, data)
-    trained_on = job.facts.class_names
-    if list(dataset.class_names) != trained_on and not job.facts.from_python:
+    dataset = _read_again(job, data)
+    if split != "all" and len(dataset.train):
+        try:
+            own = inputs.complete_splits(dataset, job.settings, from_python=data is not None)
+        except UserError:  # It could not be trained on, so it is not the run's data.
+            own = dataset
+        if inputs.fingerprint(own) == job.facts.fingerprint:
+            dataset = own
+        elif _on_its_own_data(job) and data is None:
+            note = (
+                "The data has changed since training, so its splits are new and may hold images "
+                "that training saw."
+            )
+            dataset = dataclasses.replace(own, notes=(*own.notes, note))
+    split = split or next((name for name in ("test", "val") if name in dataset.splits), "all")
+    refuse_unknown([split], [*dataset.splits, "all"], "split")
+    return dataset, split, pooled(dataset) if split == "all" else dataset.splits[split]
+
+
+def _read_again(job: Job, data: Dataset | None) -> Dataset:
+    """The run's data, or other data with the run's class indices."""
+    path, trained_on = job.settings.data_dir, job.facts.class_names
+    if data is None and path and _on_its_own_data(job) and not storage.gfile.exists(path):
+        raise UserError(f"The run's data is no longer at {path}. Pass its place as --data_dir.")
+    classes = () if job.facts.from_python else trained_on
+    dataset = inputs.read_data(job.model, path, data, classes=classes)
+    if classes and list(dataset.class_names) != trained_on:
         raise UserError(
             f"The data's classes are {list(dataset.class_names)}, but the run was trained on "
             f"{trained_on}. Give the same classes in the same order."
         )
-    if split == "all" or not len(dataset.train):
-        split = split or "all"
-        refuse_unknown([split], [*dataset.splits, "all"], "split")
-        return dataset, split, dataset.splits.get(split) or pooled(dataset)
-    dataset = inputs.complete_splits(dataset, job.settings, from_python=data is not None)
-    if inputs.fingerprint(dataset) != job.facts.fingerprint:
-        note = (
-            "This is not exactly the data that the run was trained on, so its splits are new and "
-            "may hold images that training saw. For all of a new set, pass --split all."
-        )
-        dataset = dataclasses.replace(dataset, notes=(*dataset.notes, note))
-    split = split or ("test" if "test" in dataset.splits else "val")
-    refuse_unknown([split], [*dataset.splits, "all"], "split")
-    return dataset, split, dataset.splits[split]
+    return dataset

@@ -151,6 +151,10 @@ def stage_settings(stage: Stage) -> dict[str, Any]:
     return {name: getattr(stage, name) for name in settings_of(Stage)}
 
 
+def settings_by_stage(stages: Iterable[Stage]) -> dict[str, Any]:
+    return {f"{k} of {stage.name}": v for stage in stages for k, v in stage_settings(stage).items()}
+
+
 def check_format(version: Any, where: str) -> None:
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise UserError(

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections import Counter
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +17,12 @@ from towers.graph import TowerGraph
 from towers.placement import Placement
 from towers.running.checkpoints import Marker
 from towers.running.folder import RunFolder
-from towers.running.job import Job
-from towers.running.loading import short_name
-from towers.running.settings import Settings, stage_settings
+from towers.running.job import Job, declared_stages
+from towers.running.settings import Settings, settings_by_stage, stage_settings
 from towers.stage import in_scopes, names_of
 from towers.variables import State, VariableSpec
 
-_FIXED = ("seed", "image_size", "fold", "val_fraction", "init_scopes")
+_FIXED = ("seed", "image_size", "fold", "val_fraction", "target_recall", "init_scopes")
 _LENGTH = ("train_steps", "epochs")
 
 
@@ -29,6 +30,7 @@ def starting_point(job: Job) -> tuple[Marker, State]:
     if job.folder.has_progress:
         marker, state = job.folder.checkpoints.load()
         _refuse_clashes(job, marker)
+        _warn_of_new_defaults(job, marker)
         if marker.record.diverged:
             # The last finite steps have usually ruined the weights, which no lower rate undoes.
             log.warning(f"Stage {marker.stage} diverged, so its unfinished steps are dropped.")
@@ -43,7 +45,7 @@ def starting_point(job: Job) -> tuple[Marker, State]:
 
 def _new_start(job: Job) -> tuple[Marker, State]:
     log.info(f"Starting a run in {job.folder.path}.")
-    settings, marker = job.settings, Marker()
+    settings, marker = job.settings, Marker(defaults=_defaults(job))
     state: State = {}
     if weights := job.model.initial_weights():
         state |= _fitting(job, weights, job.model.options.get("pretrained") or "the model")
@@ -81,15 +83,14 @@ def _refuse_clashes(job: Job, marker: Marker) -> None:
     layer = job.folder.settings()
     saved = Settings(**layer.run)
     pairs = {name: (getattr(saved, name), getattr(job.settings, name)) for name in _FIXED}
-    pairs["model"] = (short_name(saved.model), short_name(job.settings.model))
-    pairs["data (fingerprint)"] = (job.folder.facts().fingerprint, job.facts.fingerprint)
+    for name in ("fingerprint", "class_names", "inputs"):
+        pairs[f"the data's {name}"] = (getattr(job.folder.facts(), name), getattr(job.facts, name))
     if job.settings.init_from and not saved.init_from:
         pairs["init_from"] = (None, job.settings.init_from)
-    if pairs["model"][0] == pairs["model"][1]:
-        for name, value in job.model.options.items():
-            # TOML cannot hold None, so an option that had its default of None was left out.
-            old = layer.options.get(name, getattr(type(job.model), name, None))
-            pairs[f"option {name}"] = (tuple(old) if isinstance(old, list) else old, value)
+    for name, value in job.model.options.items():
+        # TOML cannot hold None, so an option that had its default of None was left out.
+        old = layer.options.get(name, getattr(type(job.model), name, None))
+        pairs[f"option {name}"] = (_as_stored(old), _as_stored(value))
     for name, record in marker.stages.items():
         if name in job.stages and not (record.stale or record.diverged):
             for key, value in stage_settings(job.stages[name]).items():
@@ -102,6 +103,25 @@ def _refuse_clashes(job: Job, marker: Marker) -> None:
         )
         heading = f"{job.folder.path} holds a run with other settings:"
         raise UserError("\n".join([heading, *clashes, advice]))
+
+
+def _warn_of_new_defaults(job: Job, marker: Marker) -> None:
+    """A run keeps the settings that it was started with, whatever the model's code says later."""
+    for name, value in _defaults(job).items():
+        if marker.defaults.get(name, value) != value:
+            log.warning(
+                f"The model's code now gives {name} as {value}, not {marker.defaults[name]}, but "
+                "this run keeps its saved settings. Pass the flag, or use another --model_dir."
+            )
+
+
+def _defaults(job: Job) -> dict[str, Any]:
+    options = {f"option {k}": getattr(type(job.model), k, None) for k in job.model.options}
+    return dict(_as_stored(options | settings_by_stage(declared_stages(job.model))))
+
+
+def _as_stored(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
 
 
 def _chosen(weights: State, scopes: tuple[str, ...]) -> State:

@@ -37,6 +37,9 @@ def write_text(path: str, text: str) -> None:
     with writing(path):
         with gfile.GFile(path + ".partial", "wb") as file:
             file.write(text.encode())
+        if is_local(path):  # Or a power cut could leave the new name with no content.
+            with open(path + ".partial", "rb+") as written:
+                os.fsync(written.fileno())
         gfile.rename(path + ".partial", path, overwrite=True)
 
 

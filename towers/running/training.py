@@ -18,7 +18,6 @@ from towers.data.source import Dataset
 from towers.engine import evaluation_weights
 from towers.errors import TrainingError
 from towers.hosts import gather_bytes
-from towers.optimizers import OPTIMIZER
 from towers.placement import Placement
 from towers.running import inputs
 from towers.running.checkpoints import MAX_SKIPS_IN_A_ROW, Marker, StageRecord
@@ -27,10 +26,11 @@ from towers.running.hooks import Hook, MetricsLog
 from towers.running.job import Job
 from towers.running.loading import short_name
 from towers.running.loop import Run, StageLoop
-from towers.running.settings import PATHS, format_settings, stage_settings
+from towers.running.settings import PATHS, format_settings, settings_by_stage
 from towers.running.signals import Interrupted, stop_on_signals
 from towers.running.starting import check_needs, starting_point
 from towers.stage import Stage
+from towers.variables import OPTIMIZER
 
 _MAY_DIFFER_BY_HOST = (*PATHS, "timeout", "cache_gb", "feature_cache_gb")
 _LOST_PEER = (
@@ -150,7 +150,10 @@ def _train_stage(run: Run, stage: Stage) -> tuple[dict[str, Any], bool]:
     speed, stopped = {}, False
     if record.step >= last_step or record.stopped_early:
         advice = "--patience" if record.stopped_early else "--train_steps"
-        log.info(f"Stage {stage.name} ended at step {record.step}; a larger {advice} continues it.")
+        log.info(
+            f"Stage {stage.name} ended at step {record.step}, as the run's settings say. A larger "
+            f"{advice} continues it, and a new --model_dir starts afresh."
+        )
     else:
         _begin(run, stage, record, last_step)
         loop = StageLoop(run, stage, last_step)
@@ -187,7 +190,10 @@ def _begin(run: Run, stage: Stage, record: StageRecord, last_step: int) -> None:
         f"{stage.batch_size}{size}, {stage.optimizer} at {peak:.3g}."
     )
     if last_step > record.length:
-        log.info(f"Its schedule ends at step {record.length}; later steps use the final rate.")
+        log.info(
+            f"Its schedule ends at step {record.length}; later steps use the final rate, "
+            f"{stage.rate_at(last_step, record.length):.3g}. A new --model_dir gets a new schedule."
+        )
     for later in names[names.index(stage.name) + 1 :]:
         if later in run.marker.stages and not run.marker.stages[later].stale:
             run.marker.stages[later].stale = True
@@ -213,11 +219,7 @@ def _shared_settings(job: Job) -> dict[str, Any]:
         "model": short_name(job.settings.model),
         "model_dir": job.folder.path,
         **{f"option {name}": value for name, value in job.model.options.items()},
-        **{
-            f"{key} of {name}": value
-            for name, stage in job.stages.items()
-            for key, value in stage_settings(stage).items()
-        },
+        **settings_by_stage(job.stages.values()),
         "data (fingerprint)": job.facts.fingerprint,
         "TensorFlow": tf.__version__,
     }

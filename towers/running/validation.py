@@ -31,7 +31,7 @@ class Validator:
             source, self._drawn = Subset(source, self._drawn), list(range(len(self._drawn)))
         self._loader = job.loader(source)
         self._engine = PredictEngine(job.plan(stage))
-        check_predictions(self._engine.graph.towers[0].predictions, job.task)
+        check_predictions(self._engine.graph.towers[0], job.task)
 
     def close(self) -> None:
         self._engine.session.close()

@@ -13,5 +13,5 @@ _BUILT_IN = {task.kind: task for task in (Classification, DefectDetection, Segme
 def task_of(model: Model) -> Task:
     if isinstance(model.task, Task):
         return model.task
-    refuse_unknown([model.task], _BUILT_IN, "task")
+    refuse_unknown([model.task], [*_BUILT_IN, "an instance of towers.Task"], "task")
     return _BUILT_IN[model.task]()

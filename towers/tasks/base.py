@@ -112,6 +112,11 @@ def _cell(value: Any) -> Any:
 
 
 def check_labels(dataset: Dataset) -> None:
+    if not dataset.class_names:
+        raise UserError(
+            "This task needs one whole-number label a sample, but the labels are missing, floats "
+            "or one-hot rows. Pass class indices or, for regression, set task = towers.Task()."
+        )
     for split, source in dataset.splits.items():
         wrong = np.flatnonzero((source.labels < 0) | (source.labels >= len(dataset.class_names)))
         if len(wrong):

@@ -91,10 +91,32 @@ def test_saved_settings_repeat_a_run_and_init_from_carries_chosen_scopes(towers)
     assert "Newly initialised: body" in err
 
 
+def test_new_data_is_scored_whole_with_the_runs_classes(towers):
+    rng = np.random.default_rng(0)
+    for name, count in (("pets/cat", 6), ("pets/dog", 6), ("pets/fox", 6), ("new/fox", 5)):
+        os.makedirs(name)
+        for index in range(count):
+            cv2.imwrite(f"{name}/{index}.png", rng.integers(0, 256, (20, 20), np.uint8))
+    train = "train --model convnet --data_dir pets --train_steps 1 --batch_size 2"
+    towers(train)
+    figures, _ = towers("evaluate --data_dir new --json")
+    assert np.sum(figures["confusion_matrix"], axis=1).tolist() == [0, 0, 5]
+
+    _, err = towers("train --model unet --model_dir runs/convnet-pets", status=2)
+    assert "a run of convnet, not unet" in err
+    Path("pets/labels.txt").write_text("cat\ndog\nfox\nowl\n")
+    assert "class_names" in towers(train, status=2)[1]
+    os.rename("pets", "moved")
+    assert "no longer at" in towers("evaluate", status=2)[1]
+
+
 def test_a_model_file_is_found_again_from_another_folder(towers, tmp_path, monkeypatch):
     shutil.copy(ROOT / "tests/tiny_models.py", "my_net.py")
     _, err = towers("train --model my_net.py:BatchNormNet --train_steps 2 --accumulate 2")
     assert "depends on --accumulate" in err
+    code = Path("my_net.py").read_text()
+    Path("my_net.py").write_text(code.replace('"learning_rate": 0.02', '"learning_rate": 0.5'))
+    assert "learning_rate of body as 0.5" in towers("train --model my_net.py:BatchNormNet")[1]
     monkeypatch.chdir(tmp_path.parent)
     figures, _ = towers(f"evaluate --model_dir {tmp_path}/runs/BatchNormNet-drawn --json")
     assert (figures["samples"], figures["split"]) == (5, "test")

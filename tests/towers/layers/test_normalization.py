@@ -88,7 +88,7 @@ def test_batch_norm_matches_the_textbook(dtype, tolerance, shape):
     rows = run(inputs).astype(np.float64).reshape(-1, 4)
     moving = [tf.constant(0.1 * rows.mean(0)), tf.constant(0.9 + 0.1 * rows.var(0, ddof=1))]
     exact = textbook_with_gradients(inputs, upstream, [-1, 4], [0], 1e-5)
-    assert_close([*ours, *context.updates.values()], exact + moving, tolerance)
+    assert_close([*ours, *(value for _, value in context.updates)], exact + moving, tolerance)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS[:2])
@@ -124,7 +124,7 @@ def test_a_large_mean_does_not_swamp_the_variance(layer):
 def test_batch_norm_of_a_single_value_is_finite():
     inputs, context = sample((1, 4), tf.float32), make_context()
     outputs = layers.batch_norm(inputs, context)
-    assert np.isfinite(run([outputs[0], *context.updates.values()])).all()
+    assert np.isfinite(run([outputs[0], *(value for _, value in context.updates)])).all()
     assert np.isfinite(run(tf.gradients(outputs, inputs))).all()
 
 
