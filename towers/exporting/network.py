@@ -32,6 +32,8 @@ class Network:
         """Copy the network into the graph that is being built."""
         given = {tensor.name: inputs[name] for name, tensor in self.inputs.items()}
         given |= {tensor.name: weights[name] for name, tensor in self.weights.items()}
+        # Within a loop, an import takes no tensor from outside it.
+        given = {name: tf.identity(tensor) for name, tensor in given.items()}
         wanted = [tensor.name for tensor in self.outputs.values()]
         results = tf.graph_util.import_graph_def(self.graph, given, wanted, name="network")
         return dict(zip(self.outputs, results, strict=True))

@@ -14,6 +14,7 @@ from towers.exporting.headers import jpeg_orientation, number_at, png_orientatio
 Shape = tuple[int, int, int]
 
 _GREY_WEIGHTS, _GREY_BITS = (9798, 19235, 3735), 15  # OpenCV's, in fixed point.
+_LEAST_OVERLAP = 1e-3  # When it shrinks, OpenCV leaves out slivers below this.
 _BMP_STANDARD_MASKS = (0xFF0000, 0xFF00, 0xFF)
 
 
@@ -72,8 +73,11 @@ def _decode_bmp(data: tf.Tensor) -> tf.Tensor:
     standard_masks = tf.reduce_all(tf.equal(field([54, 58, 62]), _BMP_STANDARD_MASKS))
     is_plain = tf.equal(compression, 0) | (tf.equal(compression, 3) & standard_masks)
     is_known = is_plain & (header_size >= 40) & tf.reduce_any(tf.equal(bits, [1, 4, 8, 24, 32]))
-    with _requiring(is_known, "a BMP file must be uncompressed, with 1, 4, 8, 24 or 32 bits"):
-        count, stride = tf.abs(height), (width * bits + 31) // 32 * 4
+    count, stride = tf.abs(height), (width * bits + 31) // 32 * 4
+    with (
+        _requiring(is_known, "a BMP file must be uncompressed, with 1, 4, 8, 24 or 32 bits"),
+        _requiring(start + count * stride <= tf.size(data), "the BMP file is cut short"),
+    ):
         rows = tf.reshape(data[start : start + count * stride], [count, stride])
     rows = tf.cond(height > 0, lambda: tf.reverse(rows, [0]), lambda: rows)
 
@@ -113,5 +117,42 @@ def _upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
 
 
 def _resize(pixels: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
-    shrunk = tf.image.resize(pixels, tf.minimum(tf.shape(pixels)[:2], size), "area")
-    return tf.cast(tf.round(tf.image.resize(shrunk, size, "bilinear")), tf.uint8)
+    """The sums of OpenCV in their order, so that even a tie mostly rounds the same way.
+
+    `tf.image.resize` finds a pixel's edges in float32, which puts hundreds of pixels of a large
+    image off by a level: enough to move a score by more than 1e-3.
+    """
+    sides = tf.shape(pixels)[:2]
+    # At whole ratios OpenCV adds first, and divides once.
+    is_whole = tf.reduce_all(tf.equal(sides % size, 0))
+    for side in reversed(size):
+        pixels = _resize_rows(tf.transpose(pixels, [1, 0, 2]), side, divides=~is_whole)
+    share = tf.where(is_whole, 1 / tf.cast(tf.reduce_prod(sides // size), tf.float32), 1.0)
+    return tf.cast(tf.round(pixels * share), tf.uint8)
+
+
+def _resize_rows(pixels: tf.Tensor, count: int, divides: tf.Tensor) -> tf.Tensor:
+    """Each new row is the mean over a window: its own extent, or one old row if that is more.
+
+    The first is shrinking by area, and the second is bilinear enlarging.
+    """
+    shape = tf.shape(pixels)
+    rows, ratio = tf.reshape(pixels, [shape[0], -1]), tf.cast(shape[0], tf.float64) / count
+    window = tf.maximum(ratio, 1)
+    starts = (tf.range(count, dtype=tf.float64) + 0.5) * ratio - window / 2
+    places = tf.floor(starts) + tf.range(tf.math.ceil(window) + 1)[:, None]
+    overlaps = tf.minimum(starts + window, places + 1) - tf.maximum(starts, places)
+    overlaps *= tf.cast(overlaps > _LEAST_OVERLAP * tf.sign(window - 1), tf.float64)
+    weights = tf.cast(tf.where(divides, overlaps / window, overlaps), tf.float32)[..., None]
+    indices = tf.clip_by_value(tf.cast(places, tf.int32), 0, shape[0] - 1)
+
+    def term(tap: tf.Tensor | int) -> tf.Tensor:
+        return tf.cast(tf.gather(rows, indices[tap]), tf.float32) * weights[tap]
+
+    _, total = tf.while_loop(
+        lambda tap, _: tap < tf.shape(indices)[0],
+        lambda tap, total: (tap + 1, total + term(tap)),
+        (1, term(0)),
+        parallel_iterations=1,
+    )
+    return tf.reshape(total, [count, shape[1], shape[2]])

@@ -109,13 +109,19 @@ def test_broken_exif_is_passed_over(prepare):
 
 
 def test_any_sizes_in_one_batch_differ_only_where_rounding_is_a_tie(prepare):
-    sizes = [(1, 1), (7, 9), (20, 100), (100, 20), (82, 58), (123, 87), (1263, 500)]
+    sizes = [(1, 1), (7, 9), (20, 100), (100, 20), (82, 58), (123, 58), (615, 1000), (1263, 500)]
     files = [encoded(picture(size=size), "BMP") for size in sizes]
     for shape in (COLOUR, GREY):
         expected = np.stack([as_in_training(file, shape) for file in files])
         gaps = np.abs(prepare(shape, *files).astype(int) - expected)
         assert gaps.max() <= 1
         assert gaps.mean() < 0.002
+
+
+def test_a_large_input_is_resized_as_exactly_as_a_small_one():
+    file, shape = encoded(picture(size=(1263, 500)).convert("L"), "BMP"), (640, 256, 1)
+    found = prepare_images(tf.constant([file]), shape)[0]
+    assert np.count_nonzero(found != as_in_training(file, shape)) < 10
 
 
 @pytest.mark.parametrize(

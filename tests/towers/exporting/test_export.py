@@ -1,0 +1,183 @@
+import dataclasses
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_slim as slim
+
+from tests.serving_kit import drawn_run
+from tests.tiny_models import BatchNormNet
+from towers import Model, Outputs, Task, TrainingError, UserError
+from towers.cli.main import main
+from towers.exporting import probes, versions
+from towers.exporting.export import export_run
+from towers.exporting.saved_model import LoadedModel
+from towers.variables import AVERAGE
+
+FEATURES = {"features": np.arange(30, dtype="float32").reshape(10, 3), "target": np.ones(10)}
+
+
+class Line(Model):
+    task = Task()
+
+    def predict(self, x):
+        return x
+
+    def tower(self, batch, context):
+        with tf.device("/cpu:0"):
+            value = self.predict(slim.fully_connected(batch["features"], 2, None, scope="line"))
+        loss = tf.reduce_sum(value, 1) - batch["target"]
+        return Outputs(losses={"gap": loss**2}, predictions={"value": value})
+
+
+class FixedBatch(Line):
+    def predict(self, x):
+        return tf.stack([2 * row for row in tf.unstack(x)])
+
+
+class MixesSamples(FixedBatch):
+    def predict(self, x):
+        return super().predict(x - tf.reduce_mean(x, 0))
+
+
+class CallsPython(Line):
+    def predict(self, x):
+        return tf.ensure_shape(tf.numpy_function(np.abs, [x], tf.float32), x.shape)
+
+
+def export(model, folder, **options):
+    run = drawn_run(folder / "run", model, FEATURES)
+    return export_run(run, str(folder / "export"), model=model, **options)
+
+
+def line_of(folder, x):
+    weights = tf.train.load_checkpoint(str(folder / "run")).get_tensor
+    return x @ weights("line/weights") + weights("line/biases")
+
+
+def test_training_exports_its_averaged_weights_without_devices_or_collectives(tmp_path, capfd):
+    flags = "--model tests.tiny_models:BatchNormNet --stage body --train_steps 2 --num_gpus 2"
+    paths = [f"--model_dir={tmp_path}/run", f"--export_dir={tmp_path}/export"]
+    assert (
+        main(["train", *flags.split(), "--steps_per_eval=2", "--device=cpu", "--json", *paths]) == 0
+    )
+    report = json.loads(capfd.readouterr().out)["export"]
+    assert (report["version"], report["stage"], report["step"]) == (1, "body", 2)
+    assert report["outputs"] == ["classes", "labels", "probabilities"]
+    assert versions.Manifest.read(tmp_path / "export/1").labels == ["red", "green", "blue"]
+
+    content = (tmp_path / "export/1/saved_model.pb").read_bytes()
+    assert b"Conv2D" in content
+    assert not any(word in content for word in (b"Collective", b"PyFunc", b"CPU:1", b"GPU:"))
+    stored, exported = (
+        tf.train.load_checkpoint(str(tmp_path / path))
+        for path in ("run", "export/1/variables/variables")
+    )
+    (name,) = [name for name in exported.get_variable_to_shape_map() if "head.Sweights" in name]
+    np.testing.assert_array_equal(
+        exported.get_tensor(name), stored.get_tensor(AVERAGE + "head/weights")
+    )
+
+
+def test_a_model_without_images_takes_only_the_tensors_that_it_needs(tmp_path):
+    report = export(Line, tmp_path)
+    model, x = LoadedModel(Path(report["path"])), FEATURES["features"]
+    assert list(model.signatures["serving_default"].inputs) == ["features"]
+    found = model.run("serving_default", {"features": x})["value"]
+    np.testing.assert_allclose(found, line_of(tmp_path, x), atol=1e-4)
+    assert report["notes"] == []
+
+
+def test_a_model_that_needs_a_fixed_batch_still_takes_any(tmp_path):
+    report, x = export(FixedBatch, tmp_path), FEATURES["features"]
+    found = LoadedModel(Path(report["path"])).run("tensor", {"features": x})["value"]
+    np.testing.assert_allclose(found, 2 * line_of(tmp_path, x), atol=1e-4)
+    assert "one sample at a time" in report["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("model", "error", "words"),
+    [(MixesSamples, TrainingError, "away from the checkpoint"), (CallsPython, UserError, "Python")],
+)
+def test_an_export_that_would_not_match_leaves_nothing(tmp_path, model, error, words):
+    with pytest.raises(error, match=words):
+        export(model, tmp_path)
+    assert list((tmp_path / "export").iterdir()) == []
+
+
+def test_a_task_that_prepares_images_its_own_way_gets_no_file_signature():
+    class Inverting(Task):
+        def prepare(self, sample, size):
+            return {"image": 255 - super().prepare(sample, size)["image"]}
+
+    inputs = {"image": tf.TensorSpec([8, 8, 3], tf.uint8)}
+    assert len(probes.make_probes(inputs, Task()).files) == probes.COUNT
+    assert probes.make_probes(inputs, Inverting()).files is None
+
+
+@pytest.mark.parametrize("found", [[0.502], [np.nan], [0.5, 0.5]])
+def test_the_check_refuses_other_numbers(found):
+    with pytest.raises(TrainingError, match="'score'"):
+        probes.check_agreement({"score": np.array([0.5])}, {"score": np.array(found)})
+
+
+def test_concurrent_exports_each_get_a_version_of_their_own(tmp_path):
+    (tmp_path / "9").mkdir()
+
+    def write(number):
+        with versions.draft_in(tmp_path) as draft:
+            (draft / "mark").write_text(str(number))
+            assert draft not in versions.versions_in(tmp_path).values()
+            return versions.publish(draft)
+
+    with ThreadPoolExecutor(8) as pool:
+        paths = list(pool.map(write, range(24)))
+    assert [(path / "mark").read_text() for path in paths] == list(map(str, range(24)))
+    assert sorted(int(path.name) for path in tmp_path.iterdir()) == list(range(9, 34))
+
+
+def test_folders_that_cannot_take_the_version_are_refused(tmp_path):
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1/model.onnx").touch()
+    for folder, words in [(tmp_path, "holds onnx"), (tmp_path / "1/model.onnx", "Cannot write")]:
+        with pytest.raises(UserError, match=words):
+            versions.check_folder(str(folder), "savedmodel")
+
+
+def test_only_train_has_the_flag(capfd):
+    assert main(["crossval", "--export_dir", "x"]) == 2
+    assert "Unknown flag" in capfd.readouterr().err
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch, capfd, tmp_path):
+    monkeypatch.delitem(sys.modules, "towers.exporting.onnx_model", raising=False)
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert main(["export", f"--export_dir={tmp_path}", "--format=onnx"]) == 2
+    assert 'pip install ".[onnx]"' in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_onnx_of_a_fixed_batch_and_of_labels_in_any_script(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("tf2onnx")
+
+    class Named(BatchNormNet):
+        def read_data(self, data_dir):
+            return dataclasses.replace(super().read_data(None), class_names=("é", "裂纹", "c"))
+
+    report, x = export(FixedBatch, tmp_path, format="onnx"), FEATURES["features"][:1]
+    (found,) = onnxruntime.InferenceSession(f"{report['path']}/model.onnx").run(
+        None, {"features": x}
+    )
+    np.testing.assert_allclose(found, 2 * line_of(tmp_path, x), atol=1e-4)
+
+    run = drawn_run(tmp_path / "named", Named)
+    report = export_run(run, str(tmp_path / "export"), model=Named, format="onnx")
+    assert report["version"] == 2
+    session = onnxruntime.InferenceSession(f"{report['path']}/model.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == ["é", "裂纹", "c"]
+    assert session.get_inputs()[0].shape == ["batch", 8, 8, 3]
