@@ -12,11 +12,11 @@ from itertools import dropwhile
 
 import numpy as np
 
-from towers.data.classes import SHADE_GAP, Classes
+from towers.data.classes import Classes
 from towers.data.files import Files
 from towers.data.images import is_image
 from towers.data.lists import decode_text, keyword, read_table, unquote, whole_number
-from towers.data.masks import Colour
+from towers.data.masks import SHADE_GAP, Colour
 from towers.data.source import IGNORE_INDEX
 from towers.errors import UserError
 
@@ -86,10 +86,11 @@ def _read(
     by_number = _by_number(lines) or dict(enumerate(lines))
     if needs_colours and any(line.name.isdigit() for line in by_number.values()):
         raise UserError(f"{file}: write each colour as three numbers, red, green and blue.")
+    ignores = False
     if masked and len(by_number) > 1 and np.diff(sorted(by_number)).min() >= SHADE_GAP:
         by_number = dict(enumerate(by_number[number] for number in sorted(by_number)))
     elif masked:
-        by_number.pop(IGNORE_INDEX, None)
+        ignores = by_number.pop(IGNORE_INDEX, None) is not None
     first = 0 if masked else min(by_number, default=0)
     names: dict[str, Colour | None] = {}
     for number in range(first, max(by_number, default=-1) + 1):
@@ -98,7 +99,8 @@ def _read(
             raise UserError(f"{line.where}: the class {line.name!r} is listed twice. Keep one.")
         names[line.name or f"class_{number}"] = line.colour
     palette = tuple(colour for colour in names.values() if colour)
-    return Classes(tuple(names), palette if len(palette) == len(names) else (), file, first)
+    palette = palette if len(palette) == len(names) else ()
+    return Classes(tuple(names), palette, file, first, ignores=ignores)
 
 
 def _lines(data: bytes, file: str, needs_colours: bool) -> list[_Line]:

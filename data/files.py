@@ -26,6 +26,7 @@ _JUNK = re.compile(
     r"|(thumbs\.db|desktop\.ini|(licen[cs]e|readme|copying)(\.(txt|md|rst|pdf|html))?)$)",
     re.IGNORECASE,
 )
+_OTHER_ARCHIVE = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2?|txz|7z|rar)$", re.IGNORECASE)
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|\w+://")
 
 
@@ -34,17 +35,21 @@ class Files:
 
     Names use forward slashes and composed accents, so a zip and its unpacked copy look the same.
     `chosen` is the file that the user named, when the path was neither a folder nor a zip.
+    `opened` gathers the names that were read, which tells what a reader has left unused.
     """
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.chosen: str | None = None
+        self.opened: set[str] = set()
         self._root = path
         self._archive: zipfile.ZipFile | None = None
         if not storage.exists(path):
             raise UserError(f"{path} does not exist.")
         if storage.is_folder(path):
             return
+        if _OTHER_ARCHIVE.search(path):
+            raise UserError(f"{path} is an archive, but no zip. Unpack it and give the folder.")
         if path.lower().endswith(".zip"):
             self._archive = _open_archive(path)
         else:
@@ -94,6 +99,7 @@ class Files:
     @contextmanager
     def open(self, name: str) -> Iterator[IO[bytes]]:
         stored = self._index[1][name]
+        self.opened.add(name)
         try:
             with self._archive.open(stored) if self._archive else storage.open_file(stored) as file:
                 yield file

@@ -14,6 +14,8 @@ from towers.errors import UserError
 
 Colour = tuple[int, int, int]
 
+SHADE_GAP = 16  # Values this far apart were chosen to be seen, not to count classes.
+
 _LARGEST_INDEX = 32  # A mask with nothing brighter numbers its defects; it does not shade them.
 _VOID_COLOUR = (224, 224, 192)  # Pascal VOC's outline, which many tools copy.
 

@@ -14,8 +14,9 @@ from typing import Protocol, TypeVar
 import cv2
 import numpy as np
 
-from towers.data.classes import DEFECT_CLASSES, Classes, MaskDecoder, interpret_masks
+from towers.data.classes import DEFECT_CLASSES, Classes
 from towers.data.images import check_image, decode_image, opened
+from towers.data.mask_values import MaskDecoder, MaskSurvey, interpret_masks
 from towers.data.masks import align, decode_class_mask, decode_defect_mask
 from towers.data.problems import Problems, naming
 from towers.data.source import NO_LABEL, SPLITS, Dataset, Sample, Source, Subset
@@ -93,26 +94,23 @@ def scan(
 ) -> Dataset:
     """The entries as a data set, or one error with their problems and those found earlier."""
     entries = sorted(entries, key=lambda entry: entry.image)
-    checked, deep, mask_values = [], [], {}
-    pixel_counts = np.zeros(256, np.int64)
+    checked, deep, survey = [], [], MaskSurvey()
     results = in_threads(partial(_check, store, kind, classes), entries)
     for entry, result in zip(entries, results, strict=True):
         if isinstance(result, UserError):
             problems.add(entry.where, str(result))
             continue
-        entry, is_deep, counts = result
+        entry, is_deep, mask = result
         checked.append(entry)
         if is_deep:
             deep.append(entry.image)
-        if counts is not None:
-            pixel_counts += counts
-            where = f"{entry.where}: {entry.mask}" if entry.where else str(entry.mask)
-            mask_values[where] = np.flatnonzero(counts).astype(np.uint8)
+        if mask:
+            survey.add(f"{entry.where}: {entry.mask}" if entry.where else str(entry.mask), *mask)
 
     notes = list(notes)
     decode_mask: MaskDecoder = decode_defect_mask
     if kind == "segmentation":
-        classes, decode_mask = interpret_masks(classes, pixel_counts, mask_values, problems)
+        classes, decode_mask = interpret_masks(classes, survey, problems)
     elif kind == "defect":
         classes = Classes(DEFECT_CLASSES)
         if masked := [entry.mask is not None for entry in checked if entry.label == 1]:
@@ -133,6 +131,11 @@ def gather(sources: Mapping[str, Source], classes: Classes, notes: Sequence[str]
     """A data set from its splits. One without a training split can still be evaluated."""
     if not sources:
         raise UserError("The data lists no samples. Add some, or check the path.")
+    if classes.expected not in ((), classes.names):
+        labels = np.concatenate([source.labels for source in sources.values()])
+        classes, indices = classes.as_expected(np.unique(labels).tolist())
+        for source in sources.values():
+            source.labels = indices[source.labels]
     return Dataset(
         train=sources.get("train") or Subset(next(iter(sources.values())), []),
         val=sources.get("val"),
@@ -145,12 +148,12 @@ def gather(sources: Mapping[str, Source], classes: Classes, notes: Sequence[str]
 
 def _check(
     store: Store, kind: str, classes: Classes, entry: Entry
-) -> tuple[Entry, bool, np.ndarray | None]:
-    """The completed entry, whether its image is 16-bit, and how often each class index occurs."""
+) -> tuple[Entry, bool, tuple[np.ndarray, bool] | None]:
+    """The completed entry, whether it is 16-bit, and a class mask's counts and if it is a JPEG."""
     image = store.read(entry.image)
     with naming(entry.image):
         header = check_image(image)
-    key, counts, label = hashlib.sha256(image).hexdigest()[:16], None, entry.label
+    key, surveyed, label = hashlib.sha256(image).hexdigest()[:16], None, entry.label
     if entry.mask:
         mask = store.read(entry.mask)
         key += f":{zlib.crc32(mask):08x}"
@@ -160,8 +163,9 @@ def _check(
             else:
                 pixels = align(decode_class_mask(mask, classes.palette), header)
                 counts = cv2.calcHist([pixels], [0], None, [256], [0, 256]).ravel().astype(np.int64)
+                surveyed = counts, mask.startswith(b"\xff\xd8")
     entry = replace(entry, label=label, key=key, channels=header.channels)
-    return entry, header.mode[0] == "I", counts
+    return entry, header.mode[0] == "I", surveyed
 
 
 def _verdict(mask: np.ndarray, entry: Entry) -> int:

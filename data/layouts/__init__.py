@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from towers.data import storage
+from towers.data.class_lists import read_classes
+from towers.data.classes import Classes
 from towers.data.files import Files
-from towers.data.images import is_image
+from towers.data.images import IMAGE_SUFFIXES, is_image
 from towers.data.layouts import class_folders, listed, packed, paired, records, verdicts
 from towers.data.problems import some
 from towers.data.source import Dataset
@@ -24,7 +29,7 @@ class Layout:
     example: str
     kinds: tuple[str, ...]  # The likeliest first.
     matches: Callable[[Files, str], bool]
-    read: Callable[[Files, str], Dataset]
+    read: Callable[[Files, str, Classes], Dataset]
 
 
 # The first match wins, so layouts that say more about themselves come first.
@@ -57,13 +62,6 @@ LAYOUTS = (
         ("classification",),
         packed.has_idx,
         packed.read_idx,
-    ),
-    Layout(
-        "NumPy archive",
-        "an .npz with x_train, y_train, x_test and y_test",
-        ("classification",),
-        packed.has_npz,
-        packed.read_npz,
     ),
     Layout(
         "MVTec",
@@ -100,6 +98,21 @@ LAYOUTS = (
         paired.masks_beside,
         paired.read,
     ),
+    Layout(
+        "NumPy archive",
+        "an .npz with x_train, y_train, x_test and y_test",
+        ("classification",),
+        packed.has_npz,
+        packed.read_npz,
+    ),
+)
+# Enough to evaluate on, though not to train on.
+_ONE_CLASS = Layout(
+    "one class's folder",
+    "cat/a.jpg",
+    ("classification",),
+    class_folders.has_one_class,
+    class_folders.read_one_class,
 )
 
 
@@ -108,20 +121,23 @@ def open_dataset(
 ) -> Dataset:
     """Reads a folder or zip as data of one of the KINDS, and checks every file in it.
 
-    `classes` are a trained run's class names, for data that the run is evaluated on.
+    `classes` are a trained run's class names, for data that the run is evaluated on. The data
+    may lack some or order them otherwise; its samples get the run's indices.
     """
     if kind not in KINDS:
         raise UserError(f"No reader knows {kind!r} data. The kinds are {', '.join(KINDS)}.")
     files = _open_files(path, [kind])
-    for layout in LAYOUTS:
+    for layout in (*LAYOUTS, _ONE_CLASS) if classes else LAYOUTS:
         if kind in layout.kinds and layout.matches(files, kind):
-            dataset = layout.read(files, kind)
-            notes = (*dataset.notes, *listed.passed_over(files, used=layout.read is listed.read))
+            files.opened.clear()  # Recognising a layout reads files that it may not use.
+            known = replace(read_classes(files, kind), expected=tuple(classes or ()))
+            dataset = layout.read(files, kind, known)
+            notes = tuple(dict.fromkeys([*dataset.notes, *_unused(files)]))
             return replace(dataset, name=_short_name(files.path), layout=layout.name, notes=notes)
     found = _contents(files)
     if guess := _guess(files):
         found = f"It looks like {guess[0]} data ({guess[1].name}), which needs another --model."
-    found = " ".join([found, *listed.passed_over(files, used=True)])
+    found = " ".join([found, *listed.passed_over(files)])
     raise UserError(f"No {kind} data was found in {files.path!r}. {found} {_understood([kind])}")
 
 
@@ -145,7 +161,22 @@ def _open_files(path: str | os.PathLike[str], kinds: Sequence[str]) -> Files:
 
 def _guess(files: Files) -> tuple[str, Layout] | None:
     fits = ((kind, one) for one in LAYOUTS for kind in one.kinds if one.matches(files, kind))
-    return next(fits, None)
+    kind, layout = next(fits, ("", None))
+    if layout and kind == "defect" and "segmentation" in layout.kinds:
+        with suppress(UserError):  # A verdict has two classes, so a longer list means otherwise.
+            many = len(read_classes(files, "segmentation").names) > 2
+            kind = "segmentation" if many and layout.matches(files, "segmentation") else kind
+    return (kind, layout) if layout else None
+
+
+def _unused(files: Files) -> list[str]:
+    """A note on every file that the layout did not read, so that none is dropped silently."""
+    by_suffix = defaultdict(list)
+    for name in files.names:
+        if name not in files.opened:
+            by_suffix[posixpath.splitext(name)[1].lower() or "without a suffix"].append(name)
+    parts = [f"{len(names)} {suffix} ({some(names, 2)})" for suffix, names in by_suffix.items()]
+    return [f"Files that are not used: {'; '.join(parts)}."] if parts else []
 
 
 def _contents(files: Files) -> str:
@@ -156,7 +187,8 @@ def _contents(files: Files) -> str:
 
 def _understood(kinds: Sequence[str]) -> str:
     lines = [f"  {one.name}: {one.example}" for one in LAYOUTS if set(kinds) & set(one.kinds)]
-    return "\n".join(["Give a folder or zip in one of these layouts:", *lines])
+    images = f"Images are files that end in {' '.join(IMAGE_SUFFIXES)}."
+    return "\n".join(["Give a folder or zip in one of these layouts:", *lines, images])
 
 
 def _short_name(path: str) -> str:

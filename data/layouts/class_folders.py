@@ -2,27 +2,65 @@
 
 from __future__ import annotations
 
-from towers.data.class_lists import read_classes
+import posixpath
+from collections import defaultdict
+from contextlib import suppress
+
+import numpy as np
+
+from towers.data.classes import Classes
 from towers.data.files import Files, shared_folder
-from towers.data.images import is_image
-from towers.data.layouts.folders import pair_masks, split_named
+from towers.data.images import IMAGE_SUFFIXES, decode_image, is_image
+from towers.data.layouts.folders import pair_masks, place_of, split_named, split_within
 from towers.data.problems import Problems, some
 from towers.data.scan import Entry, scan
 from towers.data.source import Dataset
+from towers.errors import UserError
+
+# A folder of nothing else is no class.
+_NO_PICTURES = (".txt", ".csv", ".tsv", ".json", ".xml", ".yaml", ".md", ".py", ".ipynb", ".npz")
 
 
 def matches(files: Files, kind: str) -> bool:
-    # Folders of parts, or images/ and masks/, are not classes. A JPEG in mask/ is a photo, though.
+    # Folders of parts, or images/ and masks/, are not classes. A photo in mask/ is no mask, though.
     masks = [mask for mask in pair_masks(files).masks if not mask.lower().endswith(("jpg", "jpeg"))]
-    filed = _filed(files)
-    return bool(filed) and 20 * len(masks) < len(filed)
+    count = sum(map(is_image, _filed(files)))
+    return bool(count) and (20 * len(masks) < count or _is_photo(files, masks[0]))
 
 
-def read(files: Files, kind: str) -> Dataset:
-    filed = _filed(files)
+def read(files: Files, kind: str, classes: Classes) -> Dataset:
+    filed, problems = _filed(files), Problems(files.path)
+    images = {name: place for name, place in filed.items() if is_image(name)}
+    readable = set(images.values())
+    for (split, label), name in {place: name for name, place in filed.items()}.items():
+        if (split, label) not in readable:
+            problems.add(
+                f"the {split} folder {label}",
+                f"it holds files such as {name}, but no image ({' '.join(IMAGE_SUFFIXES)}). "
+                "Convert or rename them, or move the folder away.",
+            )
+    return _read(files, images, classes, problems)
+
+
+def has_one_class(files: Files, kind: str) -> bool:
+    names = [name for name in files.names if not name.lower().endswith(_NO_PICTURES)]
+    folders = set(map(posixpath.dirname, names))
+    return len(folders) == 1 and any(map(is_image, names)) and not pair_masks(files).masks
+
+
+def read_one_class(files: Files, kind: str, classes: Classes) -> Dataset:
+    images = [name for name in files.names if is_image(name)]
+    label = posixpath.basename(posixpath.dirname(images[0])) or files.root_name
+    return _read(files, dict.fromkeys(images, ("train", label)), classes, Problems(files.path))
+
+
+def _read(
+    files: Files, filed: dict[str, tuple[str, str]], classes: Classes, problems: Problems
+) -> Dataset:
+    _refuse_parallel_folders(files, filed)
     train = [label for split, label in filed.values() if split == "train"]
-    classes = read_classes(files, kind).or_named_by(train or [label for _, label in filed.values()])
-    problems, indices = Problems(files.path), {}
+    classes = classes.or_named_by(train or [label for _, label in filed.values()])
+    indices = {}
     for split, label in dict.fromkeys(filed.values()):
         with problems.at(f"the {split} folder {label}"):
             indices[label] = classes.index(label)
@@ -31,21 +69,68 @@ def read(files: Files, kind: str) -> Dataset:
         for image, (split, label) in filed.items()
         if label in indices
     ]
-    loose = [name for name in files.names if is_image(name) and name not in filed]
-    notes = [f"Images outside the class folders are not used: {some(loose, 3)}."] if loose else []
-    return scan(files, entries, kind, problems, classes, notes)
+    return scan(files, entries, "classification", problems, classes)
 
 
 def _filed(files: Files) -> dict[str, tuple[str, str]]:
-    """The split and class of each image that lies in a class's folder."""
-    images = [name for name in files.names if is_image(name) and "/" in name]
-    start = len(shared_folder(images))
-    folders = {image: image[start:].split("/")[:-1] for image in images}
+    """The split and class of each file that lies in a class's folder and may be a picture."""
+    names = [n for n in files.names if "/" in n and not n.lower().endswith(_NO_PICTURES)]
+    shared = shared_folder([name for name in names if is_image(name)])
+    folders = {n: n[len(shared) :].split("/")[:-1] for n in names if n.startswith(shared)}
+    folders = {name: above for name, above in folders.items() if above}
+    splits = _splits({above[0] for name, above in folders.items() if is_image(name)})
     # A train/ that holds images, not folders, is a class: the vehicle.
     by_split = {
-        image: (split, above[1])
-        for image, above in folders.items()
-        if len(above) > 1 and (split := split_named(above[0]))
+        name: (split, next((f for f in above[1:-1] if not _wraps(f, above[0])), above[-1]))
+        for name, above in folders.items()
+        if len(above) > 1 and (split := splits.get(above[0]))
     }
-    plain = {image: ("train", above[0]) for image, above in folders.items() if above}
-    return by_split or ({} if all(split_named(label) for _, label in plain.values()) else plain)
+    if any(map(is_image, by_split)):
+        return by_split
+    if all(splits.values()):
+        return {}
+    return {  # The splits may also lie below the classes.
+        name: (next(filter(None, map(split_named, above[1:2])), "train"), above[0])
+        for name, above in folders.items()
+    }
+
+
+def _splits(folders: set[str]) -> dict[str, str | None]:
+    """The split of each folder. "seg_train" is one beside "seg_test"; "toy_train" alone is not."""
+    within = {folder: split_within(folder) or split_named(folder) for folder in folders}
+    named = [split for split in within.values() if split]
+    if len(set(named)) > 1 and 2 * len(named) > len(folders):
+        return within
+    return {folder: split_named(folder) for folder in folders}
+
+
+def _wraps(folder: str, parent: str) -> bool:
+    """Whether a folder only repeats its parent, as in train/train/cat or train/images/cat."""
+    return folder == parent or place_of(f"{folder}/") == place_of("")
+
+
+def _refuse_parallel_folders(files: Files, filed: dict[str, tuple[str, str]]) -> None:
+    """In 2023/cat, 2023/dog, 2024/cat and 2024/dog, either level could be the classes."""
+    start = len(shared_folder(list(filed)))
+    if split_named(files.root_name) or place_of(next(iter(filed))[:start]).split:
+        return  # What lies in a split's folder are classes.
+    below = defaultdict(set)
+    for image, (_, label) in filed.items():
+        top, *rest = image[start:].split("/")
+        inner = [folder for folder in rest[:-1] if not _wraps(folder, top)]
+        below[label].update(inner[:1] if top == label and label not in inner else [])
+    first, *others = ({f for f in inner if not split_named(f)} for inner in below.values())
+    if len(first) > 1 and others and all(other == first for other in others):
+        raise UserError(
+            f"In {files.path}, {some(below)} all hold the folders {some(sorted(first))}, so "
+            "either could be the classes. Name the outer folders train, val and test; or, if "
+            "they are the classes, move them into a folder named train."
+        )
+
+
+def _is_photo(files: Files, name: str) -> bool:
+    """A mask has few values, or one that fills much of it."""
+    with suppress(UserError):
+        counts = np.bincount(decode_image(files.read(name)).ravel())
+        return bool(np.count_nonzero(counts) > 64 and 4 * counts.max() < counts.sum())
+    return False

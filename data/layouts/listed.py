@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from towers.data.class_lists import read_classes
 from towers.data.classes import Classes
 from towers.data.files import Files
 from towers.data.images import is_image
-from towers.data.layouts.folders import place_of, split_named, verdict_named
+from towers.data.layouts import class_folders
+from towers.data.layouts.folders import pair_masks, split_named, verdict_named
+from towers.data.layouts.locating import locate, with_suffix
 from towers.data.lists import Row, Table, keyword, read_table, whole_number
 from towers.data.problems import Problems, some
 from towers.data.scan import Entry, scan
@@ -31,6 +33,8 @@ _HEADINGS = {
     "group": ("group", "groupid", "part", "partid"),
     "split": ("split", "subset", "set", "partition"),
 }
+_ID_HEADINGS = _HEADINGS | {"image": (*_HEADINGS["image"], "id", "idcode", "imgid", "name")}
+_RESULTS = re.compile(r"prediction|submission", re.IGNORECASE)
 _NOTHING = ("", "none", "null", "nan", "na")  # How scripts and spreadsheets write an empty cell.
 _FLAGS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 
@@ -40,6 +44,7 @@ class _List:
     name: str
     split: str | None
     rows: list[tuple[Row, dict[str, str]]]
+    guessed: bool  # It has a header, which does not say that it holds labels or masks.
 
     def column(self, name: str) -> list[str]:
         return [cells[name] for _, cells in self.rows if name in cells]
@@ -62,14 +67,14 @@ def single(files: Files, kind: str) -> bool:
     return any(not one.split and one.suits(kind) for one in _lists(files))
 
 
-def passed_over(files: Files, used: bool) -> list[str]:
-    """A note on files that are named like a split's list but play no part."""
-    taken = {one.name for one in _lists(files)} if used else set()
+def passed_over(files: Files) -> list[str]:
+    """A remark on files that are named like a split's list but are none."""
+    taken = {one.name for one in _lists(files)}
     unused = [name for name in _candidates(files) if _split_of(name) and name not in taken]
     return [f"Not read, for want of images with labels or masks: {some(unused)}."] if unused else []
 
 
-def read(files: Files, kind: str) -> Dataset:
+def read(files: Files, kind: str, classes: Classes) -> Dataset:
     lists = _lists(files)
     for split in dict.fromkeys(one.split for one in lists):
         if len(rivals := [one.name for one in lists if one.split == split]) > 1:
@@ -77,7 +82,7 @@ def read(files: Files, kind: str) -> Dataset:
                 f"{files.path} has several lists of the same samples: {some(rivals)}. "
                 "Keep one, or give that file itself as --data_dir."
             )
-    classes = read_classes(files, kind)
+    files.opened.update(one.name for one in lists)
     if kind == "classification":
         rows = [(cells, one.split) for one in lists for _, cells in one.rows if "label" in cells]
         train = [c for c, split in rows if (split_named(c.get("split", "")) or split) == "train"]
@@ -85,26 +90,21 @@ def read(files: Files, kind: str) -> Dataset:
     problems, entries = Problems(files.path), []
     first_seen: dict[str, Entry] = {}
     for one in lists:
-        folders = {role: _start_folders(files, one, role == "mask") for role in ("image", "mask")}
         for row, cells in one.rows:
             with problems.at(row.where):
-                entry = _entry(files, row, cells, one.split, kind, classes, folders)
+                entry = _entry(files, row, cells, one, kind, classes)
                 earlier = first_seen.setdefault(entry.image, entry)
                 if (earlier.label, earlier.mask) != (entry.label, entry.mask):
                     raise UserError(f"{earlier.where} says otherwise of {entry.image}. Keep one.")
                 entries.append(entry)
-    return scan(files, entries, kind, problems, classes)
+    note = f"The samples are those listed in {some(one.name for one in lists)}."
+    return scan(files, entries, kind, problems, classes, [note])
 
 
 def _entry(
-    files: Files,
-    row: Row,
-    cells: dict[str, str],
-    split: str | None,
-    kind: str,
-    classes: Classes,
-    folders: dict[str, list[str]],
+    files: Files, row: Row, cells: dict[str, str], one: _List, kind: str, classes: Classes
 ) -> Entry:
+    split = one.split
     wanted = {"classification": ["label"], "segmentation": ["mask"]}.get(kind, ["label", "mask"])
     if "image" not in cells or not any(column in cells for column in wanted):
         raise UserError(
@@ -118,31 +118,15 @@ def _entry(
         label = _verdict(cells["label"]) if kind == "defect" else classes.index(cells["label"])
     if label is None:
         raise UserError(f"unknown label {cells['label']!r}. Write good or defect, or 0 or 1.")
-    image = files.find(cells["image"], folders["image"])
+    image = locate(files, cells["image"], one.name, split, mask=False)
     has_mask = "mask" in wanted and "mask" in cells
-    mask = files.find(cells["mask"], folders["mask"]) if has_mask else None
+    mask = locate(files, cells["mask"], one.name, split, mask=True) if has_mask else None
     return Entry(image, mask, label, cells.get("group", ""), split or "train", row.where)
 
 
 def _verdict(label: str) -> int | None:
     number = whole_number(label)
     return _FLAGS.get(keyword(label) if number is None else str(number), verdict_named(label))
-
-
-def _start_folders(files: Files, one: _List, masks: bool) -> list[str]:
-    """Where a list's paths may start: beside it, at the root, or in images/, masks/ or train/."""
-    tops = sorted({name.partition("/")[0] for name in files.names if "/" in name})
-    return [
-        posixpath.dirname(one.name),
-        "",
-        *(
-            top
-            for top in tops
-            if (place := place_of(f"{top}/")).holds_masks == masks
-            and (place.rest, place.verdict) == ((), None)
-            and place.split in (None, one.split)
-        ),
-    ]
 
 
 def _split_of(name: str) -> str | None:
@@ -164,20 +148,52 @@ def _lists(files: Files) -> list[_List]:
         for name in names
         if "/" not in name and name not in per_split
         if files.chosen or name.lower() == "labels.txt" or not name.lower().endswith(".txt")
+        if files.chosen or not _RESULTS.search(name)
     ]
     for group in (per_split, others):
         lists = [_read_list(files, name) for name in group]
         if lists := [one for one in lists if any(map(one.suits, ("classification", "defect")))]:
-            return lists
+            return lists if files.chosen or group is per_split else _without_strays(files, lists)
     return []
 
 
+def _without_strays(files: Files, lists: list[_List]) -> list[_List]:
+    """A table of scores or credits gives way to whatever else labels the images."""
+    half = sum(map(is_image, files.names)) / 2
+    sure = [
+        one
+        for one in lists
+        if not one.guessed or ("label" in one.name.lower() and len(one.rows) > half)
+    ]
+    if sure or pair_masks(files).masks or class_folders.matches(files, "classification"):
+        return sure
+    return lists
+
+
 def _read_list(files: Files, name: str) -> _List:
-    table = read_table(files.read(name), name, _HEADINGS, lambda cells: any(map(is_image, cells)))
+    data, split = files.read(name), _split_of(name)
+    table = read_table(data, name, _HEADINGS, lambda cells: any(map(is_image, cells)))
+    headed = table.columns.keys()
+    if not any(is_image(cell) for row in table.rows for cell in row.cells):
+        table = _with_suffixes(files, read_table(data, name, _ID_HEADINGS, lambda _: False), split)
     rows = [(row, _cells(table, row)) for row in table.rows]
     if not any(is_image(cells.get("image", "")) for _, cells in rows):
         rows = []
-    return _List(name, _split_of(name), rows)
+    sure = "image" in headed and any("mask" in cells for _, cells in rows)
+    sure |= "label" in headed and (not table.columns.keys() - headed)
+    return _List(name, split, rows, guessed=bool(table.columns) and not sure)
+
+
+def _with_suffixes(files: Files, table: Table, split: str | None) -> Table:
+    """A table of ids as one of file names."""
+    if (at := table.columns.get("image")) is None:
+        return table
+    rows = []
+    for row in table.rows:
+        own = split_named(table.named(row).get("split", "")) or split
+        cells = [with_suffix(files, c, own) if i == at else c for i, c in enumerate(row.cells)]
+        rows.append(replace(row, cells=tuple(cells)))
+    return replace(table, rows=rows)
 
 
 def _cells(table: Table, row: Row) -> dict[str, str]:

@@ -10,11 +10,11 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from towers.data.arrays import ArraySource
-from towers.data.class_lists import read_classes
 from towers.data.classes import Classes
 from towers.data.files import MAX_FILE_BYTES, Files
 from towers.data.layouts.folders import split_within, words
@@ -41,17 +41,26 @@ def has_npz(files: Files, kind: str) -> bool:
     return any(name.lower().endswith(".npz") for name in files.names)
 
 
-def read_idx(files: Files, kind: str) -> Dataset:
+def read_idx(files: Files, kind: str, classes: Classes) -> Dataset:
     # Download tools leave each file beside its gzipped twin.
     names = [n for n in files.names if _IDX_NAME.search(n) and f"{n}.gz" not in files.names]
-    return _dataset(files, {(name, ""): _idx_array(files.read(name), name) for name in names})
+    arrays = {(name, ""): _idx_array(files.read(name), name) for name in names}
+    return _dataset(files, arrays, classes)
 
 
-def read_npz(files: Files, kind: str) -> Dataset:
+def read_npz(files: Files, kind: str, classes: Classes) -> Dataset:
     arrays: dict[tuple[str, str], np.ndarray] = {}
-    for name in (name for name in files.names if name.lower().endswith(".npz")):
-        arrays |= {(name, key): array for key, array in _npz_arrays(files.read(name), name).items()}
-    return _dataset(files, arrays)
+    names = [name for name in files.names if name.lower().endswith(".npz")]
+    for name in names:
+        if not (found := _npz_arrays(files.read(name), name)):
+            files.opened.discard(name)
+        arrays |= {(name, key): array for key, array in found.items()}
+    if not arrays:
+        raise UserError(
+            f"No images or labels are in {some(names)}. "
+            "Name the arrays x_train, y_train, x_test and y_test."
+        )
+    return _dataset(files, arrays, classes)
 
 
 def _idx_array(data: bytes, name: str) -> np.ndarray:
@@ -81,11 +90,6 @@ def _npz_arrays(data: bytes, name: str) -> dict[str, np.ndarray]:
                 if _role(key) or key.startswith("arr_"):
                     with archive.open(entry) as file:
                         arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
-            if not arrays:
-                raise UserError(
-                    f"{name} holds {some(archive.namelist()) or 'nothing'}. "
-                    "Name the arrays x_train, y_train, x_test and y_test."
-                )
     except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         reason = "holds pickled objects, never loaded" if "pickle" in str(error) else "is damaged"
         raise UserError(f"{name} {reason}. Save plain arrays with numpy.savez.") from error
@@ -96,7 +100,9 @@ def _role(name: str) -> str | None:
     return next((role for role, known in _ROLES.items() if known & set(words(name))), None)
 
 
-def _dataset(files: Files, arrays: Mapping[tuple[str, str], np.ndarray]) -> Dataset:
+def _dataset(
+    files: Files, arrays: Mapping[tuple[str, str], np.ndarray], classes: Classes
+) -> Dataset:
     """Pairs images with labels by what their keys, their files' names or their shapes say."""
     found: dict[tuple[str, str], tuple[str, np.ndarray]] = {}
     for (file, key), array in arrays.items():
@@ -106,10 +112,16 @@ def _dataset(files: Files, arrays: Mapping[tuple[str, str], np.ndarray]) -> Data
         if (first := found.setdefault((split, role), (where, array))[0]) != where:
             raise UserError(f"{first} and {where} both hold the {split} {role}. Keep one of them.")
 
-    classes = read_classes(files, "classification")
+    unlabelled = ("test", "images") in found and ("test", "labels") not in found
+    if unlabelled and len(found) > 1:
+        classes = classes.noting(
+            f"Not used, for want of labels: {found.pop(('test', 'images'))[0]}."
+        )
     if ("train", "names") in found:
         where, names = found.pop(("train", "names"))
-        classes = Classes(tuple(names.astype(str).ravel().tolist()), file=where)
+        classes = replace(
+            classes, names=tuple(names.astype(str).ravel().tolist()), file=where, first_number=0
+        )
     problems, sources = Problems(files.path), {}
     for split in sorted({split for split, _ in found}, key=lambda split: split != "train"):
         for role, other in (("images", "labels"), ("labels", "images")):
@@ -125,7 +137,7 @@ def _dataset(files: Files, arrays: Mapping[tuple[str, str], np.ndarray]) -> Data
             images = _as_images(images)
         with problems.at(label_place):
             texts, codes = _as_labels(labels, len(images))
-            classes = classes.or_named_by(texts)
+            classes = classes if sources else classes.or_named_by(texts)
             indices = np.array([classes.index(text) for text in texts], np.int64)
             source = sources[split] = ArraySource({"image": images}, indices[codes])
             source.names = source.groups = [f"{split}/{i:06}" for i in range(len(images))]
@@ -145,7 +157,7 @@ def _as_images(array: np.ndarray) -> np.ndarray:
     if array.ndim != 4 or array.shape[3] not in (1, 3, 4) or not array.size:
         raise UserError("images must have the shape [count, height, width] or [..., channels].")
     array = array[..., :3]
-    if array.dtype == np.uint8:
+    if array.dtype == np.uint8 and array.max() > 1:
         return np.ascontiguousarray(array)
     if array.dtype == np.uint16 and array.max() > 255:
         return (array >> 8).astype(np.uint8)

@@ -9,11 +9,10 @@ import shutil
 import tempfile
 import weakref
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from towers.data import storage
-from towers.data.class_lists import read_classes
 from towers.data.classes import Classes
 from towers.data.files import Files
 from towers.data.layouts.folders import split_within
@@ -93,7 +92,7 @@ def matches(files: Files, kind: str) -> bool:
     return kind == "classification" and bool(_shards(files))
 
 
-def read(files: Files, kind: str) -> Dataset:
+def read(files: Files, kind: str, classes: Classes) -> Dataset:
     manifest, store, problems = _manifest(files), _RecordStore(), Problems(files.path)
     shards = _shards(files)
     if missing := _missing(shards, manifest):
@@ -110,9 +109,10 @@ def read(files: Files, kind: str) -> Dataset:
 
     if manifest:
         palette = tuple((red, green, blue) for red, green, blue in manifest["palette"])
-        classes = Classes(tuple(manifest["class_names"]), palette, MANIFEST, 1)
+        names = tuple(manifest["class_names"])
+        classes = Classes(names, palette, MANIFEST, 1, ignores=True, expected=classes.expected)
     else:
-        classes = _foreign_classes(files, [record for _, _, record in records])
+        classes = _foreign_classes(classes, [record for _, _, record in records])
     entries = []
     splits = {shard: split_within(shard) or "train" for shard in shards}
     for shard, number, record in records:
@@ -178,7 +178,7 @@ def _summary(offset: int, features: Features) -> _Record:
     return _Record(offset, number, name, text(FILENAME), text(GROUP), MASK in features)
 
 
-def _foreign_classes(files: Files, records: list[_Record]) -> Classes:
+def _foreign_classes(listed: Classes, records: list[_Record]) -> Classes:
     """Labels count from 1 unless one is 0. Names come from the records, else from a class list."""
     named = {
         record.label: record.class_name
@@ -186,10 +186,10 @@ def _foreign_classes(files: Files, records: list[_Record]) -> Classes:
         if record.label is not None and 0 <= record.label <= _MAX_LABEL
     }
     first = 0 if 0 in named else 1
-    names = read_classes(files, "classification").names
+    names = listed.names
     if first and names and names[0].lower() == "background" and named.get(1) != names[0]:
         names = names[1:]  # The convention keeps label 0 for it, and no record has that.
     names = names or tuple(str(i) for i in range(max(named, default=0) + 1 - first))
     names = tuple(named.get(i + first) or name for i, name in enumerate(names))
     notes = () if first else ("Some records have the label 0, so labels count from 0, not 1.",)
-    return Classes(names, first_number=first, notes=notes)
+    return replace(listed, names=names, first_number=first, notes=notes)

@@ -22,7 +22,7 @@ def is_mvtec(files: Files, kind: str) -> bool:
     return ("train", True) in good and ("train", False) not in good and ("test", False) in good
 
 
-def read(files: Files, kind: str) -> Dataset:
+def read(files: Files, kind: str, classes: Classes) -> Dataset:
     pairs, verdicts = pair_masks(files), _verdicts(files)
     problems = pairs.problems(files)
     groups, notes = part_groups(list(verdicts))
@@ -47,7 +47,7 @@ def read(files: Files, kind: str) -> Dataset:
             "The data has no defect under train/, so it is split anew by seed. "
             "Its figures are not comparable with published ones."
         )
-    return scan(files, entries, kind, problems, Classes(), notes)
+    return scan(files, entries, kind, problems, classes, notes)
 
 
 def _verdicts(files: Files) -> dict[str, int | None]:

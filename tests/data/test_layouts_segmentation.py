@@ -56,13 +56,12 @@ def test_parallel_folders_with_splits(tmp_path, images, masks):
         (blot(255), "background\nperson", blot(1)),
         (np.array([0, 128, 255], np.uint8)[MASK], "", MASK),
         (np.array([0, 1, 255], np.uint8)[MASK], "", np.array([0, 1, 255])[MASK]),
-        (blot(255), "a\nb\nc", blot(255)),
     ],
 )
 def test_what_255_means_follows_from_all_masks(tmp_path, stored, classes, expected):
     dataset = opened(tmp_path, stored, classes_txt=classes)
     np.testing.assert_array_equal(dataset.train.get(0)["mask"], expected)
-    assert len(dataset.notes) == 1
+    assert sum(note.startswith("Mask ") for note in dataset.notes) == 1
 
 
 def test_soft_black_and_white_masks_have_two_classes(tmp_path):
