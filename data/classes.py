@@ -67,7 +67,7 @@ class Classes:
                 f"The data has the class {some(unknown)}, but the run was trained on "
                 f"{some(run.names, 10)}. Use those names, or remove the class's samples."
             )
-        indices[list(found)] = list(found.values())
+        indices[list(found)] = [run.index(self.names[index]) for index in found]
         return replace(self, names=run.names, palette=()), indices
 
     def _noting_numbers(self, labels: set[str]) -> Classes:

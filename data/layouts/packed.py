@@ -122,7 +122,8 @@ def _dataset(
         classes = replace(
             classes, names=tuple(names.astype(str).ravel().tolist()), file=where, first_number=0
         )
-    problems, sources = Problems(files.path), {}
+    problems = Problems(files.path)
+    sources: dict[str, ArraySource] = {}
     for split in sorted({split for split, _ in found}, key=lambda split: split != "train"):
         for role, other in (("images", "labels"), ("labels", "images")):
             if (split, role) not in found:
