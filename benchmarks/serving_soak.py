@@ -14,7 +14,6 @@ import itertools
 import json
 import sys
 import tempfile
-import threading
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -62,7 +61,8 @@ def soak(
         for path in versions
     ]
     good = [json.dumps(kit.instances(file)).encode() for file in _FILES]
-    numbers, swapped = itertools.count(), threading.Event()
+    numbers = itertools.count()
+    after_swap: list[int] = []
     megabytes: dict[int, float] = {}
 
     def judge(number: int, client: kit.Client) -> str:
@@ -78,15 +78,15 @@ def soak(
         for version, rows in enumerate(expected, 1):
             if np.allclose(found, rows[number % len(good)], rtol=0, atol=1e-5):
                 if version == 2:
-                    swapped.set()
+                    after_swap.append(number)
                 return f"answered by version {version}"
         return "FAILED: a wrong answer"
 
     def work(_: int) -> list[str]:
         outcomes = []
         with contextlib.closing(kit.Client(url)) as client:
-            # Goes on past `requests` if need be, so that the swap always happens under load.
-            while (number := next(numbers)) < requests or not swapped.is_set():
+            # Goes on past `requests` if need be, so that the new version always gets a share.
+            while (number := next(numbers)) < requests or len(after_swap) < requests // 6:
                 if number > 100 * requests:
                     return [*outcomes, "FAILED: the new version never answered"]
                 if number == requests // 2:

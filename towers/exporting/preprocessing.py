@@ -14,6 +14,7 @@ from towers.exporting.headers import jpeg_orientation, number_at, png_orientatio
 Shape = tuple[int, int, int]
 
 _GREY_WEIGHTS, _GREY_BITS = (9798, 19235, 3735), 15  # OpenCV's, in fixed point.
+_LONGEST_SIDE = 65_535  # As in JPEG.
 _LEAST_OVERLAP = 1e-3  # When it shrinks, OpenCV leaves out slivers below this.
 _BMP_STANDARD_MASKS = (0xFF0000, 0xFF00, 0xFF)
 
@@ -123,6 +124,11 @@ def _resize(pixels: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
     image off by a level: enough to move a score by more than 1e-3.
     """
     sides = tf.shape(pixels)[:2]
+    # A thread of an image has few pixels, but would fill the memory when it is widened.
+    with _requiring(
+        tf.reduce_max(sides) <= _LONGEST_SIDE, f"a side is over {_LONGEST_SIDE} pixels"
+    ):
+        pixels = tf.identity(pixels)
     # At whole ratios OpenCV adds first, and divides once.
     is_whole = tf.reduce_all(tf.equal(sides % size, 0))
     for side in reversed(size):

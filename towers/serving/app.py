@@ -146,5 +146,5 @@ def _explain(error: tf.errors.OpError, has_files: bool) -> str:
     reason = re.sub(r"\(\d\) \w+: +|assertion failed: ", "", message.strip().splitlines()[-1])
     reason = reason.strip(" [].")
     if has_files:
-        return f"An image cannot be decoded: {reason}. Check that each file is whole."
+        return f"An image cannot be decoded: {reason}. Send whole JPEG, PNG or BMP files."
     return f"The model cannot take these values: {reason}."

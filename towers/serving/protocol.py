@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
 import reprlib
 from collections.abc import Mapping
@@ -20,9 +21,13 @@ from towers.fields import refuse_unknown
 from towers.serving.options import Options
 
 _FORMATS = ("JPEG", "PNG", "BMP")
-# For each NumPy kind of input: the kinds that JSON may give for it, and their name.
-_ACCEPTED = {"f": ("fiu", "numbers"), "b": ("b", "true or false")}
-_WHOLE = ("iu", "whole numbers")
+# For each NumPy kind of input: the types that JSON may give for it, and their name.
+_ACCEPTED: dict[str, tuple[set[type], str]] = {
+    "f": ({float, int}, "numbers"),
+    "i": ({int}, "whole numbers"),
+    "u": ({int}, "whole numbers"),
+    "b": ({bool}, "true or false"),
+}
 
 
 class Refusal(Exception):
@@ -123,21 +128,17 @@ def _array(name: str, column: list[Any], tensor: Any) -> np.ndarray:
         return np.array([_bytes(f"{name}[{i}]", value) for i, value in enumerate(column)], object)
     dtype = np.dtype(tf.as_dtype(tensor.dtype).as_numpy_dtype)
     shape = [dimension.size for dimension in tensor.tensor_shape.dim[1:]]
-    kinds, words = _ACCEPTED.get(dtype.kind, _WHOLE)
+    kinds, words = _ACCEPTED[dtype.kind]
     if dtype.kind in "iu":
         words += f" from {np.iinfo(dtype).min} to {np.iinfo(dtype).max}"
     wanted = f"Each instance of {name} must be {words} in the shape {shape}"
-    try:
-        array = np.array(column)
-    except ValueError:
-        raise UserError(f"{wanted}, but the lists differ in length or depth.") from None
+    array = np.array(column, object)  # Or one long text among numbers would widen them all.
     if list(array.shape[1:]) != shape:
         raise UserError(f"{wanted}, not {list(array.shape[1:])}.")
-    if array.dtype.kind not in kinds or (
-        dtype.kind in "iu" and np.any(array.astype(dtype) != array)
-    ):
-        raise UserError(f"{wanted}, but other values are among them.")
-    return array.astype(dtype)
+    with contextlib.suppress(OverflowError):
+        if set(map(type, array.flat)) <= kinds:
+            return array.astype(dtype)
+    raise UserError(f"{wanted}, but other values are among them.")
 
 
 def _bytes(what: str, value: Any) -> bytes:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
+import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +39,7 @@ class Watcher:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._failures: dict[int, tuple[Stamp, str]] = {}
+        self._replaced: weakref.ref[LoadedModel] | None = None
         version = self._newest(None)
         if version is None:
             raise UserError(
@@ -52,9 +56,12 @@ class Watcher:
     def refresh(self) -> None:
         version = self._newest(self.current)
         if version and version is not self.current:
-            self.current = version
+            self._replaced, self.current = weakref.ref(self.current.model), version
             log.info(f"Now serving version {self.current.number}.")
-            gc.collect()  # Graphs are full of cycles, and loading leaves many behind.
+        if self._replaced:
+            is_unloaded = self._replaced() is None  # Only once its last request is answered.
+            _give_back_memory()
+            self._replaced = None if is_unloaded else self._replaced
 
     @contextlib.contextmanager
     def polling(self, seconds: float) -> Iterator[None]:
@@ -92,6 +99,13 @@ class Watcher:
                 break
         self._failures = failures
         return found
+
+
+def _give_back_memory() -> None:
+    """Graphs are full of cycles, and glibc keeps what was freed until it is asked."""
+    gc.collect()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _stamp(version: Path) -> Stamp:

@@ -11,7 +11,7 @@ import tf_slim as slim
 
 from tests.serving_kit import drawn_run
 from tests.tiny_models import BatchNormNet
-from towers import Model, Outputs, Task, TrainingError, UserError
+from towers import KerasModel, Model, Outputs, Task, TrainingError, UserError, train
 from towers.cli.main import main
 from towers.exporting import probes, versions
 from towers.exporting.export import export_run
@@ -181,3 +181,18 @@ def test_onnx_of_a_fixed_batch_and_of_labels_in_any_script(tmp_path):
     session = onnxruntime.InferenceSession(f"{report['path']}/model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == ["é", "裂纹", "c"]
     assert session.get_inputs()[0].shape == ["batch", 8, 8, 3]
+
+
+@pytest.mark.slow
+def test_a_keras_model(tmp_path):
+    import keras
+
+    layers = [keras.layers.Conv2D(2, 3), keras.layers.BatchNormalization()]
+    layers += [keras.layers.Dropout(0.5), keras.layers.Flatten(), keras.layers.Dense(3)]
+    net = keras.Sequential([keras.Input((6, 6, 1)), *layers])
+    images = np.random.default_rng(0).integers(0, 256, (12, 6, 6, 1), "uint8")
+    model, run = KerasModel(net), str(tmp_path / "run")
+    train(model, (images, np.arange(12) % 3), model_dir=run, train_steps=2, device="cpu")
+    report = export_run(run, str(tmp_path / "export"), model=model)
+    found = LoadedModel(Path(report["path"])).run("tensor", {"image": images})["probabilities"]
+    np.testing.assert_allclose(found, tf.nn.softmax(net(images / 255)), atol=1e-5)

@@ -132,8 +132,9 @@ def test_a_large_input_is_resized_as_exactly_as_a_small_one():
         *(FILES[name][:-200] for name in ("jpeg", "png", "bmp", "bmp palette")),
         FILES["bmp palette"][:30] + b"\x01" + FILES["bmp palette"][31:],  # Run-length encoded.
         b"BM",
+        encoded(Image.new("L", (1, 65_536))),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_cannot_be_read_is_refused(prepare, file):
     with pytest.raises(tf.errors.InvalidArgumentError):
