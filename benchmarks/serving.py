@@ -34,7 +34,7 @@ BATCH, CLIENTS = Options().max_batch, 16
 # The model's input, the size of the JPEG files, and the images in a round.
 WORKLOADS = {
     "segdecnet": ((640, 256, 1), (1263, 500), 16),
-    "resnet18": ((224, 224, 3), (333, 500), 96),
+    "resnet18": ((224, 224, 3), (333, 500), 64),
 }
 
 
