@@ -26,7 +26,7 @@ class TrainingBatches:
     def __init__(
         self, loader: Loader, stage: Stage, slicing: Slicing, seed: int, size: Size | None
     ) -> None:
-        self._sampler = Sampler(loader.source.labels, stage, seed)
+        self._sampler = Sampler(loader.source, stage, seed)
         self._loader, self._stage, self._size = loader, stage, size
         self._positions = slicing.positions()
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from towers.data.source import Source
 from towers.stage import Stage
 
 
@@ -22,11 +23,10 @@ class Draw(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, labels: np.ndarray, stage: Stage, seed: int) -> None:
+    def __init__(self, source: Source, stage: Stage, seed: int) -> None:
         self._stage = stage
         self._seed = mix(np.array([seed]), zlib.crc32(stage.name.encode()))
-        classes = labels if stage.balance else np.zeros(len(labels))
-        self._pools = [np.flatnonzero(classes == label) for label in np.unique(classes)]
+        self._pools = _balanced_pools(source) if stage.balance else [np.arange(len(source))]
         self._order = functools.lru_cache(4 * len(self._pools))(self._shuffle)
 
     def draw(self, step: int, positions: np.ndarray) -> Draw:
@@ -48,7 +48,21 @@ class Sampler:
     def _shuffle(self, pool: int, epoch: int) -> np.ndarray:
         # Sorting hashes, unlike NumPy's generators, gives the same order in every version.
         members = self._pools[pool]
-        return members[np.argsort(mix(mix(self._seed, -1 - epoch), members))]
+        return members[np.argsort(mix(mix(mix(self._seed, -1 - epoch), pool), members))]
+
+
+def _balanced_pools(source: Source) -> list[np.ndarray]:
+    """One a class. Where few of a class have a mask, those few get half of its turns."""
+    lacking = np.array([source.lacks_mask(index) for index in range(len(source))], bool)
+    classes = [np.flatnonzero(source.labels == label) for label in np.unique(source.labels)]
+    is_scarce = [0.5 < lacking[members].mean() < 1 for members in classes]
+    if not any(is_scarce):
+        return classes
+    return [
+        members[lacking[members] == half] if scarce else members
+        for half in (False, True)
+        for members, scarce in zip(classes, is_scarce, strict=True)
+    ]
 
 
 def mix(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:

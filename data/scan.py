@@ -83,6 +83,9 @@ class StoredSource(Source):
         """Checksums as "image:mask", so that copies of an image can be found by the first."""
         return self._keys[index]
 
+    def lacks_mask(self, index: int) -> bool:
+        return self._kind == "defect" and self.labels[index] == 1 and not self._masks[index]
+
 
 def scan(
     store: Store,

@@ -51,6 +51,10 @@ class Source(ABC):
         """Cheap text that differs when the sample's content does; empty when it is unknown."""
         return ""
 
+    def lacks_mask(self, index: int) -> bool:
+        """Whether this is a defect without a mask, where that is known without reading it."""
+        return False
+
 
 class Subset(Source):
     """Some samples of another source."""
@@ -69,6 +73,9 @@ class Subset(Source):
 
     def content_key(self, index: int) -> str:
         return self._source.content_key(int(self._indices[index]))
+
+    def lacks_mask(self, index: int) -> bool:
+        return self._source.lacks_mask(int(self._indices[index]))
 
 
 @dataclass(frozen=True, kw_only=True)

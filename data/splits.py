@@ -108,6 +108,10 @@ class _Pool(Source):
         source, position = self._places[index]
         return source.content_key(position)
 
+    def lacks_mask(self, index: int) -> bool:
+        source, position = self._places[index]
+        return source.lacks_mask(position)
+
 
 def _is_numbered(source: Source) -> bool:
     return source.groups == source.names and all(name.isdigit() for name in source.names)

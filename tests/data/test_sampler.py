@@ -2,14 +2,17 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from towers import Stage
+from towers import Dataset, Stage
+from towers.data.arrays import ArraySource
+from towers.data.few_masks import with_few_masks
 from towers.data.sampler import Sampler, uniforms
 
 LABELS = np.array([0] * 17 + [1] * 3)
+SOURCE = ArraySource({"mask": np.ones((20, 2, 2), np.uint8)}, LABELS)
 
 
 def drawn(steps=10, seed=0, name="s", **settings):
-    sampler = Sampler(LABELS, Stage(name, batch_size=6, **settings), seed)
+    sampler = Sampler(SOURCE, Stage(name, batch_size=6, **settings), seed)
     draws = [sampler.draw(step, np.arange(6)) for step in range(steps)]
     return [np.concatenate(column) for column in zip(*draws, strict=True)]
 
@@ -26,9 +29,17 @@ def test_balanced_batches_hold_the_classes_equally_and_use_all_samples():
     assert set(indices) == set(range(20))
 
 
+def test_scarce_masks_get_half_of_their_classes_turns():
+    source = with_few_masks(Dataset(train=SOURCE), 1, seed=0).train
+    indices = Sampler(source, Stage("s", batch_size=80, balance=True), 0).draw(0, np.arange(80))[0]
+    defects = indices[LABELS[indices] == 1]
+    assert len(defects) == 40 and set(indices) == set(range(20))
+    assert sum("mask" in source.get(index) for index in defects) == 20
+
+
 @given(st.integers(0, 9), st.lists(st.integers(0, 5), min_size=1), st.booleans())
 def test_a_position_gives_the_same_whatever_else_is_asked(step, positions, balance):
-    part = Sampler(LABELS, Stage("s", batch_size=6, balance=balance), 0).draw(
+    part = Sampler(SOURCE, Stage("s", batch_size=6, balance=balance), 0).draw(
         step, np.array(positions)
     )
     for found, whole in zip(part, drawn(balance=balance), strict=True):

@@ -16,7 +16,7 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--folds", type=int, metavar="N", help="make N folds (default 3), without a --folds_file"
     )
-    train.add_flags(parser)
+    train.add_training_flags(parser)
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:

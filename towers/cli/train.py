@@ -14,9 +14,12 @@ from towers.stage import Stage
 
 
 def add_flags(parser: Parser) -> None:
+    parser.add_argument("--export_dir", metavar="DIR", help="export a SavedModel at the end")
+    add_training_flags(parser)
+
+
+def add_training_flags(parser: Parser) -> None:
     parser.add_argument("--config", metavar="FILE.toml", help="the same settings; flags win")
-    if parser.description == __doc__:  # Commands that borrow these flags have no one run to export.
-        parser.add_argument("--export_dir", metavar="DIR", help="export a SavedModel at the end")
     parser.add_model_options()
     parser.add_settings("the run", settings_of(Settings))
     parser.add_settings("each stage being run (defaults are the model's)", settings_of(Stage))
@@ -39,7 +42,12 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     commands = Commands(shlex.join(typed), other_flags + " --stage {stage}")
     summary = train_job(job, dataset, (), commands)
     evaluate = "towers evaluate" if typed[0] == "towers" else "python evaluate.py"
-    text = f"Next: {evaluate} --model_dir {shlex.quote(job.folder.path)}"
+    steps = [f"{evaluate} --model_dir {shlex.quote(job.folder.path)}"]
+    usual = [name for name, stage in job.stages.items() if not stage.optional]
+    if job.settings.stage in usual[:-1]:
+        following = usual[usual.index(job.settings.stage) + 1]
+        steps.insert(0, commands.train_stage.format(stage=following))
+    text = "Next: " + "\n  or: ".join(steps)
     if not exports:
         return Result(summary, text)
     exported = export.report(export_run(job.folder.path, export_dir))

@@ -13,6 +13,7 @@ import numpy as np
 
 from towers.console import log
 from towers.data.arrays import ArraySource
+from towers.data.few_masks import with_few_masks
 from towers.data.layouts import open_dataset
 from towers.data.loader import Loader
 from towers.data.resizing import Size, with_channels
@@ -86,14 +87,14 @@ def read_data(
     if val_data is not None:
         dataset = dataclasses.replace(dataset, val=as_source(val_data))
     if not dataset.class_names:
-        classes = max(map(_count_classes, dataset.splits.values()), default=0)
-        dataset = dataclasses.replace(dataset, class_names=tuple(map(str, range(classes))))
+        count = max(map(_count_classes, dataset.splits.values()), default=0)
+        dataset = dataclasses.replace(dataset, class_names=tuple(map(str, range(count))))
     return dataset
 
 
 def complete_splits(dataset: Dataset, settings: Settings, from_python: bool) -> Dataset:
     """Data from Python gets no test split unless it brings one."""
-    return split_dataset(
+    dataset = split_dataset(
         dataset,
         seed=settings.seed,
         val_fraction=settings.val_fraction,
@@ -101,6 +102,9 @@ def complete_splits(dataset: Dataset, settings: Settings, from_python: bool) -> 
         fold=settings.fold,
         test_fraction=0 if from_python else TEST_FRACTION,
     )
+    if settings.max_masks is None:
+        return dataset
+    return with_few_masks(dataset, settings.max_masks, settings.seed)
 
 
 def as_source(data: Any) -> Source:

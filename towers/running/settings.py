@@ -36,6 +36,9 @@ class Settings:
     target_recall: float | None = setting(
         None, "fit the threshold for this recall instead of the best F1", above=0, most=1
     )
+    max_masks: int | None = setting(
+        None, "train with the masks of only N defects, to see what more are worth", least=0
+    )
     init_from: str | None = setting(None, "start from the weights of this run")
     init_scopes: tuple[str, ...] = setting((), "take only these scopes from init_from")
 

@@ -82,7 +82,7 @@ def test_a_finished_run_is_left_as_it_is(undisturbed, capsys):
     before, steps = newest_checkpoint(undisturbed), []
     assert train(undisturbed, hooks=[steps.append])["stages"]["head"]["step"] == 8
     assert not steps and newest_checkpoint(undisturbed) == before
-    assert "a larger --train_steps continues it" in capsys.readouterr().err
+    assert "A larger --train_steps continues it" in capsys.readouterr().err
 
 
 @pytest.mark.slow
