@@ -26,7 +26,7 @@ def dft_conv2d(inputs: tf.Tensor, kernel: tf.Tensor, tiling: Tiling) -> tf.Tenso
 
         windows = _gather_repeating(tf.reshape(inputs, [-1, channels]), window_pixels)
         left = _transform(windows, *tiling.matrices("input"))
-        right = _transform(kernel, *tiling.matrices("kernel"))
+        right = _kernel_spectrum(tf.convert_to_tensor(kernel), tiling)
         if tiling.compact:
             left = tf.reshape(left, [2 * tiling.frequencies, 2, -1, channels])
             left = tf.transpose(left, [0, 2, 1, 3])
@@ -39,6 +39,26 @@ def dft_conv2d(inputs: tf.Tensor, kernel: tf.Tensor, tiling: Tiling) -> tf.Tenso
         blocks = tf.reshape(_invert(spectrum, *tiling.matrices("output")), [-1, filters])
         outputs = _gather_distinct(blocks, pixel_places, inverse=block_pixels)
         return tf.reshape(outputs, [batch, height, width, filters])
+
+
+def _kernel_spectrum(kernel: tf.Tensor, tiling: Tiling) -> tf.Tensor:
+    """Made once for all towers that copy one read of the variable. Each has its own gradient."""
+    matrices, origin, dtypes = tiling.matrices("kernel"), kernel, [kernel.dtype]
+    while origin.op.type in ("Identity", "Cast"):
+        origin = origin.op.inputs[0]
+        dtypes.append(origin.dtype)
+    made = kernel.graph.get_collection_ref(("dft_spectrum", origin.ref(), tiling, *dtypes))
+    if not made:
+        made.append(_transform(kernel, *matrices))
+
+    @tf.custom_gradient
+    def adopt(kernel: tf.Tensor, spectrum: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+        def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, None]:
+            return tf.reshape(_invert(upstream, *matrices), kernel.shape), None
+
+        return tf.identity(spectrum), gradient
+
+    return adopt(kernel, made[0])
 
 
 @tf.custom_gradient

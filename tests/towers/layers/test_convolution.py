@@ -62,6 +62,23 @@ def test_dft_rounds_little_and_takes_any_batch_size(dtype, tolerance, compact):
     assert max(errors_against_conv2d((3, 20, 17, 8), tiling, dtype, known_batch=False)) < tolerance
 
 
+def test_copies_of_a_kernel_share_its_spectrum_but_not_its_gradient(graph):
+    random, tiling = np.random.default_rng(0), Tiling((5, 5), (4, 4), False)
+    kernel = tf.constant(random.normal(size=(5, 5, 2, 3)))
+    ours, exact, products = [], [], []
+    for copy in (tf.identity(kernel), tf.identity(kernel), 2 * kernel):
+        inputs = tf.constant(random.normal(size=(1, 6, 7, 2)))
+        before = len(graph.get_operations())
+        outputs = dft_conv2d(inputs, copy, tiling)
+        products.append(sum("MatMul" in op.type for op in graph.get_operations()[before:]))
+        for results, y in ((ours, outputs), (exact, tf.nn.conv2d(inputs, copy, 1, "SAME"))):
+            results += [y, *tf.gradients(y**2, copy)]
+    assert products == [7, 5, 7]
+    with v1.Session() as session:
+        for found, wanted in zip(*session.run([ours, exact]), strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-10)
+
+
 def test_tiling_is_chosen_only_where_it_pays():
     assert choose_tiling((80, 32), (15, 15), 64, 1024).compact
     assert not choose_tiling((320, 128), (5, 5), 64, 64).compact
