@@ -53,11 +53,11 @@ def _normalized(net: Any, width: int, kernel: int, stride: int = 1) -> Any:
 
 
 def fit(
-    model: str, shape: tuple[int, int, int], batch_size: int, towers: int, steps: int
+    model: str, shape: tuple[int, int, int], batch_size: int, towers: int
 ) -> Callable[[], object]:
-    """One call is `steps` steps on a prefetched batch, in a single execution of the graph.
+    """One step on a prefetched batch, by the function that `fit` calls, so without its callbacks.
 
-    It calls the function that `fit` calls, so the cost of starting an epoch is not counted.
+    Under MirroredStrategy, Keras 3 fails with any `steps_per_execution` above 1.
     """
     logical = [tf.config.LogicalDeviceConfiguration()] * towers
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
@@ -69,11 +69,11 @@ def fit(
         if model == "resnet18":
             optimizer = keras.optimizers.SGD(1e-4, 0.9, nesterov=True, weight_decay=5e-4)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        net.compile(optimizer, loss, steps_per_execution=steps)
+        net.compile(optimizer, loss)
     rng = np.random.default_rng(0)
     images = rng.random((batch_size, *shape), np.float32)
     labels = rng.integers(0, 2, (batch_size, *net.output_shape[1:-1]))
     data = tf.data.Dataset.from_tensors((images, labels)).repeat().prefetch(2)
-    net.fit(data, steps_per_epoch=steps, verbose=0)
+    net.fit(data, steps_per_epoch=1, shuffle=False, verbose=0)
     iterator = iter(strategy.experimental_distribute_dataset(data))
     return lambda: net.train_function(iterator)

@@ -42,10 +42,7 @@ def _net(model: str, shape: tuple[int, ...], batch_size: int, towers: int) -> di
 
 
 def _against_keras(net: dict[str, Any], steps: int, target: float) -> Row:
-    # Keras unrolls its steps_per_execution into the graph, so a long run is several calls.
-    together = min(steps, 10) if net["model"] == "convnet" else 1
-    peer = Work("keras_peers:fit", net | {"steps": together}, steps // together, units=together)
-    return Row(Work("workloads:step", net, steps), peer, target)
+    return Row(Work("workloads:step", net, steps), Work("keras_peers:fit", net, steps), target)
 
 
 def _against_bare_graph(net: dict[str, Any], steps: int) -> Row:

@@ -23,7 +23,6 @@ class Work:
     function: str
     arguments: Mapping[str, Any]
     calls: int = 1  # In each round.
-    units: int = 1  # In each call; times are given per unit.
     warm_up: bool = True
     cores: int | None = None  # Pin it to this many, with one thread an op.
 
@@ -80,6 +79,6 @@ def _serve(work: Work, pipe: Connection) -> None:
             started = time.perf_counter()
             for _ in range(work.calls):
                 call()
-            seconds = (time.perf_counter() - started) / (work.calls * work.units)
+            seconds = (time.perf_counter() - started) / work.calls
             unit = 1 if sys.platform == "darwin" else 1024
             pipe.send((seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9))
