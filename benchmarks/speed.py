@@ -9,13 +9,14 @@ import argparse
 import importlib.util
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from timing import Work, time_in_turns
 
 _SMALL, _LARGE = (640, 256, 1), (1280, 512, 1)
 _DIGITS, _PHOTOS = (28, 28, 1), (64, 64, 3)
+_YARDSTICK = Work("matrix_product:make_product", {}, calls=3)
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ def _against_bare_graph(net: dict[str, Any], steps: int) -> Row:
     return Row(Work("workloads:trainer", net, steps), Work("workloads:step", net, steps), 0.95)
 
 
+def _against_plain(net: dict[str, Any], steps: int) -> Row:
+    ours, plain = (Work("workloads:step", net | {"xla": xla}, steps) for xla in (True, False))
+    return Row(ours, plain)
+
+
 def _decision_stage(cached: bool) -> Work:
     sizes = {"images": 16, "steps": 300, "cached": cached}
     return Work("workloads:decision_stage", sizes, warm_up=False)
@@ -67,29 +73,39 @@ ROWS = {
     "convnet_512_on_2": _against_keras(_net("convnet", _DIGITS, 512, 2), 20, 1.1),
     "unet_on_2": _against_keras(_net("unet", _PHOTOS, 8, 2), 3, 1.1),
     "resnet18_on_2": _against_keras(_net("resnet18", _PHOTOS, 64, 2), 3, 1.1),
-    "trainer_convnet": _against_bare_graph(_net("convnet", _DIGITS, 64, 2), 200),
+    "trainer_convnet": _against_bare_graph(_net("convnet", _DIGITS, 64, 2), 100),
     "trainer_resnet18": _against_bare_graph(_net("resnet18", _PHOTOS, 64, 2), 8),
     "two_cores": Row(
         Work("workloads:step", _net("unet", _PHOTOS, 16, 2), cores=2),
         Work("workloads:step", _net("unet", _PHOTOS, 16, 1), cores=1),
         1.8,
     ),
+    "two_cores_matrix_product": Row(replace(_YARDSTICK, cores=2), replace(_YARDSTICK, cores=1)),
+    "xla_convnet": _against_plain(_net("convnet", _DIGITS, 64, 2), 20),
+    "xla_segdecnet": _against_plain(_net("segdecnet", (256, 256, 1), 1, 1), 1),
 }
 
 
 def measure(row: Row, rounds: int) -> dict[str, Any]:
-    timings = time_in_turns([work for work in (row.ours, row.peer) if work], rounds)
-    result = dict(zip(("ours", "peer"), (timing.summary() for timing in timings), strict=False))
-    if not row.peer:
-        return result
-    return result | {"ratio": timings[1].median / timings[0].median, "target": row.target}
+    sides = {"ours": row.ours, "peer": row.peer, "matrix_product": _YARDSTICK}
+    works = {side: work for side, work in sides.items() if work}
+    timings = dict(zip(works, time_in_turns(list(works.values()), rounds), strict=True))
+    result: dict[str, Any] = {side: timing.summary() for side, timing in timings.items()}
+    if row.peer:
+        result |= {"ratio": timings["peer"].median / timings["ours"].median, "target": row.target}
+    return result
 
 
 def describe(name: str, result: dict[str, Any]) -> str:
     form = "{median:.4g} s ({least:.4g} to {most:.4g}), {peak_gb:.1f} GB"
-    sides = [f"{side} {form.format(**result[side])}" for side in ("ours", "peer") if side in result]
-    ratio = ["{ratio:.2f}x (target {target})".format(**result)] if "ratio" in result else []
-    return f"{name}: {'; '.join(ratio + sides)}"
+    parts = [f"{side} {form.format(**result[side])}" for side in ("ours", "peer") if side in result]
+    if "ratio" in result:
+        target = f" (target {result['target']})" if result["target"] else ""
+        parts.insert(0, f"{result['ratio']:.2f}x{target}")
+    if rate := result["ours"].get("gigaflop_per_second"):
+        most = result["matrix_product"]["gigaflop_per_second"]
+        parts.append(f"{rate:.0f} GFLOP/s, {rate / most:.0%} of a matrix product's {most:.0f}")
+    return f"{name}: {'; '.join(parts)}"
 
 
 def main() -> int:

@@ -10,10 +10,12 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
+
+_ON_TENSORFLOW = ("workloads", "keras_peers")
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,22 @@ class Work:
     cores: int | None = None  # Pin it to this many, with one thread an op.
 
 
+@dataclass(frozen=True)
+class Counted:
+    """Something to time whose arithmetic is known."""
+
+    call: Callable[[], object]
+    gigaflop: float
+
+    def __call__(self) -> object:
+        return self.call()
+
+
 @dataclass
 class Timing:
     seconds: list[float] = field(default_factory=list)
     peak_gb: float = 0.0
+    gigaflop: float = 0.0
 
     @property
     def median(self) -> float:
@@ -38,7 +52,8 @@ class Timing:
 
     def summary(self) -> dict[str, float]:
         spread = {"least": min(self.seconds), "most": max(self.seconds)}
-        return {"median": self.median, **spread, "peak_gb": self.peak_gb}
+        rate = {"gigaflop_per_second": self.gigaflop / self.median} if self.gigaflop else {}
+        return {"median": self.median, **spread, "peak_gb": self.peak_gb, **rate}
 
 
 def time_in_turns(works: Sequence[Work], rounds: int) -> list[Timing]:
@@ -52,8 +67,8 @@ def time_in_turns(works: Sequence[Work], rounds: int) -> list[Timing]:
             theirs.close()
             stack.callback(process.join)
             pipes.append(stack.enter_context(mine))
-        for pipe in pipes:
-            pipe.recv()
+        for pipe, timing in zip(pipes, timings, strict=True):
+            timing.gigaflop = pipe.recv()
         for _ in range(rounds):
             for pipe, timing in zip(pipes, timings, strict=True):
                 pipe.send("go")
@@ -68,13 +83,13 @@ def _serve(work: Work, pipe: Connection) -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: work.cores])
         os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
     module, name = work.function.split(":")
-    if "torch" not in module:
+    if module in _ON_TENSORFLOW:
         importlib.import_module("towers.cli.output").import_tensorflow_quietly()
     call = getattr(importlib.import_module(module), name)(**work.arguments)
     for _ in range(max(work.calls, 2) * work.warm_up):
         call()
     with contextlib.suppress(EOFError, ConnectionError):
-        pipe.send("ready")
+        pipe.send(call.gigaflop if isinstance(call, Counted) else 0.0)
         while pipe.recv():
             started = time.perf_counter()
             for _ in range(work.calls):

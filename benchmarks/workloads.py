@@ -6,12 +6,14 @@ import dataclasses
 import logging
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+import tensorflow as tf
+from timing import Counted
 
 from towers import train
 from towers.engine import PredictEngine, TrainEngine
@@ -32,8 +34,6 @@ def plan_and_batch(
     **settings: Any,
 ) -> tuple[Plan, dict[str, np.ndarray]]:
     """The model's first stage, and a batch of noise."""
-    import tensorflow as tf
-
     net, rng = load_model_class(model)(**options or {}), np.random.default_rng(0)
     batch = {
         "image": rng.integers(0, 256, (batch_size, *shape), np.uint8),
@@ -66,7 +66,7 @@ def step(
     placement = Placement(towers=towers, device_type=device_type, mirrored=mirrored)
     plan, batch = plan_and_batch(model, shape, batch_size, placement, **settings)
     engine = TrainEngine(plan, {})
-    return lambda: engine.step(batch, rate=1e-4)
+    return Counted(lambda: engine.step(batch, rate=1e-4), _gigaflop(engine.graph.gradients))
 
 
 def inference(model: str, shape: Shape, **settings: Any) -> Callable[[], object]:
@@ -74,7 +74,28 @@ def inference(model: str, shape: Shape, **settings: Any) -> Callable[[], object]
     with TrainEngine(plan, {}) as initial:
         engine = PredictEngine(plan)
         engine.load(initial.state())
-    return lambda: engine.predict(batch)
+    return Counted(lambda: engine.predict(batch), _gigaflop(engine.graph.towers[0].predictions))
+
+
+def _gigaflop(results: Mapping[str, tf.Tensor]) -> float:
+    """In the products and convolutions that are really run, so less where a DFT saves some."""
+    needed: set[tf.Operation] = set()
+    pending = {tensor.op for tensor in results.values()}
+    while pending:
+        needed |= pending
+        pending = {tensor.op for op in pending for tensor in op.inputs} - needed
+    return sum(map(_multiply_adds, needed)) * 2 / 1e9
+
+
+def _multiply_adds(op: tf.Operation) -> int:
+    if "MatMul" in op.type:
+        turned = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
+        return op.outputs[0].shape.num_elements() * op.inputs[0].shape[-2 if turned else -1]
+    if op.type.startswith("Conv2D"):
+        kernel = op.outputs[0] if op.type == "Conv2DBackpropFilter" else op.inputs[1]
+        result = op.outputs[0] if op.type == "Conv2D" else op.inputs[2]
+        return kernel.shape.num_elements() * result.shape[:3].num_elements()
+    return 0
 
 
 def trainer(model: str, shape: Shape, batch_size: int, towers: int) -> Callable[[], object]:
