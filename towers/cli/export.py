@@ -32,7 +32,8 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
 def report(export: dict[str, Any]) -> Result:
     lines = [
         *(f"Note: {note}" for note in export["notes"]),
-        f"Exported {export['path']}, within {export['difference']:.1g} of the checkpoint.",
+        "Exported step {step} of the stage {stage} as {path}, within {difference:.1g} of the "
+        "checkpoint.".format(**export),
     ]
     if export["format"] == "savedmodel":
         lines.append(f"Next: towers serve --export_dir {shlex.quote(export['export_dir'])}")

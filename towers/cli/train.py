@@ -44,13 +44,18 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     evaluate = "towers evaluate" if typed[0] == "towers" else "python evaluate.py"
     steps = [f"{evaluate} --model_dir {shlex.quote(job.folder.path)}"]
     usual = [name for name, stage in job.stages.items() if not stage.optional]
-    if job.settings.stage in usual[:-1]:
+    if unfinished := job.settings.stage in usual[:-1]:
         following = usual[usual.index(job.settings.stage) + 1]
         steps.insert(0, commands.train_stage.format(stage=following))
     text = "Next: " + "\n  or: ".join(steps)
     if not exports:
         return Result(summary, text)
-    exported = export.report(export_run(job.folder.path, export_dir))
+    # A server takes up each new version, so a restarted job must not publish anything by the way.
+    if unfinished:
+        return Result(summary, f"Not exported, since the stage {following} remains.\n{text}")
+    if not (written := export_run(job.folder.path, export_dir, once=True)):
+        return Result(summary, f"Not exported, since {export_dir} has had these weights.\n{text}")
+    exported = export.report(written)
     return Result(summary | {"export": exported.values}, f"{exported.text}\n{text}")
 
 

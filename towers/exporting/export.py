@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
-import logging
+import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import tensorflow as tf
 from towers.evaluation.evaluator import check_predictions
 from towers.exporting import preprocessing, probes, saved_model, versions
 from towers.exporting.network import Network, build_network
-from towers.exporting.saved_model import Arrays
+from towers.exporting.saved_model import Arrays, quiet
 from towers.fields import refuse_unknown
 from towers.layers import plain_convolutions
 from towers.running.job import Job, ModelLike, stored_job
@@ -33,8 +34,12 @@ def export_run(
     checkpoint: str = "best",
     format: str = "savedmodel",
     optimize_for: str = "cpu",
+    once: bool = False,
 ) -> dict[str, Any]:
-    """Write the next version in `export_dir`. Returns what `--json` prints."""
+    """Write the next version in `export_dir`. Returns what `--json` prints.
+
+    With `once`, what that folder has had before is not written again, and the result is empty.
+    """
     refuse_unknown([format], versions.MODEL_FILES, "format")
     refuse_unknown([optimize_for], ("cpu", "gpu"), "device to optimize for")
     if format == "onnx":
@@ -58,19 +63,25 @@ def export_run(
         outputs = finish(tf.nest.map_structure(tf.constant, predictions))
         expected = {name: tensor.numpy() for name, tensor in outputs.items()}
     is_plain = format == "onnx" or optimize_for == "gpu"
-    with _quiet(), plain_convolutions() if is_plain else contextlib.nullcontext():
+    with quiet(), plain_convolutions() if is_plain else contextlib.nullcontext():
         network = build_network(plan, finish)
     shape = job.facts.image_shape if given.files is not None and "image" in network.inputs else None
     manifest = versions.Manifest(
         model=short_name(job.settings.model),
+        run=os.path.basename(os.path.normpath(job.folder.path)),
         stage=marker.stage,
         step=marker.record.step,
+        checksum=f"{sum(zlib.crc32(value.tobytes()) for value in weights.values()):x}",
+        outputs=list(network.outputs),
         labels=job.facts.class_names,
         palette=job.facts.palette,
         calibration=calibration,
         preprocessing=preprocessing.describe(shape) if shape else None,
     )
-    with _quiet(), versions.draft_in(folder) as draft:
+    if once and versions.was_published(folder, manifest):
+        return {}
+    notes += versions.check_successor(folder, manifest)
+    with quiet(), versions.draft_in(folder) as draft:
         results = _WRITERS[format](draft, network, weights, manifest, given)
         difference = max(probes.check_agreement(expected, found) for found in results)
         manifest.write(draft)
@@ -82,7 +93,6 @@ def export_run(
         "version": int(version.name),
         "format": format,
         **manifest.as_json(),
-        "outputs": list(network.outputs),
         "difference": difference,
         "notes": [*notes, *_limits(job, network, manifest)],
     }
@@ -141,14 +151,3 @@ def _limits(job: Job, network: Network, manifest: versions.Manifest) -> Iterator
         )
     if job.facts.synthetic:
         yield "The run was trained on synthetic data."
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """TensorFlow and the converter warn of their own deprecations, which no user can act on."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        yield
-    finally:
-        logging.disable(before)

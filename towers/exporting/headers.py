@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
 import tensorflow as tf
 
 _ORIENTATION_TAG = 0x0112
@@ -22,15 +23,18 @@ def number_at(
 
 
 def jpeg_orientation(data: tf.Tensor) -> tf.Tensor:
-    """A segment is a marker of two bytes, then a length that counts itself."""
+    """A segment is a marker of two bytes, then a length that counts itself. 0xFF may pad it."""
 
     def is_exif(at: tf.Tensor) -> tf.Tensor:
         return _holds(data, at, b"\xff\xe1") & _holds(data, at + 4, b"Exif")
 
+    def is_padding(at: tf.Tensor) -> tf.Tensor:
+        return _holds(data, at, b"\xff\xff")
+
     at = _first_block(
         2,
         lambda at: is_exif(at) | _holds(data, at, b"\xff\xda"),
-        lambda at: at + 2 + number_at(data, at + 2, 2),
+        lambda at: at + tf.where(is_padding(at), np.int64(1), 2 + number_at(data, at + 2, 2)),
     )
     return _orientation(data, at + 10, is_exif(at))
 

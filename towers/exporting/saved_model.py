@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,7 +73,7 @@ class LoadedModel:
         )
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         weakref.finalize(self, self._session.close)
-        with self._session.graph.as_default():
+        with quiet(), self._session.graph.as_default():
             meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
         self.signatures = {
             name: signature
@@ -84,3 +86,14 @@ class LoadedModel:
         fetches = {name: tensors.outputs[name].name for name in sorted(tensors.outputs)}
         feeds = {tensors.inputs[name].name: values for name, values in inputs.items()}
         return dict(self._session.run(fetches, feeds))
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """TensorFlow and the converter warn of their own deprecations, which no user can act on."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)

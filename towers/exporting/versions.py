@@ -17,6 +17,7 @@ from towers.errors import UserError
 FORMAT_VERSION = 1
 MODEL_FILES = {"savedmodel": "saved_model.pb", "onnx": "model.onnx"}
 _MANIFEST = "assets.extra/towergrad.json"  # TensorFlow leaves that folder to others.
+_LEDGER = ".published"  # Each version's manifest, which outlasts the version.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +25,11 @@ class Manifest:
     """What a version says about itself, beside its graph."""
 
     model: str
+    run: str  # The name of the run's folder.
     stage: str
     step: int
+    checksum: str  # Of the weights.
+    outputs: list[str]
     labels: list[str]
     palette: list[list[int]]
     calibration: dict[str, Any]
@@ -34,9 +38,12 @@ class Manifest:
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
 
+    def as_text(self) -> str:
+        return json.dumps(self.as_json(), indent=1, sort_keys=True) + "\n"
+
     def write(self, version: Path) -> None:
         (version / _MANIFEST).parent.mkdir(exist_ok=True)
-        (version / _MANIFEST).write_text(json.dumps(self.as_json(), indent=1) + "\n")
+        (version / _MANIFEST).write_text(self.as_text())
 
     @classmethod
     def read(cls, version: Path) -> Manifest:
@@ -84,6 +91,32 @@ def check_folder(export_dir: str, format: str) -> Path:
         return folder
 
 
+def check_successor(folder: Path, manifest: Manifest) -> list[str]:
+    """A server switches to the next version by itself, so its clients must still understand it."""
+    try:
+        newest = Manifest.read([*versions_in(folder).values()][-1])
+    except (IndexError, UserError):
+        return []
+    if set(newest.outputs) != set(manifest.outputs):
+        raise UserError(
+            f"{folder} holds {newest.model}, whose clients expect the outputs {newest.outputs}, "
+            f"but {manifest.model} gives {manifest.outputs}. Check --model_dir, or give this "
+            "model its own --export_dir."
+        )
+    notes = []
+    if newest.model != manifest.model:
+        notes.append(f"The version before is {newest.model}; serve --name keeps its URL.")
+    if newest.labels != manifest.labels:
+        notes.append("The version before has other labels.")
+    return notes
+
+
+def was_published(folder: Path, manifest: Manifest) -> bool:
+    """Also if that version has been removed since, to roll it back."""
+    entries = versions_in(folder / _LEDGER).values()
+    return any(entry.read_text() == manifest.as_text() for entry in entries)
+
+
 @contextlib.contextmanager
 def draft_in(folder: Path) -> Iterator[Path]:
     """An empty folder that servers pass over. It is removed unless it is published."""
@@ -101,11 +134,14 @@ def draft_in(folder: Path) -> Iterator[Path]:
 
 
 def publish(draft: Path) -> Path:
-    """Make a draft the next version. A rename never replaces a folder that holds anything."""
+    """Make a draft the next version. A number is never used twice, even after a roll-back."""
+    folder, manifest = draft.parent, (draft / _MANIFEST).read_text()
+    (ledger := folder / _LEDGER).mkdir(exist_ok=True)
     while True:
-        version = draft.with_name(str(max(versions_in(draft.parent), default=0) + 1))
-        try:
-            return draft.rename(version)
-        except OSError:
-            if not version.exists():  # Else another export took the number first.
-                raise
+        number = str(max([*versions_in(folder), *versions_in(ledger)], default=0) + 1)
+        with contextlib.suppress(FileExistsError):  # Another export took the number first.
+            (ledger / number).touch(exist_ok=False)
+            break
+    version = draft.rename(folder / number)
+    (ledger / number).write_text(manifest)
+    return version

@@ -17,7 +17,7 @@ from starlette.routing import Route
 from towers.errors import UserError
 from towers.exporting.saved_model import IMAGE_BYTES
 from towers.serving import protocol
-from towers.serving.batching import Batcher
+from towers.serving.batching import Batcher, Run
 from towers.serving.options import Options
 from towers.serving.protocol import Refusal
 from towers.serving.watching import Version, Watcher
@@ -82,11 +82,30 @@ class _Api:
             try:
                 outputs = await asyncio.wrap_future(answer)
             except tf.errors.InvalidArgumentError as error:
-                raise UserError(_explain(error, IMAGE_BYTES in query.inputs)) from None
+                raise await self._blame(model.run, query, error) from None
             text = await run_in_threadpool(protocol.format_answer, outputs, query.in_rows)
             return Response(text, media_type="application/json")
         finally:
             self._admitted -= 1
+
+    async def _blame(self, run: Run, query: protocol.Query, error: tf.errors.OpError) -> UserError:
+        """TensorFlow does not say which file it could not decode, so each is tried alone."""
+        files = query.inputs.get(IMAGE_BYTES)
+        if files is None:
+            return UserError(f"The model cannot take these values: {_reason(error)}.")
+        index = 0
+        while index < len(files) - 1:
+            row = {name: values[index : index + 1] for name, values in query.inputs.items()}
+            try:
+                await asyncio.wrap_future(self._batcher.submit(run, query.signature, row))
+            except tf.errors.InvalidArgumentError as own:
+                error = own
+                break
+            index += 1
+        return UserError(
+            f"{IMAGE_BYTES}[{index}] cannot be decoded: {_reason(error)}. Send whole JPEG, PNG or "
+            "BMP files."
+        )
 
     async def error(self, request: Request, error: Exception) -> Response:
         headers = {}
@@ -105,6 +124,8 @@ class _Api:
         return JSONResponse({"error": message}, status, headers)
 
     def _check_name(self, request: Request) -> None:
+        if request.url.path.endswith(":predict") and request.method != "POST":
+            raise HTTPException(405, headers={"Allow": "POST"})
         if (name := request.path_params["name"]) != self._name:
             raise Refusal(404, f"There is no model {name!r}. This server has {self._name!r}.")
 
@@ -140,11 +161,8 @@ class _Api:
         return bytes(body)
 
 
-def _explain(error: tf.errors.OpError, has_files: bool) -> str:
+def _reason(error: tf.errors.OpError) -> str:
     """TensorFlow's own reason, without the graph's nodes and traceback around it."""
     message = error.message.rpartition("most recent call last):")[2].partition("[[")[0]
     reason = re.sub(r"\(\d\) \w+: +|assertion failed: ", "", message.strip().splitlines()[-1])
-    reason = reason.strip(" [].")
-    if has_files:
-        return f"An image cannot be decoded: {reason}. Send whole JPEG, PNG or BMP files."
-    return f"The model cannot take these values: {reason}."
+    return reason.strip(" [].")

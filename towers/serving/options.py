@@ -18,6 +18,7 @@ class Options:
     max_body_seconds: float = setting(30.0, "for a request's body to arrive", above=0)
     max_instances: int = setting(64, "in one request", least=1)
     max_pixels: int = setting(40_000_000, "in one image file", least=1)
+    max_request_pixels: int = setting(200_000_000, "in all files of one request", least=1)
     max_queue: int = setting(64, "requests that are being received, waiting or running", least=1)
 
     def __post_init__(self) -> None:

@@ -64,8 +64,16 @@ def parse_query(body: bytes, signatures: Mapping[str, Any], options: Options) ->
     if len({len(_batch(name, column, options)) for name, column in columns.items()}) > 1:
         raise UserError("The inputs differ in length. Give each one value an instance.")
     inputs = {name: _array(name, columns[name], tensors[name]) for name in names}
-    for index, file in enumerate(inputs.get(IMAGE_BYTES, ())):
-        _check_header(f"{IMAGE_BYTES}[{index}]", file, options.max_pixels)
+    pixels = sum(
+        _checked_pixels(f"{IMAGE_BYTES}[{index}]", file, options.max_pixels)
+        for index, file in enumerate(inputs.get(IMAGE_BYTES, ()))
+    )
+    if pixels > options.max_request_pixels:
+        raise Refusal(
+            413,
+            f"The files have {pixels:,} pixels in all, past the limit of "
+            f"{options.max_request_pixels:,}. Split the request, or raise --max_request_pixels.",
+        )
     return Query(signature, inputs, in_rows)
 
 
@@ -146,12 +154,13 @@ def _bytes(what: str, value: Any) -> bytes:
         if isinstance(value, str):
             return value.encode()
         # Line breaks are what the base64 command writes by default.
-        return base64.b64decode("".join(value["b64"].split()), validate=True)
+        text = "".join(value["b64"].split())
+        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except (ValueError, TypeError, KeyError, AttributeError):
         raise UserError(f'{what} must be {{"b64": "..."}}, with the bytes in base64.') from None
 
 
-def _check_header(what: str, file: bytes, max_pixels: int) -> None:
+def _checked_pixels(what: str, file: bytes, max_pixels: int) -> int:
     """Before any pixel is decoded, since a small file may claim an enormous size."""
     try:
         with opened(file) as (_, header):
@@ -169,6 +178,7 @@ def _check_header(what: str, file: bytes, max_pixels: int) -> None:
             f"{what} has {height}x{width} pixels, past the limit of {max_pixels:,}. Shrink it, "
             "or raise --max_pixels.",
         )
+    return height * width
 
 
 def _as_lists(name: str, values: np.ndarray) -> list[Any]:

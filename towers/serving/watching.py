@@ -40,11 +40,14 @@ class Watcher:
         self._folder = folder
         self._failures: dict[int, tuple[Stamp, str]] = {}
         self._replaced: weakref.ref[LoadedModel] | None = None
+        if (folder / MODEL_FILES["savedmodel"]).exists():
+            raise UserError(f"{folder} is one version. Give --export_dir {folder.parent}")
         version = self._newest(None)
         if version is None:
+            target = "NEW_FOLDER" if self._failures else folder
             raise UserError(
-                f"{folder} holds no version that can be served, such as {folder / '1'}. Write one "
-                f"with: towers export --export_dir {folder}"
+                f"{folder} holds no version that can be served. Write one with: towers export "
+                f"--export_dir {target}"
             )
         self.current = version
 

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +20,11 @@ from towers.exporting.saved_model import LoadedModel
 from towers.variables import AVERAGE
 
 FEATURES = {"features": np.arange(30, dtype="float32").reshape(10, 3), "target": np.ones(10)}
+MANIFEST = versions.Manifest(
+    **dict.fromkeys(("model", "run", "stage", "checksum"), "x"),
+    **{"step": 1, "outputs": ["score"], "labels": [], "palette": [], "calibration": {}},
+    preprocessing=None,
+)
 
 
 class Line(Model):
@@ -60,13 +66,13 @@ def line_of(folder, x):
 
 
 def test_training_exports_its_averaged_weights_without_devices_or_collectives(tmp_path, capfd):
-    flags = "--model tests.tiny_models:BatchNormNet --stage body --train_steps 2 --num_gpus 2"
+    flags = "--model tests.tiny_models:BatchNormNet --train_steps 2 --num_gpus 2"
     paths = [f"--model_dir={tmp_path}/run", f"--export_dir={tmp_path}/export"]
     assert (
         main(["train", *flags.split(), "--steps_per_eval=2", "--device=cpu", "--json", *paths]) == 0
     )
     report = json.loads(capfd.readouterr().out)["export"]
-    assert (report["version"], report["stage"], report["step"]) == (1, "body", 2)
+    assert (report["version"], report["stage"], report["step"]) == (1, "head", 2)
     assert report["outputs"] == ["classes", "labels", "probabilities"]
     assert versions.Manifest.read(tmp_path / "export/1").labels == ["red", "green", "blue"]
 
@@ -131,13 +137,38 @@ def test_concurrent_exports_each_get_a_version_of_their_own(tmp_path):
     def write(number):
         with versions.draft_in(tmp_path) as draft:
             (draft / "mark").write_text(str(number))
+            MANIFEST.write(draft)
             assert draft not in versions.versions_in(tmp_path).values()
             return versions.publish(draft)
 
     with ThreadPoolExecutor(8) as pool:
         paths = list(pool.map(write, range(24)))
     assert [(path / "mark").read_text() for path in paths] == list(map(str, range(24)))
-    assert sorted(int(path.name) for path in tmp_path.iterdir()) == list(range(9, 34))
+    assert list(versions.versions_in(tmp_path)) == list(range(9, 34))
+    assert not list(tmp_path.glob(".draft*"))
+
+
+def test_training_exports_only_when_it_is_complete_and_only_once(tmp_path, capfd):
+    def train_stage(stage):
+        flags = f"--model tests.tiny_models:BatchNormNet --stage {stage} --train_steps 1"
+        paths = [f"--model_dir={tmp_path}/run", f"--export_dir={tmp_path}/export"]
+        assert main(["train", *flags.split(), "--device=cpu", *paths]) == 0
+        return list(versions.versions_in(tmp_path / "export"))
+
+    assert train_stage("body") == []
+    assert "Not exported, since the stage head remains" in capfd.readouterr().out
+    assert train_stage("head") == [1]
+    shutil.rmtree(tmp_path / "export/1")  # A roll-back.
+    assert train_stage("head") == []
+    assert export_run(f"{tmp_path}/run", f"{tmp_path}/export")["version"] == 2
+
+
+def test_a_model_with_other_outputs_cannot_follow_in_the_same_folder(tmp_path):
+    (tmp_path / "export/1").mkdir(parents=True)
+    MANIFEST.write(tmp_path / "export/1")
+    with pytest.raises(UserError, match=r"expect the outputs \['score'\]"):
+        export(Line, tmp_path)
+    assert list(versions.versions_in(tmp_path / "export")) == [1]
 
 
 def test_folders_that_cannot_take_the_version_are_refused(tmp_path):
@@ -176,8 +207,7 @@ def test_onnx_of_a_fixed_batch_and_of_labels_in_any_script(tmp_path):
     np.testing.assert_allclose(found, 2 * line_of(tmp_path, x), atol=1e-4)
 
     run = drawn_run(tmp_path / "named", Named)
-    report = export_run(run, str(tmp_path / "export"), model=Named, format="onnx")
-    assert report["version"] == 2
+    report = export_run(run, str(tmp_path / "labelled"), model=Named, format="onnx")
     session = onnxruntime.InferenceSession(f"{report['path']}/model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == ["é", "裂纹", "c"]
     assert session.get_inputs()[0].shape == ["batch", 8, 8, 3]

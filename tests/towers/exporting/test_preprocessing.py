@@ -103,6 +103,14 @@ def test_exif_turns_the_image_as_in_training(prepare, kind, endian):
     assert len(results) == 8
 
 
+def test_exif_is_found_behind_fill_bytes(prepare):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    file = encoded(picture(size=SIZE), "JPEG", exif=exif)
+    filled = file.replace(b"\xff\xe1", b"\xff\xff\xff\xe1", 1)
+    np.testing.assert_array_equal(prepare(COLOUR, filled)[0], as_in_training(file, COLOUR))
+
+
 def test_broken_exif_is_passed_over(prepare):
     file = encoded(picture(), "JPEG", exif=b"Exif\0\0MM\0*\xff\xff\xff\xff")
     np.testing.assert_array_equal(prepare(COLOUR, file), prepare(COLOUR, FILES["jpeg"]))

@@ -46,7 +46,7 @@ def exports(tmp_path_factory):
 @pytest.fixture(scope="module")
 def url(exports):
     limits = {"max_body_mb": 0.1, "max_instances": 3, "max_pixels": 10_000, "max_queue": 2}
-    with server_thread(exports, **limits) as url:
+    with server_thread(exports, max_request_pixels=15_000, **limits) as url:
         yield url
 
 
@@ -62,6 +62,7 @@ def test_every_form_of_a_request_gets_the_same_answer(url):
     wrapped = [{"b64": base64.encodebytes(file).decode()} for file in FILES]
     for body in (
         {"instances": wrapped, "signature_name": "serving_default"},
+        {"instances": [{"b64": b64(file)["b64"].rstrip("=")} for file in FILES]},
         {"instances": PIXELS, "signature_name": "tensor"},
         {"instances": [{"image": image} for image in PIXELS], "signature_name": "tensor"},
     ):
@@ -123,6 +124,8 @@ REFUSALS = {
     "whole numbers": (400, tensor(np.full((8, 8, 3), 0.5).tolist())),
     "--max_instances": (413, instances(*FILES, *FILES)),
     "--max_pixels": (413, instances(encoded(picture().resize((101, 100))))),
+    "--max_request_pixels": (413, instances(*[encoded(IMAGES[0].resize((90, 90)))] * 2)),
+    "image_bytes[1] cannot be decoded": (400, instances(FILES[0], FILES[0][:-60], FILES[1])),
     "--max_body_mb": (413, b" " * 100_001),
     "limit of 0.1 MB": (413, [b" " * 60_000] * 2),
 }
@@ -146,6 +149,7 @@ def test_a_bad_request_is_told_why(url, words):
         (f"{MODEL}/versions/2:predict", b"", 404, "Version 2"),
         (f"{MODEL}/versions/2", None, 404, "Version 2"),
         (f"{MODEL}:classify", b"", 405, PREDICT),
+        (PREDICT, None, 405, "POST"),
         ("/predict", b"", 404, PREDICT),
     ],
 )
@@ -210,6 +214,7 @@ def test_mistakes_at_the_start(exports, url, capfd, monkeypatch):
 
     assert "Give another --port" in error(f"--port={url.rpartition(':')[2]}")
     assert "max_batch must be at least 1" in error("--max_batch=0")
+    assert f"--export_dir {exports}\n" in error(f"--export_dir={exports}/1")
     assert "goes into URLs" in error("--name=a/b")
     monkeypatch.delitem(sys.modules, "towers.serving.server")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
