@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from towers.data.source import Source
+from towers.data.source import Source, lacking_masks
 from towers.stage import Stage
 
 
@@ -53,7 +53,7 @@ class Sampler:
 
 def _balanced_pools(source: Source) -> list[np.ndarray]:
     """One a class. Where few of a class have a mask, those few get half of its turns."""
-    lacking = np.array([source.lacks_mask(index) for index in range(len(source))], bool)
+    lacking = lacking_masks(source)
     classes = [np.flatnonzero(source.labels == label) for label in np.unique(source.labels)]
     is_scarce = [0.5 < lacking[members].mean() < 1 for members in classes]
     if not any(is_scarce):

@@ -56,6 +56,10 @@ class Source(ABC):
         return False
 
 
+def lacking_masks(source: Source) -> np.ndarray:
+    return np.array([source.lacks_mask(index) for index in range(len(source))], bool)
+
+
 class Subset(Source):
     """Some samples of another source."""
 

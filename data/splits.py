@@ -16,7 +16,7 @@ import numpy as np
 
 from towers.data.folds import read_folds
 from towers.data.problems import some
-from towers.data.source import NO_LABEL, Dataset, Sample, Source, Subset
+from towers.data.source import NO_LABEL, Dataset, Sample, Source, Subset, lacking_masks
 from towers.errors import UserError
 
 __all__ = ["make_folds", "read_folds", "split_dataset"]
@@ -56,6 +56,11 @@ def split_dataset(
         if val is None:
             notes.append("The data has too few samples or groups to set a validation split aside.")
     notes += _check_classes(train, dataset.class_names)
+    if 0 < lacking_masks(train).sum() == np.sum(train.labels == 1):
+        notes.append(
+            "No training defect has a mask, so the model cannot learn where defects are, and "
+            "its verdicts will be poor. Draw masks for at least five."
+        )
     result = replace(dataset, train=train, val=val, test=test)
     return replace(result, notes=(*notes, *_leaks(result)))
 
@@ -63,7 +68,7 @@ def split_dataset(
 def make_folds(dataset: Dataset, count: int, seed: int) -> dict[str, int]:
     """A fold for every group of every split, with each class spread evenly."""
     source = pooled(dataset)
-    strata = _strata(source, f"folds {seed}")
+    strata, kinds = _strata(source, f"folds {seed}"), _kinds(source)
     available = sum(len(units) for units in strata.values())
     if not 2 <= count <= available:
         raise UserError(
@@ -73,7 +78,7 @@ def make_folds(dataset: Dataset, count: int, seed: int) -> dict[str, int]:
     folds, sizes = {}, [0] * count
     for label, units in strata.items():
         shares = [0] * count
-        weighted = [(int(np.sum(source.labels[unit] == label)), unit) for unit in units]
+        weighted = [(int(np.sum(kinds[unit] == label)), unit) for unit in units]
         for weight, unit in sorted(weighted, key=lambda pair: -pair[0]):
             # Groups without the rarest class only have to level the folds' sizes.
             rarest = label == next(iter(strata)) or len(unit) == 1
@@ -122,12 +127,17 @@ def pooled(dataset: Dataset) -> Source:
     return _Pool(splits) if len(splits) > 1 else next(iter(splits.values()), dataset.train)
 
 
-def _image_keys(source: Source) -> list[str]:
+def image_keys(source: Source) -> list[str]:
     return [source.content_key(index).partition(":")[0] for index in range(len(source))]
 
 
+def _kinds(source: Source) -> np.ndarray:
+    """Labels, with defects that lack a mask apart, so that no split takes all the masks."""
+    return 2 * source.labels + lacking_masks(source)
+
+
 def _strata(source: Source, salt: str) -> dict[int, list[list[int]]]:
-    """Shuffled units of samples that must stay together, under each unit's rarest label."""
+    """Shuffled units of samples that must stay together, under each unit's rarest kind."""
     leader = {group: group for group in source.groups}
 
     def leader_of(group: str) -> str:
@@ -137,7 +147,7 @@ def _strata(source: Source, salt: str) -> dict[int, list[list[int]]]:
         return group
 
     first_with: dict[str, str] = {}
-    for group, key in zip(source.groups, _image_keys(source), strict=True):
+    for group, key in zip(source.groups, image_keys(source), strict=True):
         if key:
             low, high = sorted((leader_of(group), leader_of(first_with.setdefault(key, group))))
             leader[high] = low
@@ -145,7 +155,7 @@ def _strata(source: Source, salt: str) -> dict[int, list[list[int]]]:
     for index, group in enumerate(source.groups):
         units[leader_of(group)].append(index)
 
-    labels = source.labels.tolist()
+    labels = _kinds(source).tolist()
     rarity = {label: (count, -label) for label, count in Counter(labels).items()}
     strata: dict[int, list[list[int]]] = {
         label: [] for label in sorted(rarity, key=rarity.__getitem__)
@@ -215,7 +225,7 @@ def _check_classes(train: Source, class_names: tuple[str, ...]) -> list[str]:
 def _leaks(dataset: Dataset) -> list[str]:
     """Notes on identical images and on groups that lie on two sides of a split."""
     splits, notes = dataset.splits, []
-    names = {s: dict(zip(_image_keys(one), one.names, strict=True)) for s, one in splits.items()}
+    names = {s: dict(zip(image_keys(one), one.names, strict=True)) for s, one in splits.items()}
     for first, second in combinations(splits, 2):
         shared = (names[first].keys() & names[second].keys()) - {""}
         if copies := sorted(f"{names[first][key]} = {names[second][key]}" for key in shared):

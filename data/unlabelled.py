@@ -9,11 +9,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from towers.console import log
 from towers.data.files import Files
 from towers.data.images import IMAGE_SUFFIXES, decode_image, is_image
 from towers.data.layouts.folders import pair_masks
-from towers.data.problems import naming
+from towers.data.problems import naming, some
 from towers.errors import UserError
+
+# Listed all the same, so that each gets an error and no part goes uninspected without a word.
+_UNREADABLE = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".dng")
+_MOST_OUTLINE = 0.1
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class ImageFile:
 
 
 def list_images(paths: Iterable[str | os.PathLike[str]]) -> list[ImageFile]:
-    """Each image once, without the masks that a labelled folder holds. Nothing is decoded yet."""
+    """Each image once, without the masks that a labelled folder holds."""
     images: dict[str, ImageFile] = {}
     taken: set[str] = set()
     for files in (Files(os.path.expanduser(path)) for path in paths):
@@ -57,11 +62,28 @@ def _entries(files: Files) -> list[str]:
     masks = {
         mask
         for image, mask in pair_masks(files).mask_of.items()
-        if mask and posixpath.splitext(mask)[0] != posixpath.splitext(image)[0]
+        if mask
+        and posixpath.splitext(mask)[0] != posixpath.splitext(image)[0]
+        and _looks_drawn(files, mask)
     }
-    names = [name for name in files.names if is_image(name) and name not in masks]
+    if masks:
+        log.info(f"Passing over {len(masks)} masks in {files.path}: {some(sorted(masks), 2)}.")
+    names = [
+        name
+        for name in files.names
+        if (is_image(name) or name.lower().endswith(_UNREADABLE)) and name not in masks
+    ]
     if not names:
         raise UserError(
             f"{files.path} holds no images ({' '.join(IMAGE_SUFFIXES)}). Check the path."
         )
     return names
+
+
+def _looks_drawn(files: Files, name: str) -> bool:
+    """A mask is flat but for its outlines, unlike the photo of a bottle's label in 1_label.jpg."""
+    try:
+        pixels = decode_image(files.read(name))
+    except UserError:
+        return False
+    return bool(np.sum(pixels[:, 1:] != pixels[:, :-1]) < _MOST_OUTLINE * pixels.size)

@@ -27,3 +27,8 @@ def test_a_bad_file_fails_alone_and_only_when_read(tmp_path):
 def test_wrong_paths(tmp_path, name, message):
     with pytest.raises(UserError, match=message):
         list_images([tmp_path / name])
+
+
+def test_no_photo_is_passed_over_for_its_name_or_format(tmp_path):
+    files = {"1.png": picture(0), "1_label.png": picture(1), "phone.heic": b"?"}
+    assert [image.name for image in list_images([write_folder(tmp_path, files)])] == list(files)

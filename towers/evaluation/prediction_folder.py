@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import csv
-import io
 import itertools
 import os
 import posixpath
@@ -18,13 +16,12 @@ from towers.data import storage
 from towers.data.images import encode_png
 from towers.data.unlabelled import ImageFile
 from towers.errors import UserError
-from towers.evaluation.writing import created
+from towers.evaluation.writing import created, csv_heading, csv_line
 
 Row = dict[str, Any]
 
 _TABLE = "predictions.csv"
 _UNFINISHED = _TABLE + ".partial"
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
 
 
 class PredictionFolder:
@@ -59,9 +56,8 @@ class PredictionFolder:
             def add_row(row: Row) -> None:
                 if not columns:
                     columns.extend(row)
-                    # Without the byte order mark, Excel garbles names that are not ASCII.
-                    file.write("\N{BYTE ORDER MARK}".encode() + _line(columns))
-                file.write(_line([row.get(name) for name in columns]))
+                    file.write(csv_heading(columns))
+                file.write(csv_line([row.get(name) for name in columns]))
 
             yield add_row
         storage.rename(self._file(_UNFINISHED), self._file(_TABLE))
@@ -74,14 +70,6 @@ def is_earlier_output(file: ImageFile) -> bool:
     """Whether it is a picture that `predict` wrote somewhere below a folder that it now reads."""
     tails = (file.name[m.start(1) :] for m in re.finditer(r"(?:^|/)(masks|overlays)/", file.name))
     return any(storage.exists(file.path.removesuffix(tail) + _TABLE) for tail in tails)
-
-
-def _line(cells: Sequence[Any]) -> bytes:
-    """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
-    text = io.StringIO()
-    safe = [f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in cells]
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerow(safe)
-    return text.getvalue().encode(errors="backslashreplace")
 
 
 def _picture_names(files: Sequence[ImageFile]) -> dict[str, str]:

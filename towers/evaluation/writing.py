@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import csv
+import io
 import os
-from collections.abc import Iterator
-from typing import IO
+import re
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
 
 from towers.data import storage
 from towers.errors import UserError
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
 
 
 @contextlib.contextmanager
@@ -22,3 +27,16 @@ def created(path: str) -> Iterator[IO[bytes]]:
         raise UserError(
             f"Cannot write {path}: {error.strerror}. Free some space, or name another place."
         ) from None
+
+
+def csv_heading(columns: Sequence[str]) -> bytes:
+    """Without the byte order mark, Excel garbles names that are not ASCII."""
+    return "\N{BYTE ORDER MARK}".encode() + csv_line(columns)
+
+
+def csv_line(cells: Sequence[Any]) -> bytes:
+    """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    text = io.StringIO()
+    safe = [f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in cells]
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerow(safe)
+    return text.getvalue().encode(errors="backslashreplace")

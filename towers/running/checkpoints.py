@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -116,6 +117,12 @@ class Checkpoints:
                 "anew in another --model_dir."
             ) from None
 
+    def load_all(self) -> Iterator[tuple[Marker, State]]:
+        """The sound ones, oldest first."""
+        for number in self.numbers():
+            with contextlib.suppress(_Damaged):
+                yield self._read_marker(number), self._read_state(number)
+
     def next_number(self) -> int:
         return max(self.numbers(), default=0) + 1
 
@@ -126,7 +133,7 @@ class Checkpoints:
             with storage.writing(prefix):
                 gfile.makedirs(self._folder)
                 _write_tensors(prefix, state)
-            storage.write_json(prefix + ".json", dataclasses.asdict(marker))
+            self.write_marker(marker)
         except TrainingError:
             self._remove_all_but(set(self.numbers()))
             raise
@@ -140,6 +147,9 @@ class Checkpoints:
             if record.best_checkpoint and not record.stale
         }
         self._remove_all_but({*newest, *best, marker.fallback})
+
+    def write_marker(self, marker: Marker) -> None:
+        storage.write_json(self._prefix(marker.number) + ".json", dataclasses.asdict(marker))
 
     def point_at(self, number: int) -> None:
         """Write the file by which `tf.train.load_checkpoint(model_dir)` finds a checkpoint."""

@@ -19,7 +19,7 @@ from towers.running.settings import Layer, parse_settings
 from towers.running.storage import gfile
 
 RUNS = "runs"
-_FACTS, _SETTINGS = "run.json", "settings.toml"
+_FACTS, _SETTINGS, _SEEN = "run.json", "settings.toml", "seen.json"
 
 
 class RunFolder:
@@ -65,8 +65,16 @@ class RunFolder:
             raise UserError(f"{path} is damaged: it lacks the model or its stages. Restore it.")
         return layer
 
-    def describe(self, facts: DataFacts, settings_text: str) -> None:
+    def seen_images(self) -> set[str]:
+        """Only warnings rest on it, so a run without that file still opens."""
+        try:
+            return set(storage.read_json(self._file(_SEEN))["images"])
+        except (UserError, ValueError, KeyError):
+            return set()
+
+    def describe(self, facts: DataFacts, settings_text: str, seen_images: set[str]) -> None:
         storage.write_json(self._file(_FACTS), dataclasses.asdict(facts))
+        storage.write_json(self._file(_SEEN), {"images": sorted(seen_images)})
         storage.write_text(self._file(_SETTINGS), settings_text)
 
     @contextlib.contextmanager

@@ -17,8 +17,8 @@ from towers.data.few_masks import with_few_masks
 from towers.data.layouts import open_dataset
 from towers.data.loader import Loader
 from towers.data.resizing import Size, with_channels
-from towers.data.source import IGNORE_INDEX, NO_LABEL, Dataset, Sample, Source
-from towers.data.splits import TEST_FRACTION, pooled, split_dataset
+from towers.data.source import IGNORE_INDEX, NO_LABEL, Dataset, Sample, Source, lacking_masks
+from towers.data.splits import TEST_FRACTION, image_keys, pooled, split_dataset
 from towers.data.synthetic import synthetic_dataset
 from towers.errors import UserError
 from towers.model import Model
@@ -177,6 +177,12 @@ def fingerprint(dataset: Dataset) -> str:
     return digest.hexdigest()[:16]
 
 
+def seen_images(dataset: Dataset) -> set[str]:
+    """The checksums of the images that training and validation see, where those are known."""
+    sources = (source for split, source in dataset.splits.items() if split != "test")
+    return {key for source in sources for key in image_keys(source)} - {""}
+
+
 def announce(dataset: Dataset) -> None:
     if dataset.synthetic:
         log.info("Data: synthetic, since no --data_dir was given.")
@@ -185,6 +191,8 @@ def announce(dataset: Dataset) -> None:
     for split, source in dataset.splits.items():
         counts = np.bincount(source.labels[source.labels >= 0], minlength=len(dataset.class_names))
         classes = ", ".join(f"{n} {c}" for n, c in zip(counts, dataset.class_names, strict=False))
+        if lacking := lacking_masks(source).sum():
+            classes += f"; {lacking} without a mask"
         numbered = all(name.isdigit() for name in dataset.class_names)
         listed = counts.any() and len(counts) <= 10 and not numbered
         log.info(f"  {split}: {len(source)} samples" + (f" ({classes})" if listed else ""))

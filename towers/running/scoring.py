@@ -9,7 +9,7 @@ from typing import Any
 
 from towers.console import log
 from towers.data.source import Dataset, Source
-from towers.data.splits import pooled
+from towers.data.splits import image_keys, pooled
 from towers.engine import PredictEngine
 from towers.errors import UserError
 from towers.evaluation.evaluator import Evaluation, evaluate_source
@@ -72,6 +72,11 @@ def scored(job: Job, data: Any, split: str | None, checkpoint: str) -> Iterator[
             notes.append("This split also chose the checkpoint or threshold, which flatters it.")
         if split == "train" or (split == "all" and data is None and _on_its_own_data(job)):
             notes.append("Training saw samples of this split, which flatters it.")
+        elif split != "val" and (seen := _count_seen(job, source)):
+            notes.append(
+                f"Training or validation saw {seen} of these {len(source)} images, which flatters "
+                "the figures."
+            )
         about = {
             "model_dir": job.folder.path,
             "stage": marker.stage,
@@ -82,6 +87,11 @@ def scored(job: Job, data: Any, split: str | None, checkpoint: str) -> Iterator[
         }
         figures = {**about, **figures, "notes": notes}
         yield Scored(figures, evaluation, dataset, source, marker, engine)
+
+
+def _count_seen(job: Job, source: Source) -> int:
+    seen = job.folder.seen_images()
+    return sum(key in seen for key in image_keys(source))
 
 
 def _on_its_own_data(job: Job) -> bool:

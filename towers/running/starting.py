@@ -22,7 +22,7 @@ from towers.running.settings import Settings, settings_by_stage, stage_settings
 from towers.stage import in_scopes, names_of
 from towers.variables import State, VariableSpec
 
-_FIXED = ("seed", "image_size", "fold", "val_fraction", "target_recall", "max_masks", "init_scopes")
+_FIXED = ("seed", "image_size", "fold", "val_fraction", "max_masks", "init_scopes")
 _LENGTH = ("train_steps", "epochs")
 
 

@@ -29,6 +29,7 @@ from towers.running.loop import Run, StageLoop
 from towers.running.settings import PATHS, format_settings, settings_by_stage
 from towers.running.signals import Interrupted, stop_on_signals
 from towers.running.starting import check_needs, starting_point
+from towers.running.validation import recalibrate
 from towers.stage import Stage
 from towers.variables import OPTIMIZER
 
@@ -74,7 +75,12 @@ def train_job(
             number,
         )
     if record.best_step not in (None, record.step):
-        run.state = job.folder.checkpoints.load(best=True)[1]
+        best, run.state = job.folder.checkpoints.load(best=True)
+        record = best.record
+        log.info(f"Later commands use step {record.step}, the best on validation data.")
+    for name, value in record.calibration.items():
+        if isinstance(value, float):
+            log.info(f"The run's {name} is {value:.4g}.")
     job.model.on_trained(evaluation_weights(run.state))
     return {"model_dir": job.folder.path, "synthetic": dataset.synthetic, "stages": summaries}
 
@@ -116,14 +122,18 @@ def _opened(job: Job, dataset: Dataset, hooks: Sequence[Hook], commands: Command
     with folder.locked() if is_chief else contextlib.nullcontext():
         marker, state = starting_point(job)
         check_needs(job, marker, commands.train_stage)
+        # Read before the hosts meet, since the chief then rewrites the settings.
+        saved = folder.settings().run if marker.number else {}
         if job.placement.host.count > 1:
             checksum = sum(zlib.crc32(value.tobytes()) for value in state.values())
             start = {"checkpoint": marker.number, "weights (checksum)": checksum}
             check_hosts_agree(job.placement, start)
+        if saved and saved.get("target_recall") != job.settings.target_recall:
+            recalibrate(job, dataset, marker)
         metrics = None
         if is_chief:
             text = format_settings(job.settings, job.model.options, job.stages.values())
-            folder.describe(job.facts, text)
+            folder.describe(job.facts, text, inputs.seen_images(dataset))
             metrics = MetricsLog(folder.log_path, marker.log_lines)
             if marker.number:
                 folder.checkpoints.point_at(marker.number)

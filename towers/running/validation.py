@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -11,7 +13,7 @@ from towers.console import log
 from towers.data.source import Dataset, Subset
 from towers.engine import PredictEngine
 from towers.evaluation.evaluator import check_predictions, evaluate_source
-from towers.running.checkpoints import StageRecord
+from towers.running.checkpoints import Marker, StageRecord
 from towers.running.job import Job
 from towers.stage import Stage
 
@@ -26,6 +28,9 @@ class Validator:
         self._validates = "val" in dataset.splits
         source = dataset.splits.get("val", dataset.train)
         by_label = np.argsort(-source.labels, kind="stable")  # Defects first.
+        rarest = np.unique(source.labels, return_counts=True)[1].min()
+        # A handful of defects would pick a checkpoint by chance, often an undertrained one.
+        self._keeps_last = rarest < job.task.least_to_rank and not job.settings.patience
         self._drawn = [*by_label[: _PICTURES - 1], by_label[-1]]
         if not self._validates:
             source, self._drawn = Subset(source, self._drawn), list(range(len(self._drawn)))
@@ -60,7 +65,7 @@ class Validator:
             record.validation = {
                 name: value
                 for name, value in figures.items()
-                if not isinstance(value, list)
+                if not isinstance(value, list | tuple)
                 and not (isinstance(value, float) and not math.isfinite(value))
             }
             self._rank(record)
@@ -78,5 +83,20 @@ class Validator:
             gain = value - record.best_value if task.maximize else record.best_value - value
         record.evaluations_since_best = 0 if gain > 0 else record.evaluations_since_best + 1
         record.stopped_early = bool(patience and record.evaluations_since_best >= patience)
-        if gain >= 0:
+        if gain >= 0 or self._keeps_last:
             record.best_value, record.best_step = value, record.step
+
+
+def recalibrate(job: Job, dataset: Dataset, resumed: Marker) -> None:
+    """Fit each kept checkpoint's calibration again, as for a new --target_recall."""
+    checkpoints = job.folder.checkpoints
+    for marker, state in checkpoints.load_all():
+        if not marker.record.calibration:
+            continue
+        scratch, is_resumed = dataclasses.replace(marker.record), marker.number == resumed.number
+        with contextlib.closing(Validator(job, job.stages[marker.stage], dataset)) as validator:
+            validator.run(state, scratch, is_last=is_resumed)
+        for record in (marker.record, resumed.record)[: 1 + is_resumed]:
+            record.calibration, record.validation = scratch.calibration, scratch.validation
+        if job.placement.host.index == 0:
+            checkpoints.write_marker(marker)

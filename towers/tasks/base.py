@@ -33,6 +33,7 @@ class Task:
     predictions: tuple[str, ...] = ()  # What the model must predict.
     key_metric = "loss"  # Picks the best checkpoint.
     maximize = False
+    least_to_rank = 0  # With fewer validation samples of a class, the last checkpoint is the best.
     default_calibration: Mapping[str, Any] = {}  # Holds where none was fitted.
 
     def check_data(self, dataset: Dataset) -> None:

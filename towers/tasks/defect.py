@@ -21,6 +21,7 @@ from towers.tasks.scores import (
     fit_threshold,
     flagged_at,
     ranking_figures,
+    rate_interval,
 )
 
 _DEFAULT: Figures = {"threshold": 0.5, "threshold_source": "default"}
@@ -36,6 +37,7 @@ class DefectDetection(Task):
     predictions = ("score", "mask")
     key_metric, maximize = "average_precision", True
     default_calibration = _DEFAULT
+    least_to_rank = 10
 
     def check_data(self, dataset: Dataset) -> None:
         check_labels(dataset)
@@ -69,10 +71,16 @@ class DefectDetection(Task):
             )
             return {**_DEFAULT, "warnings": [warning]}
         aim = f"recall {target_recall}" if target_recall else "best F1"
-        return {
+        fitted: Figures = {
             "threshold": fit_threshold(labels, records["score"], target_recall),
             "threshold_source": f"{aim} on validation data",
         }
+        if target_recall and (defects := int(labels.sum())) * (1 - target_recall) < 1:
+            fitted["warnings"] = [
+                f"With {defects} validation defect{'s' * (defects > 1)}, a recall of "
+                f"{target_recall} only means to flag them all. It is no promise for new images."
+            ]
+        return fitted
 
     def summarize(
         self, records: Arrays, calibration: Figures, class_names: Sequence[str]
@@ -80,16 +88,19 @@ class DefectDetection(Task):
         labels, scores, union = records["label"], records["score"], records["union"].sum()
         calibration = _DEFAULT | calibration
         by_mask = ranking_figures(labels, records["mask_max"])["average_precision"]
+        errors = errors_at(labels, flagged_at(scores, calibration["threshold"]))
         figures = {
             "defective": int(labels.sum()),
             **ranking_figures(labels, scores),
             "mask_max_average_precision": by_mask,
             **calibration,
-            **errors_at(labels, flagged_at(scores, calibration["threshold"])),
+            **errors,
+            "miss_rate_interval_95": _interval(errors["misses"], labels == 1),
+            "false_alarm_rate_interval_95": _interval(errors["false_alarms"], labels == 0),
             "mask_iou": float(records["overlap"].sum() / union) if union else None,
             **best_f1_figures(labels, scores),
         }
-        if union and records["mask_max"].max() < 0.5:
+        if labels.any() and records["mask_max"].max() < 0.5:
             figures["warnings"] = [
                 "Every predicted mask is all black. Unless training has only begun, try more "
                 "--train_steps, a lower --learning_rate, a larger --mask_dilation or --image_size, "
@@ -127,3 +138,7 @@ class DefectDetection(Task):
     ) -> dict[str, tf.Tensor]:
         score, mask = predictions["score"], predictions["mask"]
         return {"score": score, "verdict": score >= calibration["threshold"], "mask": mask}
+
+
+def _interval(count: int, among: np.ndarray) -> tuple[float, float] | None:
+    return rate_interval(count, int(among.sum())) if among.any() else None

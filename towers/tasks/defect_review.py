@@ -32,6 +32,8 @@ _MEANINGS = {
     "threshold_source": "How the stored threshold was chosen.",
     "false_alarms": "Good images that the stored threshold flags.",
     "misses": "Defective images that the stored threshold passes.",
+    "miss_rate_interval_95": "Where the true share of missed defects lies, by Wilson's interval.",
+    "false_alarm_rate_interval_95": "The same for the share of good images that are flagged.",
     "accuracy": "The share of right verdicts. It says little where defects are rare.",
     "mask_iou": "Overlap over union of true and predicted masks, on the prediction's coarse grid.",
     "false_alarms_at_zero_misses": f"The price of catching every defect. {_OPTIMISTIC}.",

@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import shlex
@@ -133,6 +134,11 @@ def test_crossval_tests_every_sample_once_and_resumes(towers):
     assert low < pooled["accuracy"] < high
     again, err = towers(command)
     assert again == pooled and err.count("Resuming") == 2
+    with open(pooled["table"], encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert len({row["sample"] for row in rows}) == 37
+    assert sum(row["fold"] == "0" for row in rows) == folds[0]["samples"]
+    assert "Give another --model_dir" in towers(command.replace("--json", "--seed 1"), status=2)[1]
 
 
 def test_prepare_writes_records_once(towers, parts):

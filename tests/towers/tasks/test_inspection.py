@@ -1,12 +1,16 @@
 """Defect figures, and what a whole run makes of awkward defect data."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests import inspection_kit as kit
 from towers.api import evaluate, train
+from towers.data.layouts import open_dataset
+from towers.data.splits import split_dataset
 from towers.tasks.scores import best_f1_figures, rate_interval
 
 
@@ -62,3 +66,44 @@ def test_the_order_in_which_files_are_listed_changes_no_step(tmp_path, monkeypat
         train(kit.Spots, tmp_path / "parts", model_dir=str(run), steps_per_eval=1)
         logs.append((run / "metrics.jsonl").read_text())
     assert logs[0] == logs[1] and logs[0].count('"val"') == 2
+
+
+def test_a_finished_run_takes_a_new_target_recall_without_training(tmp_path, capfd):
+    data = kit.dataset(val=kit.source([250, 240, 150, 140, 130, 61, 41], [1, 1, 0, 0, 0, 1, 0]))
+    before = evaluate(kit.trained(kit.Spots, tmp_path, data), data)
+    after = evaluate(kit.trained(kit.Spots, tmp_path, data, target_recall=0.9), data)
+    assert (before["threshold"], after["threshold"]) == pytest.approx((195 / 255, 51 / 255))
+    assert before["step"] == after["step"]
+    assert "With 3 validation defects, a recall of 0.9 only" in capfd.readouterr().err
+
+
+class Forgetful(kit.Spots):
+    """Ranks rightly after one step, and the wrong way round after two."""
+
+    def tower(self, batch, context):
+        steps = tf.compat.v1.get_variable("steps", initializer=0.0, trainable=False)
+        context.update(steps, steps + 1)
+        flipped = tf.where(steps > 1.5, 1 - batch["image"], batch["image"])
+        return super().tower({"image": flipped}, context)
+
+
+@pytest.mark.parametrize(("defects", "step"), [(2, 2), (10, 1)])
+def test_a_handful_of_defects_does_not_pick_the_checkpoint(tmp_path, defects, step):
+    data = kit.dataset(val=kit.source([20, 200] * defects, [0, 1] * defects))
+    run = kit.trained(Forgetful, tmp_path, data, steps_per_eval=1)
+    assert evaluate(run, data, model=Forgetful)["step"] == step
+
+
+def test_scarce_masks_are_shared_out_and_images_that_training_saw_are_counted(tmp_path):
+    for n in range(20):
+        folder = tmp_path / "parts" / ("good", "defect")[n % 2]
+        kit.save(folder / f"{n}.png", kit.spotted(10 * n))
+    kit.save(tmp_path / "parts/masks/1.png", kit.spotted(255))
+    dataset = open_dataset(tmp_path / "parts", "defect")
+    for seed in range(12):
+        assert "defect/1.png" in split_dataset(dataset, seed=seed, val_fraction=0.2).train.names
+
+    run = kit.trained(kit.Spots, tmp_path / "run", tmp_path / "parts")
+    shutil.copytree(tmp_path / "parts", tmp_path / "grown")
+    kit.save(tmp_path / "grown/good/new.png", kit.spotted(7))
+    assert "saw 16 of these 21 images" in str(evaluate(run, tmp_path / "grown")["notes"])
