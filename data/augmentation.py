@@ -13,9 +13,10 @@ from towers.data.sampler import uniforms
 from towers.data.source import Sample
 from towers.stage import Stage
 
-_WARPS = {"shift", "scale", "crop"}
+_WARPS = {"shift", "scale", "rotate", "crop"}
 _MAX_SHIFT = 1 / 12
 _MAX_ZOOM = 1.25
+_MAX_TURN = 20  # Degrees.
 _MIN_CROP_AREA, _MAX_CROP_ASPECT = 0.35, 4 / 3
 _MAX_GAIN, _MAX_BRIGHTNESS = 1.3, 0.1
 
@@ -35,6 +36,7 @@ class _Dice(NamedTuple):
     anchor: float
     gain: float
     brightness: float
+    turn: float
 
 
 def load_size(size: Size, stage: Stage) -> Size:
@@ -70,7 +72,7 @@ def augment(batch: Sample, keys: np.ndarray, stage: Stage, size: Size) -> Sample
 
 
 def _warp(sample: Sample, dice: _Dice, stage: Stage, size: Size) -> Sample:
-    """Cut out one box, chosen by window, crop, scale and shift together, in one resampling."""
+    """Cut out one box, chosen by all the geometric changes together, in one resampling."""
     whole = np.array(sample["image"].shape[:2], float)
     output = np.minimum(stage.window or size, size)
     box = whole * output / size
@@ -86,13 +88,19 @@ def _warp(sample: Sample, dice: _Dice, stage: Stage, size: Size) -> Sample:
         corner += (2 * np.array([dice.shift_y, dice.shift_x]) - 1) * _MAX_SHIFT * box
     marked = np.argwhere(sample["mask"]) if "mask" in sample else np.empty((0, 2))
     inside = ((marked > corner + 1) & (marked < corner + box - 2)).all(axis=1)
-    if len(marked) and (stage.window or not inside.any()):
-        # Keep one marked pixel well inside, so that the sample's label stays true.
-        anchor = marked[int(dice.anchor * len(marked))]
+    moves = len(marked) and (stage.window or not inside.any())
+    # One marked pixel is kept inside, so that the sample's label stays true.
+    anchors = marked if moves else marked[inside]
+    anchor = anchors[int(dice.anchor * len(anchors))] if len(anchors) else corner + box / 2
+    if moves:
         corner = np.clip(anchor - (0.1 + 0.8 * place) * box, np.minimum(slack, 0), slack.clip(0))
     step = box / output
     start = np.rint(corner) + (step - 1) / 2  # Whole pixels keep an unscaled window sharp.
     matrix = np.array([[step[1], 0, start[1]], [0, step[0], start[0]]])
+    if "rotate" in stage.augment:
+        degrees = (2 * dice.turn - 1) * _MAX_TURN
+        turn = cv2.getRotationMatrix2D((float(anchor[1]), float(anchor[0])), degrees, 1)
+        matrix = turn @ np.vstack([matrix, [0, 0, 1]])
     return {
         name: cv2.warpAffine(
             picture,

@@ -46,8 +46,10 @@ class SegDecNet(Model):
             "augment": ("flip", "flip_vertical", "scale", "contrast"),
             "mask_dilation": 2,
         }
+        # Only where masks say which part of a picture to keep in view.
+        turned = common | {"augment": (*common["augment"], "rotate")}
         return [
-            Stage("seg", "seg", "segment", train_steps=600, window=(256, 256), **common),
+            Stage("seg", "seg", "segment", train_steps=900, window=(256, 256), **turned),
             Stage("dec", "dec", "decision", "seg", train_steps=600, views=2, **common),
             Stage("joint", ("seg", "dec"), optional=True, train_steps=600, **common),
             Stage("mixed", ("seg", "dec"), optional=True, train_steps=600, **common),
@@ -122,7 +124,8 @@ class SegDecNet(Model):
         net = layers.conv2d(pooled, 8, 5, scope="conv1")
         net = layers.conv2d(_pool(net), 16, 5, scope="conv2")
         net = widen(layers.conv2d(_pool(net), 32, 5, scope="conv3"))
-        summary = [pool(x, [1, 2]) for x in (net, mask) for pool in (tf.reduce_mean, tf.reduce_max)]
+        # Or the head learns the few training defects by heart, and overrules the mask.
+        summary = [layers.dropout(_mean_and_max(net), context, 0.5), _mean_and_max(mask)]
         return slim.fully_connected(
             tf.concat(summary, -1),
             2,
@@ -140,6 +143,10 @@ def _trust_the_mask(shape: Sequence[int], dtype: tf.DType, **_: Any) -> tf.Tenso
     """
     trust = tf.scatter_nd([[shape[0] - 1, 1]], [_MASK_TRUST], shape)
     return tf.cast(trust + tf.random.normal(shape, stddev=0.01), dtype)
+
+
+def _mean_and_max(net: tf.Tensor) -> tf.Tensor:
+    return tf.concat([tf.reduce_mean(net, [1, 2]), tf.reduce_max(net, [1, 2])], -1)
 
 
 def _pool(net: tf.Tensor) -> tf.Tensor:

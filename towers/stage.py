@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from towers.fields import check_fields, setting
 
-AUGMENTATIONS = ("flip", "flip_vertical", "shift", "scale", "crop", "contrast")
+AUGMENTATIONS = ("flip", "flip_vertical", "shift", "scale", "rotate", "crop", "contrast")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,9 @@ class Stage:
     window: tuple[int, int] | None = setting(
         None, "train on HxW windows, placed on the mask where there is one"
     )
+    whole_share: float = setting(
+        1 / 3, "with a window: the last share of the schedule sees whole images", least=0, below=1
+    )
     views: int = setting(
         0, "augment each sample in N fixed ways and cache frozen features; 0 is unlimited", least=0
     )
@@ -59,6 +62,19 @@ class Stage:
     def trains(self, name: str) -> bool:
         """Whether a variable or scope is this stage's."""
         return not self.scopes or in_scopes(name, names_of(self.scopes))
+
+    def parts(self, length: int, steps: range) -> list[tuple[Stage, range]]:
+        """`steps`, cut where windows give way to whole images. Each part needs its own graph.
+
+        Normalisers see other statistics in a window, so a net that knows only windows misjudges
+        whole images.
+        """
+        if not (self.window and self.whole_share):
+            return [(self, steps)]
+        switch = round(length * (1 - self.whole_share))
+        windowed = self, range(steps.start, min(switch, steps.stop))
+        whole = replace(self, window=None), range(max(switch, steps.start), steps.stop)
+        return [part for part in (windowed, whole) if part[1]]
 
     def rate_at(self, step: int, length: int) -> float:
         """The learning rate of `step`, counted from 0. Past `length` it stays at its last value."""

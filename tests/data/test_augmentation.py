@@ -16,7 +16,7 @@ def augmented(keys, **settings):
     return augment(batch, np.array(keys), stage, SIZE)
 
 
-@pytest.mark.parametrize("kind", ["flip", "flip_vertical", "shift", "scale", "crop"])
+@pytest.mark.parametrize("kind", ["flip", "flip_vertical", "shift", "scale", "rotate", "crop"])
 def test_image_and_mask_move_together_and_classes_are_never_blended(kind):
     batch = augmented(range(20), augment=kind)
     assert batch["image"].shape == (20, *SIZE, 1)
@@ -26,7 +26,7 @@ def test_image_and_mask_move_together_and_classes_are_never_blended(kind):
 
 
 def test_a_sample_depends_on_its_key_alone():
-    everything = "flip,flip_vertical,shift,scale,crop,contrast"
+    everything = "flip,flip_vertical,shift,scale,rotate,crop,contrast"
     alone, among = augmented([5], augment=everything), augmented([3, 5, 9], augment=everything)
     assert (alone["image"][0] == among["image"][1]).all()
     assert (alone["image"][0] != among["image"][0]).any()
@@ -44,11 +44,12 @@ def test_a_window_always_holds_some_of_the_mask():
     assert batch["mask"].any(axis=(1, 2)).all()
 
 
+@pytest.mark.parametrize("kinds", ["scale,shift", "scale,rotate"])
 @pytest.mark.parametrize("window", [None, "12x12"])
-def test_a_defect_at_the_edge_is_never_cropped_away(window):
+def test_a_defect_at_the_edge_is_never_cropped_away(window, kinds):
     mask = np.zeros((200, *SIZE), np.uint8)
     mask[:, 1:4, -4:-1] = 1
-    stage = Stage("s", augment="scale,shift", window=window)
+    stage = Stage("s", augment=kinds, window=window)
     batch = augment({"image": mask[..., None], "mask": mask}, np.arange(200), stage, SIZE)
     assert batch["mask"].any(axis=(1, 2)).all()
 

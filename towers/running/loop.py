@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.client import timeline
@@ -48,17 +47,20 @@ class Run:
 
 
 class StageLoop:
-    def __init__(self, run: Run, stage: Stage, last_step: int) -> None:
+    """Takes `steps`, a part of those up to the stage's `last_step`, on one graph."""
+
+    def __init__(self, run: Run, stage: Stage, steps: range, last_step: int) -> None:
         self._run, self._stage, self._settings = run, stage, run.job.settings
         self._record = run.marker.stages[stage.name]
-        self._steps = range(self._record.step, last_step)
+        self._steps, self._last_step = steps, last_step
         self._steps_per_eval = self._settings.steps_per_eval or -(-last_step // 4)
         self._board: TensorBoard | None = None
         self._saved_at = time.monotonic()
         self.stopped = False  # On request, before the stage's end.
+        self.seconds = self.waited = 0.0  # In its steps, and of those for input.
 
-    def train(self) -> dict[str, Any]:
-        """Returns how fast it went."""
+    def train(self) -> bool:
+        """Returns whether the stage has ended, for whatever reason."""
         run, job, stage, steps = self._run, self._run.job, self._stage, self._steps
         with contextlib.ExitStack() as stack:
             engine = stack.enter_context(TrainEngine(job.plan(stage, training=True), run.state))
@@ -71,28 +73,30 @@ class StageLoop:
             cache.fill(engine, batches, range(steps.stop), budget, lambda: bool(run.stop))
             if self._any_host_stops():
                 self.stopped = True
-                return {"images_per_second": 0.0, "input_wait": 0.0}
+                return True
             if len(cache):
                 log.info(f"Cached the frozen net's features for {len(cache)} views.")
             if run.metrics:
                 folder = os.path.join(job.folder.path, "tensorboard", stage.name)
                 self._board = TensorBoard(folder, steps.start + 1)
                 stack.callback(self._board.close)
-            progress = Progress(stage.name, steps, stage.batch_size, job.task.key_metric)
+            remaining = range(steps.start, self._last_step)
+            progress = Progress(stage.name, remaining, stage.batch_size, job.task.key_metric)
             stack.callback(progress.close)
             stream = stack.enter_context(contextlib.closing(prefetched(batches, steps)))
 
-            started, waited = time.perf_counter(), 0.0
+            started = time.perf_counter()
             for _ in steps:
                 asked = time.perf_counter()
                 batch = next(stream)
-                waited += time.perf_counter() - asked
+                self.waited += time.perf_counter() - asked
                 result = self._step(engine, batch, cache)
-                if self._after_step(result, engine, validator, progress):
-                    break
-        seconds = time.perf_counter() - started
-        images = (self._record.step - steps.start) * stage.batch_size
-        return {"images_per_second": images / seconds, "input_wait": waited / seconds}
+                ended = self._after_step(result, engine, validator, progress)
+                self.seconds = time.perf_counter() - started
+                if ended:
+                    return True
+            run.state = engine.state()
+        return False
 
     def _any_host_stops(self) -> bool:
         return any(gather_bytes(self._run.job.placement, b"stop" if self._run.stop else b""))
@@ -136,13 +140,13 @@ class StageLoop:
             log.warning(
                 f"Skipped step {record.step}: a gradient is not finite ({record.skipped} so far)."
             )
-        is_last = record.step == self._steps.stop
+        is_last = record.step == self._last_step
         evaluates = is_last or record.step % self._steps_per_eval == 0
         pictures = validator.run(engine.state(), record, is_last) if evaluates else []
         step = Step(
             stage=self._stage.name,
             step=record.step,
-            last_step=self._steps.stop,
+            last_step=self._last_step,
             losses=result.losses,
             learning_rate=self._stage.rate_at(record.step - 1, record.length),
             gradient_norm=result.gradient_norm,

@@ -166,8 +166,7 @@ def _train_stage(run: Run, stage: Stage) -> tuple[dict[str, Any], bool]:
         )
     else:
         _begin(run, stage, record, last_step)
-        loop = StageLoop(run, stage, last_step)
-        speed, stopped = loop.train(), loop.stopped
+        speed, stopped = _take_steps(run, stage, record, last_step)
         speed["seconds"] = time.perf_counter() - started
         ending = "stopped early at" if record.stopped_early else "reached"
         log.info(
@@ -177,6 +176,25 @@ def _train_stage(run: Run, stage: Stage) -> tuple[dict[str, Any], bool]:
         )
     kept = ("step", "skipped", "stopped_early", "best_step", "validation")
     return {name: getattr(record, name) for name in kept} | speed, stopped
+
+
+def _take_steps(
+    run: Run, stage: Stage, record: StageRecord, last_step: int
+) -> tuple[dict[str, float], bool]:
+    first, loops = record.step, []
+    for part, steps in stage.parts(record.length, range(first, last_step)):
+        if stage.window:
+            seen = "{}x{} windows".format(*part.window) if part.window else "whole images"
+            log.info(f"Steps {steps.start + 1} to {steps.stop} see {seen}.")
+        loops.append(StageLoop(run, part, steps, last_step))
+        if loops[-1].train():
+            break
+    seconds = sum(loop.seconds for loop in loops) or math.inf
+    speed = {
+        "images_per_second": (record.step - first) * stage.batch_size / seconds,
+        "input_wait": sum(loop.waited for loop in loops) / seconds,
+    }
+    return speed, loops[-1].stopped
 
 
 def _record_for(run: Run, stage: Stage, last_step: int) -> StageRecord:

@@ -61,6 +61,25 @@ def test_weights_optimiser_averages_and_log_are_bit_identical(resumed, undisturb
     assert all(any(name.endswith(kind) for name in read_tensors(resumed)) for kind in kinds)
 
 
+def test_windows_give_way_to_whole_images_at_the_same_step_after_a_crash(tmp_path):
+    sides = []
+
+    class Watched(BatchNormNet):
+        def tower(self, batch, context):
+            if context.training:
+                sides.append(batch["image"].shape[1])
+            return super().tower(batch, context)
+
+    settings = {"model": Watched, "stage": "body", "window": "6x6", "whole_share": 0.5}
+    settings["num_gpus"] = 1
+    train(tmp_path / "whole", **settings)
+    assert sides == [6, 8]
+    for step in (4, 5, 8):  # They resume from steps 3, 3 and 6; the switch is after step 4.
+        crash(tmp_path / "crashed", "body", step, **settings)
+    train(tmp_path / "crashed", **settings)
+    assert not differences(tmp_path / "crashed", tmp_path / "whole")
+
+
 def test_the_logs_show_each_step_once(resumed):
     for stage in ("body", "head"):
         lines = [line for line in read_metrics(resumed) if line["stage"] == stage]
