@@ -23,7 +23,7 @@ def train(model_dir, model=BatchNormNet, **settings):
     return towers.train(model, model_dir=model_dir, device="cpu", **defaults | settings)
 
 
-def crash(model_dir, stage, step, **settings):
+def crash(model_dir, stage, step, /, **settings):
     def hook(done):
         if (done.stage, done.step) == (stage, step):
             raise Crash
