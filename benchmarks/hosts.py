@@ -42,12 +42,17 @@ def images_per_second(cores: list[int], steps: int) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=9, help="timed, after a warm-up")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cores", type=int, nargs=2, default=sorted(os.sched_getaffinity(0))[:2])
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args()
     if len(set(flags.cores)) < 2:
         parser.error("this needs two cores")
-    one, two = (images_per_second(flags.cores[:hosts], flags.steps) for hosts in (1, 2))
+    rounds = [
+        [images_per_second(flags.cores[:hosts], flags.steps) for hosts in (1, 2)]
+        for _ in range(flags.rounds)
+    ]
+    one, two = map(statistics.median, zip(*rounds, strict=True))
     result = {"one_host": one, "two_hosts": two, "speed_up": two / one, "target": TARGET}
     text = (
         "One host: {one_host:.1f} images/s. Two hosts: {two_hosts:.1f} images/s. "

@@ -1,6 +1,7 @@
 """Throughput and scaling efficiency over tower counts and placements, on your own GPUs.
 
 Every tower gets --batch_size_per_gpu samples, so the global batch grows with the towers.
+Efficiency is each tower's throughput, as a share of the best with the fewest towers.
 """
 
 from __future__ import annotations
@@ -16,14 +17,18 @@ from towers.errors import UserError
 from towers.fields import convert
 
 PLACEMENTS = ("cpu", "mirrored")
+_RATES = ("images_per_second", "least", "most")
 
 
 def sweep(flags: argparse.Namespace, device_type: str) -> list[dict[str, Any]]:
+    from towers.running.loading import load_model_class
+
     shape = (*convert("image_size", flags.image_size, tuple[int, int]), flags.channels)
+    each = flags.batch_size_per_gpu or load_model_class(flags.model)().stages()[0].batch_size
     points = []
     for placement in PLACEMENTS:
         for towers in flags.num_gpus:
-            batch_size = towers * flags.batch_size_per_gpu
+            batch_size = towers * each
             net = {"model": flags.model, "shape": shape, "batch_size": batch_size}
             hardware = {"towers": towers, "device_type": device_type, "precision": flags.precision}
             hardware["mirrored"] = placement == "mirrored"
@@ -31,8 +36,10 @@ def sweep(flags: argparse.Namespace, device_type: str) -> list[dict[str, Any]]:
             [timing] = time_in_turns(
                 [Work("workloads:step", net | hardware, calls=3)], flags.rounds
             )
-            point = {"placement": placement, "towers": towers}
-            points.append(point | {"images_per_second": batch_size / timing.median})
+            seconds = timing.median, max(timing.seconds), min(timing.seconds)
+            rates = zip(_RATES, (batch_size / value for value in seconds), strict=True)
+            point = {"placement": placement, "towers": towers, "batch_size": batch_size}
+            points.append(point | dict(rates))
     fewest = [point for point in points if point["towers"] == min(flags.num_gpus)]
     per_tower = max(point["images_per_second"] / point["towers"] for point in fewest)
     return [p | {"efficiency": p["images_per_second"] / p["towers"] / per_tower} for p in points]
@@ -57,7 +64,7 @@ def main() -> None:
     parser.add_argument("--model", default="segdecnet")
     parser.add_argument("--image_size", default="640x256")
     parser.add_argument("--channels", type=int, default=1)
-    parser.add_argument("--batch_size_per_gpu", type=int, default=1)
+    parser.add_argument("--batch_size_per_gpu", type=int, help="by default the model's batch")
     parser.add_argument("--num_gpus", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto")
     parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
@@ -67,17 +74,23 @@ def main() -> None:
     flags = parser.parse_args()
     import_tensorflow_quietly()
     from towers.devices import choose_device_type
+    from towers.running.hardware import supports_bfloat16
 
     try:
         device_type = choose_device_type(flags.device, max(flags.num_gpus))
+        if flags.precision == "bfloat16" and not supports_bfloat16(device_type):
+            parser.error("this hardware has no bfloat16 arithmetic")
         points = sweep(flags, device_type)
     except UserError as error:
         parser.error(str(error))
-    title = f"{flags.model} on {'GPUs' if device_type == 'gpu' else 'logical CPU devices'}"
-    plot(points, title, flags.plot)
-    row = "{placement:>9} x{towers}: {images_per_second:.1f} images/s, efficiency {efficiency:.0%}"
-    text = "\n".join([title, *(row.format(**point) for point in points), f"Wrote {flags.plot}."])
-    print(json.dumps({"device": device_type, "points": points}) if flags.json else text)
+    kind = "GPUs" if device_type == "gpu" else "logical CPU devices, which share the same cores"
+    row = (
+        "{placement:>9} x{towers}, batch {batch_size}: {images_per_second:.1f} images/s "
+        "({least:.1f} to {most:.1f}), efficiency {efficiency:.0%}"
+    )
+    text = "\n".join([title := f"{flags.model} on {kind}", *(row.format(**p) for p in points)])
+    print(json.dumps({"device": device_type, "points": points}) if flags.json else text, flush=True)
+    plot(points, title, flags.plot)  # Last, so that its failure loses no figure.
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Latency and throughput of `towers serve`, beside the bare SavedModel on the same files.
 
-python benchmarks/serving.py [--models segdecnet resnet18] [--rounds 2] [--json]
+python benchmarks/serving.py [--models segdecnet resnet18] [--rounds 3] [--json]
 
 The nets have their full width and random weights. The two sides take turns, and the clients share
 the machine with the server. Run it on an idle machine.
@@ -63,7 +63,7 @@ def measure(model: str, folder: Path, rounds: int) -> dict[str, Any]:
         def crowd(calls: int) -> None:
             list(pool.map(functools.partial(served, calls=calls), clients))
 
-        bare(1), bare(BATCH), crowd(1)  # Kernels are prepared anew for each batch size.
+        bare(1), bare(BATCH), crowd(2)  # Kernels are prepared anew for each batch size.
         alone = _in_turns([lambda: bare(1), lambda: served(clients[0])], max(5, count // 4))
         loads = [lambda: bare(BATCH, count // BATCH), lambda: crowd(count // CLIENTS)]
         together = _in_turns(loads, rounds)
@@ -95,7 +95,7 @@ def _in_turns(works: list[Callable[[], None]], rounds: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args()
     results = {}

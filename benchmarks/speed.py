@@ -47,10 +47,12 @@ def _against_keras(net: dict[str, Any], steps: int, target: float) -> Row:
 
 
 def _against_bare_graph(net: dict[str, Any], steps: int) -> Row:
-    return Row(Work("workloads:trainer", net, steps), Work("workloads:step", net, steps), 0.95)
+    ours, bare = (Work(f"workloads:{name}", net, steps, lead=5) for name in ("trainer", "step"))
+    return Row(ours, bare, 0.95)
 
 
 def _against_plain(net: dict[str, Any], steps: int) -> Row:
+    net = net | {"mirrored": True}  # XLA fuses less across what comes from another device.
     ours, plain = (Work("workloads:step", net | {"xla": xla}, steps) for xla in (True, False))
     return Row(ours, plain)
 
@@ -74,7 +76,7 @@ ROWS = {
     "unet_on_2": _against_keras(_net("unet", _PHOTOS, 8, 2), 3, 1.1),
     "resnet18_on_2": _against_keras(_net("resnet18", _PHOTOS, 64, 2), 3, 1.1),
     "trainer_convnet": _against_bare_graph(_net("convnet", _DIGITS, 64, 2), 100),
-    "trainer_resnet18": _against_bare_graph(_net("resnet18", _PHOTOS, 64, 2), 8),
+    "trainer_resnet18": _against_bare_graph(_net("resnet18", _PHOTOS, 64, 2), 6),
     "two_cores": Row(
         Work("workloads:step", _net("unet", _PHOTOS, 16, 2), cores=2),
         Work("workloads:step", _net("unet", _PHOTOS, 16, 1), cores=1),
@@ -111,7 +113,7 @@ def describe(name: str, result: dict[str, Any]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"by default all: {', '.join(ROWS)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args()
     if unknown := set(flags.rows) - set(ROWS):

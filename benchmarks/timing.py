@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
+from towers.errors import UserError
+
 _ON_TENSORFLOW = ("workloads", "keras_peers")
 
 
@@ -25,6 +27,7 @@ class Work:
     function: str
     arguments: Mapping[str, Any]
     calls: int = 1  # In each round.
+    lead: int = 0  # Untimed calls before each round's, to use up what was prefetched meanwhile.
     warm_up: bool = True
     cores: int | None = None  # Pin it to this many, with one thread an op.
 
@@ -68,7 +71,9 @@ def time_in_turns(works: Sequence[Work], rounds: int) -> list[Timing]:
             stack.callback(process.join)
             pipes.append(stack.enter_context(mine))
         for pipe, timing in zip(pipes, timings, strict=True):
-            timing.gigaflop = pipe.recv()
+            if isinstance(first := pipe.recv(), Exception):
+                raise first
+            timing.gigaflop = first
         for _ in range(rounds):
             for pipe, timing in zip(pipes, timings, strict=True):
                 pipe.send("go")
@@ -85,12 +90,18 @@ def _serve(work: Work, pipe: Connection) -> None:
     module, name = work.function.split(":")
     if module in _ON_TENSORFLOW:
         importlib.import_module("towers.cli.output").import_tensorflow_quietly()
-    call = getattr(importlib.import_module(module), name)(**work.arguments)
+    try:
+        call = getattr(importlib.import_module(module), name)(**work.arguments)
+    except UserError as error:
+        pipe.send(error)
+        return
     for _ in range(max(work.calls, 2) * work.warm_up):
         call()
     with contextlib.suppress(EOFError, ConnectionError):
         pipe.send(call.gigaflop if isinstance(call, Counted) else 0.0)
         while pipe.recv():
+            for _ in range(work.lead):
+                call()
             started = time.perf_counter()
             for _ in range(work.calls):
                 call()

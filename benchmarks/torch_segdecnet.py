@@ -44,6 +44,7 @@ def make_step(
 ) -> Callable[[], float]:
     """One Adam step, or one inference, on a fixed batch. It returns the loss or the top logit."""
     torch.manual_seed(0)
+    torch.set_flush_denormal(True)  # As TensorFlow does.
     net = SegmentationNet()
     net.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
     images = torch.rand(batch_size, 1, height, width).to(memory_format=torch.channels_last)

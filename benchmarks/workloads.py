@@ -125,9 +125,14 @@ def trainer(model: str, shape: Shape, batch_size: int, towers: int) -> Callable[
             train_steps=10**6,
         )
 
-    threading.Thread(target=run, daemon=True).start()
-    stepped.acquire()
-    return lambda: (may_step.release(), stepped.acquire())
+    def wait_for_step() -> None:
+        while not stepped.acquire(timeout=1):
+            if not thread.is_alive():
+                raise RuntimeError("The trainer has failed.")
+
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    wait_for_step()
+    return lambda: (may_step.release(), wait_for_step())
 
 
 def decision_stage(images: int, steps: int, cached: bool) -> Callable[[], object]:

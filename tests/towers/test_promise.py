@@ -160,6 +160,17 @@ def test_xla_matches_the_plain_result():
     assert_close(result.extra, one_tower(1)[0].extra, 1e-4)
 
 
+def test_xla_compiles_on_every_tower():
+    plan, metadata = (
+        plan_for(Everything(), BATCHES[0], towers=2, xla=True),
+        tf.compat.v1.RunMetadata(),
+    )
+    with TrainEngine(plan, {}) as engine:
+        engine.step(plan.slicing.arrange(BATCHES[0]), 0.1, metadata=metadata)
+    nodes = (node for graph in metadata.partition_graphs for node in graph.node)
+    assert {node.device[-5:] for node in nodes if node.op == "_XlaRun"} == {"CPU:1", "CPU:2"}
+
+
 def test_bfloat16_keeps_float32_weights_and_stays_near_float32():
     result, state = run_steps(Everything(), BATCHES[:1], STAGE, towers=2, precision="bfloat16")
     assert state["trunk/weights"].dtype == np.float32

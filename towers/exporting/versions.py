@@ -38,12 +38,9 @@ class Manifest:
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
 
-    def as_text(self) -> str:
-        return json.dumps(self.as_json(), indent=1, sort_keys=True) + "\n"
-
     def write(self, version: Path) -> None:
         (version / _MANIFEST).parent.mkdir(exist_ok=True)
-        (version / _MANIFEST).write_text(self.as_text())
+        (version / _MANIFEST).write_text(json.dumps(self.as_json(), indent=1) + "\n")
 
     @classmethod
     def read(cls, version: Path) -> Manifest:
@@ -108,13 +105,20 @@ def check_successor(folder: Path, manifest: Manifest) -> list[str]:
         notes.append(f"The version before is {newest.model}; serve --name keeps its URL.")
     if newest.labels != manifest.labels:
         notes.append("The version before has other labels.")
+    if newest.preprocessing != manifest.preprocessing:
+        notes.append("The version before takes tensors of another shape.")
     return notes
 
 
 def was_published(folder: Path, manifest: Manifest) -> bool:
     """Also if that version has been removed since, to roll it back."""
-    entries = versions_in(folder / _LEDGER).values()
-    return any(entry.read_text() == manifest.as_text() for entry in entries)
+    live = (version / _MANIFEST for version in versions_in(folder).values())
+    for path in (*live, *versions_in(folder / _LEDGER).values()):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            other = json.loads(path.read_bytes())
+            if all(other[name] == getattr(manifest, name) for name in ("checksum", "calibration")):
+                return True
+    return False
 
 
 @contextlib.contextmanager

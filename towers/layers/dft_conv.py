@@ -49,7 +49,9 @@ def _kernel_spectrum(kernel: tf.Tensor, tiling: Tiling) -> tf.Tensor:
         dtypes.append(origin.dtype)
     made = kernel.graph.get_collection_ref(("dft_spectrum", origin.ref(), tiling, *dtypes))
     if not made:
-        made.append(_transform(kernel, *matrices))
+        # Beside the kernel, since the caller may be inside a tf.cond that others cannot see into.
+        with kernel.graph.as_default(), kernel.graph.control_dependencies(None):
+            made.append(tf.stop_gradient(_transform(kernel, *matrices)))
 
     @tf.custom_gradient
     def adopt(kernel: tf.Tensor, spectrum: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:

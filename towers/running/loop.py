@@ -57,7 +57,7 @@ class StageLoop:
         self._board: TensorBoard | None = None
         self._saved_at = time.monotonic()
         self.stopped = False  # On request, before the stage's end.
-        self.seconds = self.waited = 0.0  # In its steps, and of those for input.
+        self.timings: list[tuple[float, float]] = []  # Each step's seconds, and those for input.
 
     def train(self) -> bool:
         """Returns whether the stage has ended, for whatever reason."""
@@ -85,17 +85,17 @@ class StageLoop:
             stack.callback(progress.close)
             stream = stack.enter_context(contextlib.closing(prefetched(batches, steps)))
 
-            started = time.perf_counter()
             for _ in steps:
                 asked = time.perf_counter()
                 batch = next(stream)
-                self.waited += time.perf_counter() - asked
+                waited = time.perf_counter() - asked
                 result = self._step(engine, batch, cache)
-                ended = self._after_step(result, engine, validator, progress)
-                self.seconds = time.perf_counter() - started
-                if ended:
+                self.timings.append((time.perf_counter() - asked, waited))
+                if self._after_step(result, engine, validator, progress):
                     return True
+            # The next part may be stopped, or run out of memory, before its first step.
             run.state = engine.state()
+            self._save(finished=False)
         return False
 
     def _any_host_stops(self) -> bool:

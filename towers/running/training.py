@@ -181,18 +181,20 @@ def _train_stage(run: Run, stage: Stage) -> tuple[dict[str, Any], bool]:
 def _take_steps(
     run: Run, stage: Stage, record: StageRecord, last_step: int
 ) -> tuple[dict[str, float], bool]:
-    first, loops = record.step, []
-    for part, steps in stage.parts(record.length, range(first, last_step)):
+    loops = []
+    for part, steps in stage.parts(record.length, range(record.step, last_step)):
         if stage.window:
             seen = "{}x{} windows".format(*part.window) if part.window else "whole images"
             log.info(f"Steps {steps.start + 1} to {steps.stop} see {seen}.")
         loops.append(StageLoop(run, part, steps, last_step))
         if loops[-1].train():
             break
-    seconds = sum(loop.seconds for loop in loops) or math.inf
+    # A graph's first step also optimises and compiles it.
+    timings = [timing for loop in loops for timing in loop.timings[1:] or loop.timings]
+    seconds = sum(whole for whole, _ in timings) or math.inf
     speed = {
-        "images_per_second": (record.step - first) * stage.batch_size / seconds,
-        "input_wait": sum(loop.waited for loop in loops) / seconds,
+        "images_per_second": len(timings) * stage.batch_size / seconds,
+        "input_wait": sum(waited for _, waited in timings) / seconds,
     }
     return speed, loops[-1].stopped
 

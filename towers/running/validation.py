@@ -35,7 +35,9 @@ class Validator:
         if not self._validates:
             source, self._drawn = Subset(source, self._drawn), list(range(len(self._drawn)))
         self._loader = job.loader(source)
-        self._engine = PredictEngine(job.plan(stage))
+        # In float32, like every later command that applies the threshold fitted here.
+        self._engine = PredictEngine(dataclasses.replace(job.plan(stage), precision="float32"))
+        self._awaits_whole_images = bool(stage.window and stage.whole_share)
         check_predictions(self._engine.graph.towers[0], job.task)
 
     def close(self) -> None:
@@ -58,7 +60,7 @@ class Validator:
         figures = evaluation.figures(task, calibration, self._dataset.class_names)
         # Early in a stage, poor figures are no cause for a warning.
         warnings = [*calibration.pop("warnings", ()), *figures.pop("warnings", ())]
-        for warning in warnings if is_last else ():
+        for warning in dict.fromkeys(warnings) if is_last else ():
             log.warning(warning)
         if self._validates:
             record.calibration = calibration
@@ -81,7 +83,8 @@ class Validator:
         gain = math.inf
         if record.best_value is not None:
             gain = value - record.best_value if task.maximize else record.best_value - value
-        record.evaluations_since_best = 0 if gain > 0 else record.evaluations_since_best + 1
+        is_stalled = gain <= 0 and not self._awaits_whole_images
+        record.evaluations_since_best = record.evaluations_since_best + 1 if is_stalled else 0
         record.stopped_early = bool(patience and record.evaluations_since_best >= patience)
         if gain >= 0 or self._keeps_last:
             record.best_value, record.best_step = value, record.step

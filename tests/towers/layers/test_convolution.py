@@ -79,6 +79,20 @@ def test_copies_of_a_kernel_share_its_spectrum_but_not_its_gradient(graph):
             np.testing.assert_allclose(found, wanted, atol=1e-10)
 
 
+def test_a_kernel_can_be_used_in_several_conditions():
+    kernel, inputs = tf.ones([5, 5, 1, 1], tf.float64), tf.ones([1, 3, 3, 1], tf.float64)
+
+    def convolve():
+        return dft_conv2d(inputs, kernel, Tiling((5, 5), (3, 3), False))
+
+    total = sum(tf.cond(tf.constant(taken), convolve, convolve) for taken in (True, False))
+    with v1.Session() as session:
+        value, (gradient,) = session.run([total, tf.gradients(total, kernel)])
+    np.testing.assert_allclose(value, 18)
+    overlaps = np.array([1, 2, 3, 2, 1])
+    np.testing.assert_allclose(gradient[..., 0, 0], 2 * np.outer(overlaps, overlaps))
+
+
 def test_tiling_is_chosen_only_where_it_pays():
     assert choose_tiling((80, 32), (15, 15), 64, 1024).compact
     assert not choose_tiling((320, 128), (5, 5), 64, 64).compact

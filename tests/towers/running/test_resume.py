@@ -12,6 +12,7 @@ import towers
 from tests import processes
 from tests.processes import Trainer, differences, newest_checkpoint, read_metrics, read_tensors
 from tests.tiny_models import BatchNormNet, SmallSegDecNet
+from towers.running.folder import RunFolder
 
 
 class Crash(Exception):
@@ -74,8 +75,9 @@ def test_windows_give_way_to_whole_images_at_the_same_step_after_a_crash(tmp_pat
     settings["num_gpus"] = 1
     train(tmp_path / "whole", **settings)
     assert sides == [6, 8]
-    for step in (4, 5, 8):  # They resume from steps 3, 3 and 6; the switch is after step 4.
+    for step, saved in ((4, 3), (5, 4), (8, 6)):  # The switch is after step 4.
         crash(tmp_path / "crashed", "body", step, **settings)
+        assert RunFolder(str(tmp_path / "crashed")).checkpoints.load()[0].record.step == saved
     train(tmp_path / "crashed", **settings)
     assert not differences(tmp_path / "crashed", tmp_path / "whole")
 
