@@ -17,7 +17,7 @@ from towers.models.common import shrunk_size, widen
 
 _GROUPS = ((2, 1), (3, 2), (4, 2))  # 5x5 convolutions, and their width in multiples of `width`.
 _MASK_PRIOR = -4.0  # Few pixels are defects; starting there saves the first hundreds of steps.
-_MASK_TRUST = 8.0
+_LEAST_DOUBT = 1e-4  # Keeps the log-odds of a saturated mask finite.
 _DEEPEST_DEFECT = 8  # In mask cells; distances to the edge are capped here.
 
 
@@ -46,13 +46,13 @@ class SegDecNet(Model):
             "augment": ("flip", "flip_vertical", "scale", "contrast"),
             "mask_dilation": 2,
         }
-        # Only where masks say which part of a picture to keep in view.
+        # For the stages that learn masks from scratch. `dec` has too few views to spend on it.
         turned = common | {"augment": (*common["augment"], "rotate")}
         return [
             Stage("seg", "seg", "segment", train_steps=900, window=(256, 256), **turned),
             Stage("dec", "dec", "decision", "seg", train_steps=600, views=2, **common),
             Stage("joint", ("seg", "dec"), optional=True, train_steps=600, **common),
-            Stage("mixed", ("seg", "dec"), optional=True, train_steps=600, **common),
+            Stage("mixed", ("seg", "dec"), optional=True, train_steps=600, **turned),
         ]
 
     def image_size(self, typical: tuple[int, int]) -> tuple[int, int]:
@@ -124,14 +124,17 @@ class SegDecNet(Model):
         net = layers.conv2d(pooled, 8, 5, scope="conv1")
         net = layers.conv2d(_pool(net), 16, 5, scope="conv2")
         net = widen(layers.conv2d(_pool(net), 32, 5, scope="conv3"))
-        # Or the head learns the few training defects by heart, and overrules the mask.
-        summary = [layers.dropout(_mean_and_max(net), context, 0.5), _mean_and_max(mask)]
+        pools = (tf.reduce_mean, tf.reduce_max)
+        # Dropout, or the head learns the few training defects by heart and overrules the mask.
+        summary = [layers.dropout(tf.concat([p(net, [1, 2]) for p in pools], -1), context, 0.5)]
+        mean, peak = (pool(mask, [1, 2]) for pool in pools)
+        # In log-odds, so that a peak of 0.999 still stands well above one of 0.98.
+        summary += [mean, tf.math.log((peak + _LEAST_DOUBT) / (1 - peak + _LEAST_DOUBT))]
         return slim.fully_connected(
             tf.concat(summary, -1),
             2,
             activation_fn=None,
             weights_initializer=_trust_the_mask,
-            biases_initializer=tf.compat.v1.constant_initializer([_MASK_TRUST / 2, 0]),
             scope="fully_connected",
         )
 
@@ -141,12 +144,8 @@ def _trust_the_mask(shape: Sequence[int], dtype: tf.DType, **_: Any) -> tf.Tenso
 
     From a random start, a few dozen defects train a head that is worse than the mask alone.
     """
-    trust = tf.scatter_nd([[shape[0] - 1, 1]], [_MASK_TRUST], shape)
+    trust = tf.scatter_nd([[shape[0] - 1, 1]], [1.0], shape)
     return tf.cast(trust + tf.random.normal(shape, stddev=0.01), dtype)
-
-
-def _mean_and_max(net: tf.Tensor) -> tf.Tensor:
-    return tf.concat([tf.reduce_mean(net, [1, 2]), tf.reduce_max(net, [1, 2])], -1)
 
 
 def _pool(net: tf.Tensor) -> tf.Tensor:
