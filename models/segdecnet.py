@@ -47,7 +47,7 @@ class SegDecNet(Model):
             "mask_dilation": 2,
         }
         # For the stages that learn masks from scratch. `dec` has too few views to spend on it.
-        turned = common | {"augment": (*common["augment"], "rotate")}
+        turned: dict[str, Any] = common | {"augment": (*common["augment"], "rotate")}
         return [
             Stage("seg", "seg", "segment", train_steps=900, window=(256, 256), **turned),
             Stage("dec", "dec", "decision", "seg", train_steps=600, views=2, **common),

@@ -157,7 +157,8 @@ def _train_stage(run: Run, stage: Stage) -> tuple[dict[str, Any], bool]:
     record = _record_for(run, stage, last_step)
     patience = run.job.settings.patience
     record.stopped_early = bool(patience and record.evaluations_since_best >= patience)
-    speed, stopped = {}, False
+    speed: dict[str, float] = {}
+    stopped = False
     if record.step >= last_step or record.stopped_early:
         advice = "--patience" if record.stopped_early else "--train_steps"
         log.info(
