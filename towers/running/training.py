@@ -182,7 +182,9 @@ def _train_stage(run: Run, stage: Stage) -> tuple[dict[str, Any], bool]:
 def _take_steps(
     run: Run, stage: Stage, record: StageRecord, last_step: int
 ) -> tuple[dict[str, float], bool]:
-    loops = []
+    loops, shape = [], run.job.facts.image_shape
+    if stage.window and shape and stage.window[0] >= shape[0] and stage.window[1] >= shape[1]:
+        stage = dataclasses.replace(stage, window=None)
     for part, steps in stage.parts(record.length, range(record.step, last_step)):
         if stage.window:
             seen = "{}x{} windows".format(*part.window) if part.window else "whole images"
