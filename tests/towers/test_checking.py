@@ -129,8 +129,8 @@ def test_ignoring_the_padding_fails_only_a_padded_batch():
 
 
 def rounds_by_tower(net, context):
-    """The identity but for rounding, which depends on the tower's samples."""
-    offset = tf.stop_gradient(3e4 * tf.reduce_sum(tf.abs(net)) / net.shape.num_elements())
+    """The identity but for rounding, which is twice as coarse for twice the samples."""
+    offset = tf.stop_gradient(1e4 * net.shape[0] * tf.reduce_mean(tf.abs(net)))
     return tf.nn.relu(net + 2 * offset) - 2 * offset
 
 
