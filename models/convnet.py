@@ -28,10 +28,12 @@ class ConvNet(Classifier):
 
     def logits(self, image: tf.Tensor, context: Context) -> tf.Tensor:
         require_size(image, _LEAST_SIDE, "ConvNet")
+        net = 2 * image - 1
         with slim.arg_scope([slim.conv2d], kernel_size=3, padding="VALID"):
-            net = slim.conv2d(2 * image - 1, 32, scope="conv1")
-            net = slim.conv2d(slim.max_pool2d(net, 2), 64, scope="conv2")
-            net = slim.conv2d(slim.max_pool2d(net, 2), 64, scope="conv3")
+            for scope, filters in (("conv1", 32), ("conv2", 64)):
+                net = slim.conv2d(net, filters, activation_fn=None, scope=scope)
+                net = tf.nn.relu(slim.max_pool2d(net, 2))  # As before the pool, on a quarter.
+            net = slim.conv2d(net, 64, scope="conv3")
         net = tf.reshape(net, [-1, net.shape[1:].num_elements()])
         net = slim.fully_connected(net, 64, scope="dense")
         return slim.fully_connected(net, context.num_classes, activation_fn=None, scope="logits")
