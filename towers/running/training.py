@@ -63,8 +63,11 @@ def train_job(
             summaries[stage.name], stopped = _train_stage(run, stage)
             if stopped or run.marker.record.diverged:
                 break
-        # No host may leave, taking its server along, while another still talks to it.
         signals = gather_bytes(job.placement, bytes([run.stop.signal_number]))
+        # A host that leaves takes its server along, perhaps before its last answer is out. So the
+        # last exchange carries nothing: whoever gets through it knows that all have the one before.
+        with contextlib.suppress(*_LOST_PEER):
+            gather_bytes(job.placement, b"")
     marker, record = run.marker, run.marker.record
     if record.diverged:
         raise TrainingError(_advice_on_divergence(job, marker, commands))
