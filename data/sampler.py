@@ -26,7 +26,10 @@ class Sampler:
     def __init__(self, source: Source, stage: Stage, seed: int) -> None:
         self._stage = stage
         self._seed = mix(np.array([seed]), zlib.crc32(stage.name.encode()))
-        self._pools = _balanced_pools(source) if stage.balance else [np.arange(len(source))]
+        lacking = lacking_masks(source)
+        # With no mask to place it on, a window may miss the defect that the label speaks of.
+        drawn = np.flatnonzero(~lacking) if stage.window else np.arange(len(source))
+        self._pools = _balanced_pools(drawn, source.labels, lacking) if stage.balance else [drawn]
         self._order = functools.lru_cache(4 * len(self._pools))(self._shuffle)
 
     def draw(self, step: int, positions: np.ndarray) -> Draw:
@@ -51,10 +54,9 @@ class Sampler:
         return members[np.argsort(mix(mix(mix(self._seed, -1 - epoch), pool), members))]
 
 
-def _balanced_pools(source: Source) -> list[np.ndarray]:
+def _balanced_pools(drawn: np.ndarray, labels: np.ndarray, lacking: np.ndarray) -> list[np.ndarray]:
     """One a class. Where few of a class have a mask, those few get half of its turns."""
-    lacking = lacking_masks(source)
-    classes = [np.flatnonzero(source.labels == label) for label in np.unique(source.labels)]
+    classes = [drawn[labels[drawn] == label] for label in np.unique(labels[drawn])]
     is_scarce = [0.5 < lacking[members].mean() < 1 for members in classes]
     if not any(is_scarce):
         return classes

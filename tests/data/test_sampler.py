@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,6 +36,14 @@ def test_scarce_masks_get_half_of_their_classes_turns():
     defects = indices[LABELS[indices] == 1]
     assert len(defects) == 40 and set(indices) == set(range(20))
     assert sum("mask" in source.get(index) for index in defects) == 20
+
+
+@pytest.mark.parametrize("balance", [False, True])
+def test_no_window_is_cut_from_a_defect_without_a_mask(balance):
+    source = with_few_masks(Dataset(train=SOURCE), 1, seed=0).train
+    stage = Stage("s", batch_size=80, balance=balance, window=(1, 1))
+    indices = Sampler(source, stage, 0).draw(0, np.arange(80))[0]
+    assert set(indices) == {index for index in range(20) if "mask" in source.get(index)}
 
 
 @given(st.integers(0, 9), st.lists(st.integers(0, 5), min_size=1), st.booleans())
