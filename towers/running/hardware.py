@@ -15,6 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.console import log
+from towers.cpu import cpu_flags
 from towers.devices import choose_device_type
 from towers.errors import UserError
 from towers.hosts import gather_bytes
@@ -53,8 +54,7 @@ def supports_bfloat16(device_type: str) -> bool:
         gpus = tf.config.list_physical_devices("GPU")
         details = map(tf.config.experimental.get_device_details, gpus)
         return all(gpu.get("compute_capability", (8, 0)) >= (8, 0) for gpu in details)
-    cpuinfo = Path("/proc/cpuinfo")
-    return cpuinfo.exists() and "bf16" in cpuinfo.read_text()
+    return any("bf16" in flag for flag in cpu_flags())
 
 
 def join_cluster(placement: Placement) -> Placement:
