@@ -18,6 +18,8 @@ from towers.slicing import PADDING, Slicing
 from towers.stage import Stage
 
 _MAX_THREADS = 16
+# Small batches travel in bundles, or handing each between threads would cost more than loading it.
+_BUNDLE_BYTES, _MAX_BUNDLE = 1 << 20, 16
 
 
 class TrainingBatches:
@@ -66,25 +68,28 @@ def prefetched(load: Callable[[int], Sample], numbers: range) -> Generator[Sampl
     if not numbers:
         return
     first = load(numbers[0])
+    threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    fitting = _BUNDLE_BYTES // sum(values.nbytes for values in first.values())
+    bundle = max(min(fitting, _MAX_BUNDLE, len(numbers) // (2 * threads)), 1)
+    starts = range(1, len(numbers), bundle)
     failures: list[Exception] = []
 
-    def load_flat(number: np.int64) -> list[np.ndarray]:
+    def load_bundle(start: np.int64) -> list[np.ndarray]:
         try:
-            batch = load(int(number))
+            batches = [load(number) for number in numbers[start : start + bundle]]
         except Exception as error:  # TensorFlow would bury it in an error of its own.
             failures.append(error)
             raise
-        return [batch[name] for name in first]
+        return [np.stack([batch[name] for batch in batches]) for name in first]
 
     types = [tf.as_dtype(values.dtype) for values in first.values()]
-    threads = min(os.cpu_count() or 1, _MAX_THREADS)
     options = tf.data.Options()
     options.threading.private_threadpool_size = threads
     options.autotune.enabled = False
     with tf.Graph().as_default() as graph:
         dataset = (
-            tf.data.Dataset.range(numbers.start + 1, numbers.stop)
-            .map(lambda n: tuple(tf.numpy_function(load_flat, [n], types)), threads)
+            tf.data.Dataset.range(starts.start, starts.stop, starts.step)
+            .map(lambda n: tuple(tf.numpy_function(load_bundle, [n], types)), threads)
             .prefetch(2)
             .with_options(options)
         )
@@ -95,11 +100,12 @@ def prefetched(load: Callable[[int], Sample], numbers: range) -> Generator[Sampl
         session.run(iterator.initializer)
         fetch = session.make_callable(following)
         yield dict(first)
-        for _ in numbers[1:]:
+        for _ in starts:
             try:
                 arrays = fetch()
             except tf.errors.OpError:
                 if failures:
                     raise failures[0] from None
                 raise
-            yield dict(zip(first, arrays, strict=True))
+            for batch in zip(*arrays, strict=True):
+                yield dict(zip(first, batch, strict=True))

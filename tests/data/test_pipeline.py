@@ -53,6 +53,14 @@ def test_evaluation_has_each_sample_once(towers):
     assert np.concatenate(seen).tolist() == list(range(9))
 
 
+@pytest.mark.parametrize("row_bytes", [1, 300_000])
+@pytest.mark.parametrize("count", [1, 2, 17, 150])
+def test_prefetching_gives_each_batch_once_and_in_order(count, row_bytes):
+    numbers = range(5, 5 + count)
+    batches = prefetched(lambda n: {"x": np.full((1, row_bytes), n, np.uint8)}, numbers)
+    assert [batch["x"][0, -1] for batch in batches] == list(numbers)
+
+
 def test_a_readers_error_arrives_as_itself():
     def load(number):
         if number == 4:
