@@ -18,7 +18,6 @@ import numpy as np
 import tensorflow as tf
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
 from towers.console import log
@@ -116,7 +115,8 @@ class TensorBoard:
         self._flushed = time.monotonic()
         with storage.writing(self._path):
             gfile.makedirs(folder)
-            self._writer = RecordWriter(gfile.GFile(self._path, "wb"))
+            # TensorBoard's own writer sums its checksums in Python, a second for a picture.
+            self._writer = tf.io.TFRecordWriter(self._path)
         self._add(file_version="brain.Event:2")
         # Tells TensorBoard to forget what an interrupted run logged from this step on.
         self._add(step=first_step, session_log=SessionLog(status=SessionLog.START))
