@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass, replace
 
 from towers.fields import check_fields, setting
@@ -62,6 +63,11 @@ class Stage:
     def trains(self, name: str) -> bool:
         """Whether a variable or scope is this stage's."""
         return not self.scopes or in_scopes(name, names_of(self.scopes))
+
+    def for_images(self, shape: tuple[int, ...] | None) -> Stage:
+        """This stage, less a window that would cover images of that shape."""
+        covers = self.window and shape and all(map(operator.ge, self.window, shape))
+        return replace(self, window=None) if covers else self
 
     def parts(self, length: int, steps: range) -> list[tuple[Stage, range]]:
         """`steps`, cut where windows give way to whole images. Each part needs its own graph.

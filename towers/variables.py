@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -76,6 +77,10 @@ class Variables:
     def read(self, session: tf.compat.v1.Session, names: Iterable[str], home: int = 0) -> State:
         values = session.run({name: self._reads[name, home] for name in names})
         return {name: np.asarray(value) for name, value in values.items()}
+
+
+def checksum(state: Mapping[str, np.ndarray]) -> str:
+    return f"{sum(zlib.crc32(value.tobytes()) for value in state.values()):x}"
 
 
 def initial_values(specs: Iterable[VariableSpec], seed: int) -> State:

@@ -26,6 +26,11 @@ def test_the_rate_can_scale_with_the_batch():
     assert max(rates(batch_size=64, reference_batch=256)) == 0.25
 
 
+@pytest.mark.parametrize(("shape", "window"), [((8, 6, 3), None), ((8, 7, 1), (8, 6))])
+def test_a_window_that_covers_the_image_is_dropped(shape, window):
+    assert Stage("s", window="8x6").for_images(shape).window == window
+
+
 def test_whole_scopes_match():
     stage = Stage("s", scopes="segment")
     assert stage.trains("segment/conv1/weights") and stage.trains("segment")

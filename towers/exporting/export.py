@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import importlib
 import os
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from towers.running.job import Job, ModelLike, stored_job
 from towers.running.loading import short_name
 from towers.running.scoring import restored
 from towers.tasks.base import Tensors
+from towers.variables import checksum
 
 
 def export_run(
@@ -71,7 +71,7 @@ def export_run(
         run=os.path.basename(os.path.normpath(job.folder.path)),
         stage=marker.stage,
         step=marker.record.step,
-        checksum=f"{sum(zlib.crc32(value.tobytes()) for value in weights.values()):x}",
+        checksum=checksum(weights),
         outputs=list(network.outputs),
         labels=job.facts.class_names,
         palette=job.facts.palette,

@@ -91,9 +91,8 @@ class LoadedModel:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """TensorFlow and the converter warn of their own deprecations, which no user can act on."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, ("tensorflow", "absl", "tf2onnx")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
         yield
-    finally:
-        logging.disable(before)

@@ -46,6 +46,15 @@ class Run:
     stop: StopRequest
 
 
+@dataclass
+class Timing:
+    """Sums over steps."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0  # For input.
+
+
 class StageLoop:
     """Takes `steps`, a part of those up to the stage's `last_step`, on one graph."""
 
@@ -57,7 +66,7 @@ class StageLoop:
         self._board: TensorBoard | None = None
         self._saved_at = time.monotonic()
         self.stopped = False  # On request, before the stage's end.
-        self.timings: list[tuple[float, float]] = []  # Each step's seconds, and those for input.
+        self.timing = Timing()
 
     def train(self) -> bool:
         """Returns whether the stage has ended, for whatever reason."""
@@ -85,12 +94,15 @@ class StageLoop:
             stack.callback(progress.close)
             stream = stack.enter_context(contextlib.closing(prefetched(batches, steps)))
 
-            for _ in steps:
+            for number in steps:
+                if number == steps.start + 1:  # The first step also optimised the graph.
+                    self.timing = Timing()
                 asked = time.perf_counter()
                 batch = next(stream)
-                waited = time.perf_counter() - asked
+                self.timing.waited += time.perf_counter() - asked
                 result = self._step(engine, batch, cache)
-                self.timings.append((time.perf_counter() - asked, waited))
+                self.timing.seconds += time.perf_counter() - asked
+                self.timing.steps += 1
                 if self._after_step(result, engine, validator, progress):
                     return True
             # The next part may be stopped, or run out of memory, before its first step.

@@ -7,7 +7,6 @@ import dataclasses
 import math
 import signal
 import time
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -31,7 +30,7 @@ from towers.running.signals import Interrupted, stop_on_signals
 from towers.running.starting import check_needs, starting_point
 from towers.running.validation import recalibrate
 from towers.stage import Stage
-from towers.variables import OPTIMIZER
+from towers.variables import OPTIMIZER, checksum
 
 _MAY_DIFFER_BY_HOST = (*PATHS, "timeout", "cache_gb", "feature_cache_gb")
 _LOST_PEER = (
@@ -128,8 +127,7 @@ def _opened(job: Job, dataset: Dataset, hooks: Sequence[Hook], commands: Command
         # Read before the hosts meet, since the chief then rewrites the settings.
         saved = folder.settings().run if marker.number else {}
         if job.placement.host.count > 1:
-            checksum = sum(zlib.crc32(value.tobytes()) for value in state.values())
-            start = {"checkpoint": marker.number, "weights (checksum)": checksum}
+            start = {"checkpoint": marker.number, "weights (checksum)": checksum(state)}
             check_hosts_agree(job.placement, start)
         if saved and saved.get("target_recall") != job.settings.target_recall:
             recalibrate(job, dataset, marker)
@@ -185,9 +183,7 @@ def _train_stage(run: Run, stage: Stage) -> tuple[dict[str, Any], bool]:
 def _take_steps(
     run: Run, stage: Stage, record: StageRecord, last_step: int
 ) -> tuple[dict[str, float], bool]:
-    loops, shape = [], run.job.facts.image_shape
-    if stage.window and shape and stage.window[0] >= shape[0] and stage.window[1] >= shape[1]:
-        stage = dataclasses.replace(stage, window=None)
+    loops, stage = [], stage.for_images(run.job.facts.image_shape)
     for part, steps in stage.parts(record.length, range(record.step, last_step)):
         if stage.window:
             seen = "{}x{} windows".format(*part.window) if part.window else "whole images"
@@ -195,12 +191,10 @@ def _take_steps(
         loops.append(StageLoop(run, part, steps, last_step))
         if loops[-1].train():
             break
-    # A graph's first step also optimises and compiles it.
-    timings = [timing for loop in loops for timing in loop.timings[1:] or loop.timings]
-    seconds = sum(whole for whole, _ in timings) or math.inf
+    seconds = sum(loop.timing.seconds for loop in loops) or math.inf
     speed = {
-        "images_per_second": len(timings) * stage.batch_size / seconds,
-        "input_wait": sum(waited for _, waited in timings) / seconds,
+        "images_per_second": sum(loop.timing.steps for loop in loops) * stage.batch_size / seconds,
+        "input_wait": sum(loop.timing.waited for loop in loops) / seconds,
     }
     return speed, loops[-1].stopped
 
