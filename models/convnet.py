@@ -28,7 +28,9 @@ class ConvNet(Classifier):
 
     def logits(self, image: tf.Tensor, context: Context) -> tf.Tensor:
         require_size(image, _LEAST_SIDE, "ConvNet")
-        net = 2 * image - 1
+        # The pools round down, so the last rows and columns of most sizes reach no logit.
+        height, width = (side - (side - _LEAST_SIDE) % 4 for side in image.shape[1:3])
+        net = 2 * image[:, :height, :width] - 1
         with slim.arg_scope([slim.conv2d], kernel_size=3, padding="VALID"):
             for scope, filters in (("conv1", 32), ("conv2", 64)):
                 net = slim.conv2d(net, filters, activation_fn=None, scope=scope)

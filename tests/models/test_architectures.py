@@ -108,6 +108,20 @@ def log_softmax(logits):
     return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
 
 
+@pytest.mark.parametrize("size", [(18, 21), (28, 23)])
+def test_convnet_equals_the_usual_order_of_layers_on_the_whole_image(size):
+    batch = random_batch(2, (*size, 1))
+    with TrainEngine(plan_for(make("convnet"), batch), {}) as engine:
+        weights = engine.state()
+    net = 2 * (batch["image"] / np.float32(255)) - 1
+    for name in ("conv1", "conv2", "conv3"):
+        net = tf.nn.relu(tf.nn.conv2d(net, weights[f"{name}/weights"], 1, "VALID"))
+        net = net if name == "conv3" else tf.nn.max_pool2d(net, 2, 2, "VALID")
+    expected = np.maximum(np.reshape(net, (2, -1)) @ weights["dense/weights"], 0)
+    logits = predict(make("convnet"), batch)["predictions"]["logits"]
+    np.testing.assert_allclose(logits, expected @ weights["logits/weights"], atol=1e-6)
+
+
 def test_labels_are_smoothed():
     batch = random_batch(4, (18, 18, 1))
     result = predict(make("convnet", label_smoothing=0.3), batch)
