@@ -47,7 +47,8 @@ def _against_keras(net: dict[str, Any], steps: int, target: float) -> Row:
 
 
 def _against_bare_graph(net: dict[str, Any], steps: int) -> Row:
-    ours, bare = (Work(f"workloads:{name}", net, steps, lead=5) for name in ("trainer", "step"))
+    lead = max(steps // 5, 5)  # Small batches are prefetched in bundles.
+    ours, bare = (Work(f"workloads:{name}", net, steps, lead) for name in ("trainer", "step"))
     return Row(ours, bare, 0.95)
 
 
@@ -58,7 +59,7 @@ def _against_plain(net: dict[str, Any], steps: int) -> Row:
 
 
 def _decision_stage(cached: bool) -> Work:
-    sizes = {"images": 16, "steps": 300, "cached": cached}
+    sizes = {"images": 16, "steps": 75, "cached": cached}
     return Work("workloads:decision_stage", sizes, warm_up=False)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
@@ -136,23 +137,23 @@ def trainer(model: str, shape: Shape, batch_size: int, towers: int) -> Callable[
 
 
 def decision_stage(images: int, steps: int, cached: bool) -> Callable[[], object]:
-    """SegDecNet's whole `dec` stage at 640x256, from building its graph to its checkpoint."""
+    """SegDecNet's whole `dec` stage at 640x256, from `seg`'s checkpoint to its own."""
     logging.getLogger("towers").setLevel(logging.ERROR)
     rng, seg = np.random.default_rng(0), tempfile.TemporaryDirectory()
     data = {
         "image": rng.integers(0, 256, (images, 640, 256), np.uint8),
         "label": np.arange(images) % 2,
     }
-    common: dict[str, Any] = {"val_fraction": 0, "device": "cpu", "batch_size": 1}
+    common: dict[str, Any] = {"val_fraction": 0, "device": "cpu"}
     train("segdecnet", data, model_dir=seg.name, stage="seg", train_steps=1, **common)
 
     def run() -> None:
         with tempfile.TemporaryDirectory() as folder:
+            shutil.copytree(seg.name, folder, dirs_exist_ok=True)
             train(
                 "segdecnet",
                 data,
                 model_dir=folder,
-                init_from=seg.name,
                 stage="dec",
                 train_steps=steps,
                 steps_per_eval=steps,
