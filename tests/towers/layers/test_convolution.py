@@ -6,6 +6,7 @@ import tf_slim as slim
 from towers import layers
 from towers.layers.dft_conv import dft_conv2d
 from towers.layers.dft_plan import Tiling, choose_tiling
+from towers.running.hardware import supports_bfloat16
 
 v1 = tf.compat.v1
 
@@ -58,6 +59,8 @@ def test_dft_equals_conv2d_in_value_and_gradients(shape, kernel, block, compact)
 @pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(tf.float32, 2e-6), (tf.bfloat16, 1e-2)])
 def test_dft_rounds_little_and_takes_any_batch_size(dtype, tolerance, compact):
+    if dtype == tf.bfloat16 and not supports_bfloat16("cpu"):
+        pytest.skip("bfloat16 is refused on this CPU, where TensorFlow truncates its products")
     tiling = Tiling((15, 15), (8, 8), compact)
     assert max(errors_against_conv2d((3, 20, 17, 8), tiling, dtype, known_batch=False)) < tolerance
 
