@@ -182,10 +182,9 @@ def test_bad_options_are_refused_by_name(name, option, value):
         make(name, **{option: value})
 
 
-@pytest.mark.parametrize("name", ["fashion_mnist", "people", "flowers_scratch", "flowers_finetune"])
-def test_recipes_name_their_models_stages(name):
-    path = Path(__file__).parents[2] / "recipes" / f"{name}.toml"
-    recipe = parse_settings(path.read_bytes(), name)
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("recipes/*.toml")))
+def test_recipes_name_their_models_stages(path):
+    recipe = parse_settings(path.read_bytes(), path.name)
     stages = make(recipe.run["model"], **recipe.options).stages()
     assert list(recipe.named_stages) == [stage.name for stage in stages if not stage.optional]
 

@@ -46,12 +46,17 @@ def test_tower_averaging_equals_single_device_gradients(stage, towers, size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", ["seg", "dec", "joint"])
-def test_tower_averaging_at_the_real_width(stage):
+@pytest.mark.parametrize(
+    ("stage", "precision", "tolerance"),
+    # On some CPUs float32 rounding tips one of conv10's ReLUs, which moves seg's small gradient.
+    [("seg", "float64", 1e-12), ("dec", "float32", 1e-4), ("joint", "float32", 1e-4)],
+)
+def test_tower_averaging_at_the_real_width(stage, precision, tolerance):
     one, three = (
-        run_steps(SegDecNet(), [defects(4)], STAGES[stage], towers=n)[0].extra for n in (1, 3)
+        run_steps(SegDecNet(), [defects(4)], STAGES[stage], towers=n, precision=precision)[0].extra
+        for n in (1, 3)
     )
-    assert_close(three, one, 1e-4)
+    assert_close(three, one, tolerance)
 
 
 def test_dec_leaves_the_segmentation_weights_bit_for_bit():
