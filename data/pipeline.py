@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Generator
 
 import numpy as np
@@ -19,7 +20,7 @@ from towers.stage import Stage
 
 _MAX_THREADS = 16
 # Small batches travel in bundles, or handing each between threads would cost more than loading it.
-_BUNDLE_BYTES, _MAX_BUNDLE = 1 << 20, 16
+_BUNDLE_BYTES, _BUNDLE_SECONDS, _MAX_BUNDLE = 1 << 20, 0.25, 16
 
 
 class TrainingBatches:
@@ -67,9 +68,11 @@ def prefetched(load: Callable[[int], Sample], numbers: range) -> Generator[Sampl
     """Yield `load(number)` in order, computed ahead on other threads. Close it when done early."""
     if not numbers:
         return
+    started = time.perf_counter()
     first = load(numbers[0])
+    seconds, size = time.perf_counter() - started, sum(rows.nbytes for rows in first.values())
     threads = min(os.cpu_count() or 1, _MAX_THREADS)
-    fitting = _BUNDLE_BYTES // sum(values.nbytes for values in first.values())
+    fitting = int(1 / max(size / _BUNDLE_BYTES, seconds / _BUNDLE_SECONDS))
     bundle = max(min(fitting, _MAX_BUNDLE, len(numbers) // (2 * threads)), 1)
     starts = range(1, len(numbers), bundle)
     failures: list[Exception] = []

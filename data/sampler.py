@@ -26,10 +26,8 @@ class Sampler:
     def __init__(self, source: Source, stage: Stage, seed: int) -> None:
         self._stage = stage
         self._seed = mix(np.array([seed]), zlib.crc32(stage.name.encode()))
-        lacking = lacking_masks(source)
-        # With no mask to place it on, a window may miss the defect that the label speaks of.
-        drawn = np.flatnonzero(~lacking) if stage.window else np.arange(len(source))
-        self._pools = _balanced_pools(drawn, source.labels, lacking) if stage.balance else [drawn]
+        drawn = np.flatnonzero(~left_out(source, stage))
+        self._pools = _balanced_pools(source, drawn) if stage.balance else [drawn]
         self._order = functools.lru_cache(4 * len(self._pools))(self._shuffle)
 
     def draw(self, step: int, positions: np.ndarray) -> Draw:
@@ -54,8 +52,15 @@ class Sampler:
         return members[np.argsort(mix(mix(mix(self._seed, -1 - epoch), pool), members))]
 
 
-def _balanced_pools(drawn: np.ndarray, labels: np.ndarray, lacking: np.ndarray) -> list[np.ndarray]:
+def left_out(source: Source, stage: Stage) -> np.ndarray:
+    """With no mask to place it on, a window may miss its defect. But no class is dropped whole."""
+    lacking = lacking_masks(source) if stage.window else np.zeros(len(source), bool)
+    return lacking & np.isin(source.labels, source.labels[~lacking])
+
+
+def _balanced_pools(source: Source, drawn: np.ndarray) -> list[np.ndarray]:
     """One a class. Where few of a class have a mask, those few get half of its turns."""
+    lacking, labels = lacking_masks(source), source.labels
     classes = [drawn[labels[drawn] == label] for label in np.unique(labels[drawn])]
     is_scarce = [0.5 < lacking[members].mean() < 1 for members in classes]
     if not any(is_scarce):

@@ -46,6 +46,12 @@ def test_no_window_is_cut_from_a_defect_without_a_mask(balance):
     assert set(indices) == {index for index in range(20) if "mask" in source.get(index)}
 
 
+def test_windows_keep_the_defects_if_none_has_a_mask():
+    source = with_few_masks(Dataset(train=SOURCE), 0, seed=0).train
+    stage = Stage("s", batch_size=80, balance=True, window=(1, 1))
+    assert set(Sampler(source, stage, 0).draw(0, np.arange(80)).indices) == set(range(20))
+
+
 @given(st.integers(0, 9), st.lists(st.integers(0, 5), min_size=1), st.booleans())
 def test_a_position_gives_the_same_whatever_else_is_asked(step, positions, balance):
     part = Sampler(SOURCE, Stage("s", batch_size=6, balance=balance), 0).draw(

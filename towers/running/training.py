@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.console import log
+from towers.data.sampler import left_out
 from towers.data.source import Dataset
 from towers.engine import evaluation_weights
 from towers.errors import TrainingError
@@ -187,6 +188,8 @@ def _take_steps(
     for part, steps in stage.parts(record.length, range(record.step, last_step)):
         if stage.window:
             seen = "{}x{} windows".format(*part.window) if part.window else "whole images"
+            if count := left_out(run.dataset.train, part).sum():
+                seen += f", and leave out the {count} defects without a mask"
             log.info(f"Steps {steps.start + 1} to {steps.stop} see {seen}.")
         loops.append(StageLoop(run, part, steps, last_step))
         if loops[-1].train():
