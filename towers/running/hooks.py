@@ -115,7 +115,7 @@ class TensorBoard:
         self._flushed = time.monotonic()
         with storage.writing(self._path):
             gfile.makedirs(folder)
-            # TensorBoard's own writer sums its checksums in Python, a second for a picture.
+            # TensorBoard's own writer sums its checksums in Python, which is slow for pictures.
             self._writer = tf.io.TFRecordWriter(self._path)
         self._add(file_version="brain.Event:2")
         # Tells TensorBoard to forget what an interrupted run logged from this step on.
