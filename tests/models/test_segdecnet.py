@@ -48,7 +48,7 @@ def test_tower_averaging_equals_single_device_gradients(stage, towers, size):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "precision", "tolerance"),
-    # On some CPUs float32 rounding tips one of conv10's ReLUs, which moves seg's small gradient.
+    # Without oneDNN, float32 rounding alone can move seg's gradients by 1.1e-4, from conv10 down.
     [("seg", "float64", 1e-12), ("dec", "float32", 1e-4), ("joint", "float32", 1e-4)],
 )
 def test_tower_averaging_at_the_real_width(stage, precision, tolerance):
