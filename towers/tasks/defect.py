@@ -102,9 +102,9 @@ class DefectDetection(Task):
         }
         if labels.any() and records["mask_max"].max() < 0.5:
             figures["warnings"] = [
-                "Every predicted mask is all black. Unless training has only begun, try more "
-                "--train_steps, a lower --learning_rate, a larger --mask_dilation or --image_size, "
-                "and keep --balance on."
+                "Every predicted mask is all black. Unless training has only begun, check that "
+                "some training defects have masks. Then try more --train_steps, a lower "
+                "--learning_rate, a larger --mask_dilation or --image_size, and keep --balance on."
             ]
         return figures
 
