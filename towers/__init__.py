@@ -9,13 +9,12 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from towers.cpu import cpu_flags, suits_onednn
+from towers.cpu import avoid_slow_kernels
 
 # TensorFlow reads these once, when it is first imported.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-if not suits_onednn(cpu_flags()):
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+avoid_slow_kernels()
 # slim raises these for its layers, and its users can do nothing about them.
 warnings.filterwarnings("ignore", message=r"`(layer\.apply|tf\.layers\.flatten)` is deprecated")
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import os
+import sys
 from pathlib import Path
+
+ONEDNN_SWITCH = "TF_ENABLE_ONEDNN_OPTS"
 
 
 def cpu_flags() -> set[str]:
@@ -12,9 +15,19 @@ def cpu_flags() -> set[str]:
     return set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
 
 
-def suits_onednn(flags: Collection[str]) -> bool:
-    """On x86 without AVX-512, oneDNN convolves a batch of one in very slow reference code.
+def avoid_slow_kernels() -> None:
+    """Unless the user has chosen, or TensorFlow has: it reads the switch once, on import."""
+    if _lacks_avx512() and "tensorflow" not in sys.modules:
+        os.environ.setdefault(ONEDNN_SWITCH, "0")
 
-    TensorFlow would still switch it on for CPUs with AVX-VNNI, which many laptops have.
-    """
-    return "sse2" not in flags or "avx512f" in flags
+
+def is_slow_on_single_images() -> bool:
+    # Left to itself, TensorFlow switches oneDNN on for AVX-VNNI, which many laptops have.
+    switch = os.environ.get(ONEDNN_SWITCH, str("avx_vnni" in cpu_flags()))
+    return _lacks_avx512() and switch.lower() in ("1", "true")
+
+
+def _lacks_avx512() -> bool:
+    """On such an x86 CPU, oneDNN convolves a batch of one in very slow reference code."""
+    flags = cpu_flags()
+    return "sse2" in flags and "avx512f" not in flags
