@@ -28,7 +28,7 @@ class SegDecNet(Model):
     demo: ClassVar[Mapping[str, Any]] = {
         "image_size": (128, 64),
         "stage": {
-            "seg": {"train_steps": 120, "window": None, "mask_dilation": 1},
+            "seg": {"train_steps": 60, "window": None, "mask_dilation": 1},
             "dec": {"train_steps": 200, "views": 1},
             "joint": {"train_steps": 120},
             "mixed": {"train_steps": 120},
