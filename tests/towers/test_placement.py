@@ -1,6 +1,7 @@
 """Where things sit, on graphs built for four GPUs, and what crosses between devices."""
 
 import collections
+import functools
 
 import numpy as np
 import pytest
@@ -25,11 +26,12 @@ CASES = {
     **{stage.name: (SegDecNet(), DEFECTS, stage) for stage in SegDecNet().stages()},
     "everything": (Everything(), everything_batch(7), Stage("s", average_decay=0.9, clip_norm=1)),
 }
+registered_kernels = functools.cache(kernels.get_registered_kernels_for_op)
 
 
 def runs_on_gpu(op):
     """Reads the kernel registry on its own, so that it checks the engine's reading."""
-    for kernel in kernels.get_registered_kernels_for_op(op.type).kernel:
+    for kernel in registered_kernels(op.type).kernel:
         attrs = op.node_def.attr
         typed = [c for c in kernel.constraint if attrs[c.name].type]
         fits = all(attrs[c.name].type in c.allowed_values.list.type for c in typed)
