@@ -85,3 +85,12 @@ def assert_close(found, expected, tolerance, nonzero=True):
         size = np.linalg.norm(reference)
         assert size > 0 or not nonzero, f"the reference {name} is zero"
         assert np.linalg.norm(found[name] - reference) <= tolerance * size, name
+
+
+def ops_behind(*tensors):
+    """The types of the ops that are run to compute these."""
+    seen, pending = set(), {tensor.op for tensor in tensors}
+    while pending:
+        seen |= pending
+        pending = {tensor.op for op in pending for tensor in op.inputs} - seen
+    return {op.type for op in seen}

@@ -9,12 +9,12 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from towers.cpu import avoid_slow_kernels
+from towers.cpu import configure_tensorflow
 
 # TensorFlow reads these once, when it is first imported.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-avoid_slow_kernels()
+configure_tensorflow()
 # slim raises these for its layers, and its users can do nothing about them.
 warnings.filterwarnings("ignore", message=r"`(layer\.apply|tf\.layers\.flatten)` is deprecated")
 

@@ -2,32 +2,51 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import platform
 import sys
 from pathlib import Path
 
-ONEDNN_SWITCH = "TF_ENABLE_ONEDNN_OPTS"
+_ONEDNN_SWITCH = "TF_ENABLE_ONEDNN_OPTS"
+# The values of ONEDNN_MAX_CPU_ISA that rule out AVX-512, and those that rule out bfloat16.
+_BELOW_AVX512 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2")
+_BELOW_BFLOAT16 = (*_BELOW_AVX512, "AVX512_CORE", "AVX512_CORE_VNNI")
 
 
-def cpu_flags() -> set[str]:
+def configure_tensorflow() -> None:
+    """Sets what TensorFlow reads once, unless the user has."""
+    # Gives each logical CPU device threads of its own, as many as its session asks for.
+    os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
+    if wants_onednn() and "tensorflow" not in sys.modules:
+        os.environ[_ONEDNN_SWITCH] = "1"
+
+
+def wants_onednn() -> bool:
+    """It has the fastest kernels from AVX2 on, but TensorFlow leaves it off on most such CPUs."""
+    return "avx2" in _flags() and _ONEDNN_SWITCH not in os.environ
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def is_x86_without_avx512() -> bool:
+    """As far as oneDNN may use it. Where the system does not say, it counts as absent."""
+    has_avx512 = "avx512bw" in _flags() and _onednn_limit() not in _BELOW_AVX512
+    return platform.machine().lower() in ("x86_64", "amd64") and not has_avx512
+
+
+def has_bfloat16() -> bool:
+    return any("bf16" in flag for flag in _flags()) and _onednn_limit() not in _BELOW_BFLOAT16
+
+
+@functools.cache
+def _flags() -> frozenset[str]:
     """Linux's names for the CPU's features, among other words; empty on other systems."""
     cpuinfo = Path("/proc/cpuinfo")
-    return set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
+    return frozenset(cpuinfo.read_text().split() if cpuinfo.exists() else ())
 
 
-def avoid_slow_kernels() -> None:
-    """Unless the user has chosen, or TensorFlow has: it reads the switch once, on import."""
-    if _lacks_avx512() and "tensorflow" not in sys.modules:
-        os.environ.setdefault(ONEDNN_SWITCH, "0")
-
-
-def is_slow_on_single_images() -> bool:
-    # Left to itself, TensorFlow switches oneDNN on for AVX-VNNI, which many laptops have.
-    switch = os.environ.get(ONEDNN_SWITCH, str("avx_vnni" in cpu_flags()))
-    return _lacks_avx512() and switch.lower() in ("1", "true")
-
-
-def _lacks_avx512() -> bool:
-    """On such an x86 CPU, oneDNN convolves a batch of one in very slow reference code."""
-    flags = cpu_flags()
-    return "sse2" in flags and "avx512f" not in flags
+def _onednn_limit() -> str:
+    return (os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")).upper()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 
+from towers.convolution.dft import SPECTRA
 from towers.errors import UserError
 from towers.graph import Plan, TowerGraph, TrainGraph
 from towers.slicing import Batch
@@ -37,6 +38,7 @@ class _Engine:
     def __init__(self, graph: TowerGraph) -> None:
         self._graph = graph
         self.session = graph.plan.placement.session(graph.graph)
+        self._fixed: dict[tf.Tensor, np.ndarray] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -44,12 +46,22 @@ class _Engine:
     def __exit__(self, *_: object) -> None:
         self.session.close()
 
+    def _load(self, state: Mapping[str, np.ndarray], changing: Collection[str] = ()) -> None:
+        """Also computes, once, the spectra of the kernels that no step changes."""
+        graph = self._graph
+        graph.variables.load(self.session, state)
+        self._fixed = {}  # Frees the old ones first.
+        fixed = graph.variables.values(set(graph.model_variables) - set(changing))
+        spectra = [made for kernel, made in graph.graph.get_collection(SPECTRA) if kernel in fixed]
+        self._fixed = dict(zip(spectra, self.session.run(spectra), strict=True))
+
     def _feeds(self, batch: Batch, progress: float) -> list[dict[tf.Tensor, Any]]:
         """One dictionary a pass."""
         graph, rows = self._graph, sum(self._graph.plan.slicing.tower_sizes)
         return [
             {tensor: batch[name][start : start + rows] for name, tensor in graph.inputs.items()}
             | {graph.progress: progress}
+            | self._fixed
             for start in range(0, len(batch["real"]), rows)
         ]
 
@@ -80,7 +92,7 @@ class TrainEngine(_Engine):
             for name, spec in self.graph.variables.specs.items()
             if name not in self._state
         }
-        self.graph.variables.load(self.session, zeros | frozen | changing)
+        self._load(zeros | frozen | changing, self._changing)
 
     def state(self, home: int = 0) -> State:
         """All that a checkpoint holds. What this stage does not change is as it was given."""
@@ -156,7 +168,7 @@ class PredictEngine(_Engine):
                 f"The model asks for {missing[0]}, which the checkpoint lacks. Has its code "
                 "changed since training, or does it make that variable only in evaluation?"
             )
-        self.graph.variables.load(self.session, weights)
+        self._load(weights)
 
     def predict(self, batch: Batch) -> dict[str, dict[str, np.ndarray]]:
         """For each of this host's rows: "predictions", and each loss's "sums" and "weights"."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import tensorflow as tf
 
 from towers.context import Context
+from towers.convolution.routes import routed_convolutions
 from towers.devices import assign_to_device, with_cpu_fallback
 from towers.errors import UserError
 from towers.gradients import Gradient
@@ -79,7 +80,10 @@ class TowerGraph:
     def on_tower(self, index: int) -> Iterator[None]:
         placement = self.plan.placement
         home = placement.homes[placement.home_of(index)]
-        with self._on(placement.tower_devices[index], home, f"tower_{index}/"):
+        with (
+            self._on(placement.tower_devices[index], home, f"tower_{index}/"),
+            routed_convolutions(),
+        ):
             if self.plan.xla:
                 with tf.xla.experimental.jit_scope(_is_compilable):
                     yield

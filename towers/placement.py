@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from towers.collectives import Group
+from towers.cpu import usable_cores
 from towers.gradients import Gradient, average_gradients
 
 
@@ -85,7 +86,12 @@ class Placement:
             device_count={"CPU": 1 if on_gpus else self.towers + 1, "GPU": self.towers * on_gpus},
             allow_soft_placement=False,
             isolate_session_state=True,
+            # A thread keeps the kernels that it has used, each made for a number of threads.
+            use_per_session_threads=True,
         )
+        if not on_gpus and self.towers > 1:
+            # Towers that keep to their share of the cores do not wait for each other's threads.
+            config.intra_op_parallelism_threads = -(-usable_cores() // self.towers)
         config.gpu_options.allow_growth = True
         if self.towers * self.host.count > 1:
             # Not the collectives' own time-out, whose every use leaves a thread asleep.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,12 +55,18 @@ class Variables:
                     use_resource=True,
                 )
                 with tf.compat.v1.device(copies[home].device):
-                    self._reads[spec.name, home] = copies[home].read_value()
+                    self._reads[spec.name, home] = tf.raw_ops.ReadVariableOp(
+                        resource=copies[home].handle, dtype=spec.dtype
+                    )
         return copies[home]
 
     def value(self, name: str, home: int) -> tf.Tensor:
         """The step's one read of a variable, which all towers of that home share."""
         return self._reads[name, home]
+
+    def values(self, names: Collection[str]) -> set[tf.Tensor]:
+        """The reads of these variables at every home."""
+        return {read for (name, _), read in self._reads.items() if name in names}
 
     def load(self, session: tf.compat.v1.Session, state: Mapping[str, np.ndarray]) -> None:
         for name, spec in self.specs.items():

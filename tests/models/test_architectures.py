@@ -195,3 +195,11 @@ def test_the_demo_learns(name, tmp_path):
     towers.train(name, model_dir=tmp_path, device="cpu")
     figures = towers.evaluate(tmp_path, device="cpu")
     assert figures["mean_iou" if name == "unet" else "accuracy"] > 0.8
+
+
+@pytest.mark.slow
+def test_segdecnet_learns_the_demo_that_make_runs(tmp_path):
+    hardware = {"num_gpus": 4, "device": "cpu"}
+    stages = towers.train(model_dir=tmp_path, **hardware)["stages"]
+    assert stages["seg"]["validation"]["average_precision"] > 0.95
+    assert towers.evaluate(tmp_path, **hardware)["average_precision"] > 0.95

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from towers.convolution.routes import plain_convolutions, routed_convolutions
 from towers.evaluation.evaluator import check_predictions
 from towers.exporting import preprocessing, probes, saved_model, versions
 from towers.exporting.network import Network, build_network
 from towers.exporting.saved_model import Arrays, quiet
 from towers.fields import refuse_unknown
-from towers.layers import plain_convolutions
 from towers.running.job import Job, ModelLike, stored_job
 from towers.running.loading import short_name
 from towers.running.scoring import restored
@@ -63,7 +63,8 @@ def export_run(
         outputs = finish(tf.nest.map_structure(tf.constant, predictions))
         expected = {name: tensor.numpy() for name, tensor in outputs.items()}
     is_plain = format == "onnx" or optimize_for == "gpu"
-    with quiet(), plain_convolutions() if is_plain else contextlib.nullcontext():
+    routes = plain_convolutions() if is_plain else contextlib.nullcontext()
+    with quiet(), routed_convolutions(portable=True), routes:
         network = build_network(plan, finish)
     shape = job.facts.image_shape if given.files is not None and "image" in network.inputs else None
     manifest = versions.Manifest(

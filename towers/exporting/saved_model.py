@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.saved_model import loader_impl
 
+from towers.convolution import onednn
 from towers.exporting.preprocessing import prepare_images
 
 if TYPE_CHECKING:
@@ -74,7 +76,9 @@ class LoadedModel:
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         weakref.finalize(self, self._session.close)
         with quiet(), self._session.graph.as_default():
-            meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
+            loader = loader_impl.SavedModelLoader(str(folder))
+            onednn.restate_saved_graph(loader.get_meta_graph_def_from_tags(["serve"]).graph_def)
+            meta_graph = loader.load(self._session, ["serve"])
         self.signatures = {
             name: signature
             for name, signature in meta_graph.signature_def.items()

@@ -14,11 +14,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.allocator import keep_freed_memory
 from towers.console import log
-from towers.cpu import ONEDNN_SWITCH, cpu_flags, is_slow_on_single_images
+from towers.cpu import has_bfloat16
 from towers.devices import choose_device_type
 from towers.errors import UserError
-from towers.graph import Plan
 from towers.hosts import gather_bytes
 from towers.placement import Host, Placement
 from towers.running.settings import Settings
@@ -30,6 +30,7 @@ _EXAMPLE += '"index": 0}}'
 
 
 def local_placement(settings: Settings) -> Placement:
+    keep_freed_memory()
     count = settings.num_gpus
     device_type = choose_device_type(settings.device, count)
     if settings.precision == "bfloat16" and not supports_bfloat16(device_type):
@@ -55,18 +56,7 @@ def supports_bfloat16(device_type: str) -> bool:
         gpus = tf.config.list_physical_devices("GPU")
         details = map(tf.config.experimental.get_device_details, gpus)
         return all(gpu.get("compute_capability", (8, 0)) >= (8, 0) for gpu in details)
-    return any("bf16" in flag for flag in cpu_flags())
-
-
-def warn_of_slow_kernels(plan: Plan) -> None:
-    """Without a word, such a run looks as if it hangs."""
-    has_single = "image" in plan.inputs and 1 in plan.slicing.tower_sizes
-    if has_single and plan.placement.device_type == "cpu" and is_slow_on_single_images():
-        log.warning(
-            "A tower has only one image, which oneDNN convolves very slowly on a CPU without "
-            f"AVX-512. Give each tower at least two, or set {ONEDNN_SWITCH}=0 before TensorFlow "
-            "is imported."
-        )
+    return has_bfloat16()
 
 
 def join_cluster(placement: Placement) -> Placement:

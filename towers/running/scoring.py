@@ -16,7 +16,6 @@ from towers.evaluation.evaluator import Evaluation, evaluate_source
 from towers.fields import refuse_unknown
 from towers.running import inputs, storage
 from towers.running.checkpoints import Marker
-from towers.running.hardware import warn_of_slow_kernels
 from towers.running.job import Job
 from towers.running.training import explained
 from towers.tasks.base import Figures
@@ -51,7 +50,6 @@ def restored(job: Job, checkpoint: str = "best") -> Iterator[tuple[PredictEngine
     # A pass of training fits in memory, so it is the batch here.
     stage = dataclasses.replace(stage, batch_size=-(-stage.batch_size // job.settings.accumulate))
     plan = dataclasses.replace(job.plan(stage), accumulate=1)
-    warn_of_slow_kernels(plan)
     with explained(job.placement), PredictEngine(plan) as engine:
         engine.load(state)
         yield engine, marker

@@ -21,7 +21,7 @@ from towers.hosts import gather_bytes
 from towers.placement import Placement
 from towers.running import inputs
 from towers.running.checkpoints import MAX_SKIPS_IN_A_ROW, Marker, StageRecord
-from towers.running.hardware import check_hosts_agree, warn_of_slow_kernels
+from towers.running.hardware import check_hosts_agree
 from towers.running.hooks import Hook, MetricsLog
 from towers.running.job import Job
 from towers.running.loading import short_name
@@ -222,7 +222,6 @@ def _begin(run: Run, stage: Stage, record: StageRecord, last_step: int) -> None:
         f"Stage {stage.name}: steps {record.step + 1} to {last_step}, global batch "
         f"{stage.batch_size}{size}, {stage.optimizer} at {peak:.3g}."
     )
-    warn_of_slow_kernels(run.job.plan(stage))
     if last_step > record.length:
         log.info(
             f"Its schedule ends at step {record.length}; later steps use the final rate, "

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from towers.allocator import keep_freed_memory
 from towers.errors import UserError
 from towers.exporting.versions import local_folder
 from towers.serving.batching import Batcher
@@ -44,6 +45,7 @@ class Server:
 def open_server(export_dir: str, options: Options) -> Iterator[Server]:
     if options.name is not None and not re.fullmatch(r"\w[\w.-]*", options.name):
         raise UserError(f"--name {options.name!r} goes into URLs. Use letters, digits, _ . and -.")
+    keep_freed_memory()
     watcher = Watcher(local_folder(export_dir))
     name = options.name or watcher.current.manifest.model
     with (

@@ -25,11 +25,11 @@ _COMPACT = {
     "output": [[1, 0], [0, 1]],
 }
 
-# Costs are in multiply-adds. Moving a number to or from memory takes about as long as this many.
-_MOVE_COST = 30
+LARGEST_DIRECT_KERNEL = 11  # oneDNN has no fast filter gradient for a larger one.
 _LARGEST_BLOCK = 32
-# oneDNN's filter gradient falls back to reference code on large kernels, such as 15x15.
-_LARGEST_DIRECT_KERNEL = 11
+# Rows that lie a multiple of this many numbers apart compete for the same places in a CPU's cache.
+_CONFLICTING_STRIDE = 1024
+_CONFLICT_PENALTY = 1.2
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,13 @@ class Tiling:
         across = np.hstack([across, 1j * across])  # It meets real parts, then imaginary ones.
         return _real_rows(down, np.eye(2)), _real_rows(across, np.array(mixes))
 
-    def cost(self, size: Pair, channels: int, filters: int) -> int:
-        """An estimate for one image. Each of the two gradients costs about the same again."""
+    def cost(self, size: Pair, channels: int, filters: int, move_cost: int) -> float:
+        """An estimate in multiply-adds for one image. Each gradient costs about the same again.
+
+        Moving a number to or from memory takes as long as `move_cost` multiply-adds.
+        """
         tiles, height = math.prod(self.counts(size)), self.window[0]
-        total = (4 if self.compact else 3) * self.frequencies * tiles * channels * filters
+        total: float = (4 if self.compact else 3) * self.frequencies * tiles * channels * filters
         copies = {"input": tiles * channels, "kernel": channels * filters}
         for role, count in (copies | {"output": tiles * filters}).items():
             (rows, columns), mixes = self._extent_and_mixes(role)
@@ -79,7 +82,8 @@ class Tiling:
             moved = 2 * (rows * columns + halfway + spectrum)
             if self.compact and role == "input":
                 moved += 2 * spectrum
-            total += count * (halfway * rows + spectrum * 2 * columns + moved * _MOVE_COST)
+            work = count * (halfway * rows + spectrum * 2 * columns + moved * move_cost)
+            total += work * (1 if count % _CONFLICTING_STRIDE else _CONFLICT_PENALTY)
         return total
 
     def _extent_and_mixes(self, role: str) -> tuple[Pair, list[list[int]]]:
@@ -88,19 +92,23 @@ class Tiling:
 
 
 @functools.cache
-def choose_tiling(size: Pair, kernel: Pair, channels: int, filters: int) -> Tiling | None:
-    """The cheapest tiling, or None where a direct convolution is cheaper.
-
-    The batch size has no say, so an image is rounded the same way in any batch and on any tower.
-    """
-    heights, widths = (range(1, min(side, _LARGEST_BLOCK) + 1) for side in size)
-    blocks = itertools.product(heights, widths)
-    tilings = (Tiling(kernel, block, compact) for block in blocks for compact in (False, True))
-    best = min(tilings, key=lambda tiling: tiling.cost(size, channels, filters))
+def choose_tiling(
+    size: Pair, kernel: Pair, channels: int, filters: int, move_cost: int
+) -> Tiling | None:
+    """The cheapest tiling for outputs of `size`, or None where a direct convolution is cheaper."""
+    heights, widths = (
+        # The smallest block for each number of tiles.
+        sorted({-(-side // count) for count in range(-(-side // _LARGEST_BLOCK), side + 1)})
+        for side in size
+    )
+    costs = {
+        tiling: tiling.cost(size, channels, filters, move_cost)
+        for block, compact in itertools.product(itertools.product(heights, widths), (False, True))
+        for tiling in [Tiling(kernel, block, compact)]
+    }
+    best = min(costs, key=costs.__getitem__)
     direct = math.prod((*size, *kernel, channels, filters))
-    if max(kernel) > _LARGEST_DIRECT_KERNEL or best.cost(size, channels, filters) < direct:
-        return best
-    return None
+    return best if max(kernel) > LARGEST_DIRECT_KERNEL or costs[best] < direct else None
 
 
 def _waves(frequencies: np.ndarray, length: int) -> np.ndarray:

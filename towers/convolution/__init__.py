@@ -1,0 +1,1 @@
+"""Fast convolution on CPUs. `routes.py` chooses among the other files."""
