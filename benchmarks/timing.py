@@ -15,9 +15,8 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
+from towers.allocator import keep_freed_memory
 from towers.errors import UserError
-
-_ON_TENSORFLOW = ("workloads", "keras_peers")
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,8 @@ class Work:
     calls: int = 1  # In each round.
     lead: int = 0  # Untimed calls before each round's, to use up what was prefetched meanwhile.
     warm_up: bool = True
-    cores: int | None = None  # Pin it to this many, with one thread an op.
+    cores: int | None = None  # Pin it to this many.
+    on_tensorflow: bool = True
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,11 @@ def _serve(work: Work, pipe: Connection) -> None:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     if work.cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: work.cores])
-        os.environ["TF_NUM_INTRAOP_THREADS"] = "1"
+    keep_freed_memory()  # For every side alike.
     module, name = work.function.split(":")
-    if module in _ON_TENSORFLOW:
+    if module != "workloads":
+        os.environ.pop("TF_OVERRIDE_GLOBAL_THREADPOOL")  # Our setting, which would slow Keras.
+    if work.on_tensorflow:
         importlib.import_module("towers.cli.output").import_tensorflow_quietly()
     try:
         call = getattr(importlib.import_module(module), name)(**work.arguments)

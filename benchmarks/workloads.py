@@ -32,9 +32,10 @@ def plan_and_batch(
     batch_size: int,
     placement: Placement,
     options: dict[str, Any] | None = None,
+    stage: int = 0,
     **settings: Any,
 ) -> tuple[Plan, dict[str, np.ndarray]]:
-    """The model's first stage, and a batch of noise."""
+    """One of the model's stages, and a batch of noise."""
     net, rng = load_model_class(model)(**options or {}), np.random.default_rng(0)
     batch = {
         "image": rng.integers(0, 256, (batch_size, *shape), np.uint8),
@@ -45,7 +46,7 @@ def plan_and_batch(
         batch["has_mask"] = np.ones(batch_size, np.float32)
     plan = Plan(
         model=net,
-        stage=dataclasses.replace(net.stages()[0], batch_size=batch_size),
+        stage=dataclasses.replace(net.stages()[stage], batch_size=batch_size),
         inputs={name: tf.TensorSpec(v.shape[1:], v.dtype) for name, v in batch.items()},
         num_classes=CLASSES,
         placement=placement,
@@ -70,12 +71,13 @@ def step(
     return Counted(lambda: engine.step(batch, rate=1e-4), _gigaflop(engine.graph.gradients))
 
 
-def inference(model: str, shape: Shape, **settings: Any) -> Callable[[], object]:
-    plan, batch = plan_and_batch(model, shape, 1, Placement(), **settings)
+def inference(shape: Shape) -> Callable[[], object]:
+    """Both halves of SegDecNet on one image."""
+    plan, batch = plan_and_batch("segdecnet", shape, 1, Placement(), stage=1)
     with TrainEngine(plan, {}) as initial:
         engine = PredictEngine(plan)
         engine.load(initial.state())
-    return Counted(lambda: engine.predict(batch), _gigaflop(engine.graph.towers[0].predictions))
+    return lambda: engine.predict(batch)
 
 
 def _gigaflop(results: Mapping[str, tf.Tensor]) -> float:
@@ -92,18 +94,20 @@ def _multiply_adds(op: tf.Operation) -> int:
     if "MatMul" in op.type:
         turned = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
         return op.outputs[0].shape.num_elements() * op.inputs[0].shape[-2 if turned else -1]
-    if op.type.startswith("Conv2D"):
-        kernel = op.outputs[0] if op.type == "Conv2DBackpropFilter" else op.inputs[1]
-        result = op.outputs[0] if op.type == "Conv2D" else op.inputs[2]
-        return kernel.shape.num_elements() * result.shape[:3].num_elements()
+    if op.type.startswith(("Conv2D", "Conv3D")):
+        kernel = op.outputs[0] if "BackpropFilter" in op.type else op.inputs[1]
+        result = op.inputs[2] if "Backprop" in op.type else op.outputs[0]
+        return kernel.shape.num_elements() * result.shape[:-1].num_elements()
     return 0
 
 
 def trainer(model: str, shape: Shape, batch_size: int, towers: int) -> Callable[[], object]:
     """A step of the whole trainer on JPEG files, with the model's augmentation and all logging."""
     folder, rng = tempfile.TemporaryDirectory(), np.random.default_rng(0)
-    for index in range(10 * batch_size):
-        path = Path(folder.name, "data", str(index % CLASSES), f"{index}.jpg")
+    is_defect = load_model_class(model).task == "defect"
+    classes = ["good", "defect"] if is_defect else list(map(str, range(CLASSES)))
+    for index in range(10 * max(batch_size, 4)):
+        path = Path(folder.name, "data", classes[index % len(classes)], f"{index}.jpg")
         path.parent.mkdir(parents=True, exist_ok=True)
         cv2.imwrite(str(path), rng.integers(0, 256, shape, np.uint8))
     may_step, stepped = threading.Semaphore(0), threading.Semaphore(0)
@@ -124,6 +128,8 @@ def trainer(model: str, shape: Shape, batch_size: int, towers: int) -> Callable[
             num_gpus=towers,
             device="cpu",
             train_steps=10**6,
+            window="none",  # As in the bare step.
+            steps_per_checkpoint=10**6,
         )
 
     def wait_for_step() -> None:
