@@ -45,7 +45,7 @@ def megabytes_by_step(folder: Path, steps: int) -> dict[int, float]:
     # Imported late: a child's peak starts from its parent's size.
     import towers
     from tests.tiny_models import BatchNormNet
-    from towers.running.hooks import Step
+    from towers.training.hook import Step
 
     sizes, tenth = {}, steps // 10
 

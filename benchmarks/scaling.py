@@ -21,7 +21,7 @@ _RATES = ("images_per_second", "least", "most")
 
 
 def sweep(flags: argparse.Namespace, device_type: str) -> list[dict[str, Any]]:
-    from towers.running.loading import load_model_class
+    from towers.runs.loading import load_model_class
 
     shape = (*convert("image_size", flags.image_size, tuple[int, int]), flags.channels)
     each = flags.batch_size_per_gpu or load_model_class(flags.model)().stages()[0].batch_size
@@ -73,8 +73,8 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args()
     import_tensorflow_quietly()
-    from towers.devices import choose_device_type
-    from towers.running.hardware import supports_bfloat16
+    from towers.engine.devices import choose_device_type
+    from towers.runs.hardware import supports_bfloat16
 
     try:
         device_type = choose_device_type(flags.device, max(flags.num_gpus))

@@ -17,10 +17,10 @@ import tensorflow as tf
 from timing import Counted
 
 from towers import train
-from towers.engine import PredictEngine, TrainEngine
-from towers.graph import Plan
-from towers.placement import Placement
-from towers.running.loading import load_model_class
+from towers.engine.graph import Plan
+from towers.engine.placement import Placement
+from towers.engine.sessions import PredictEngine, TrainEngine
+from towers.runs.loading import load_model_class
 
 CLASSES = 10
 Shape = tuple[int, int, int]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from towers.data.sampler import mix
+from towers.data.feeding.sampler import mix
 from towers.data.source import Dataset, Sample, Source, Subset
 from towers.errors import UserError
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from towers.data import storage
-from towers.data.images import check_image, encode_png
 from towers.data.layouts import guess_kind, open_dataset, records
+from towers.data.reading import storage
+from towers.data.reading.images import check_image, encode_png
+from towers.data.reading.tfrecord import write_record
 from towers.data.scan import StoredSource, in_threads
 from towers.data.source import NO_LABEL, Dataset, Source
-from towers.data.tfrecord import write_record
 from towers.errors import UserError
 
 _PREFIXES = {"train": "train", "val": "validation", "test": "test"}

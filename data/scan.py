@@ -14,11 +14,11 @@ from typing import Protocol, TypeVar
 import cv2
 import numpy as np
 
-from towers.data.classes import DEFECT_CLASSES, Classes
-from towers.data.images import check_image, decode_image, opened
-from towers.data.mask_values import MaskDecoder, MaskSurvey, interpret_masks
-from towers.data.masks import align, decode_class_mask, decode_defect_mask
-from towers.data.problems import Problems, naming
+from towers.data.reading.classes import DEFECT_CLASSES, Classes
+from towers.data.reading.images import check_image, decode_image, opened
+from towers.data.reading.mask_values import MaskDecoder, MaskSurvey, interpret_masks
+from towers.data.reading.masks import align, decode_class_mask, decode_defect_mask
+from towers.data.reading.problems import Problems, naming
 from towers.data.source import NO_LABEL, SPLITS, Dataset, Sample, Source, Subset
 from towers.errors import UserError
 

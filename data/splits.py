@@ -14,8 +14,8 @@ from itertools import combinations
 
 import numpy as np
 
-from towers.data.folds import read_folds
-from towers.data.problems import some
+from towers.data.reading.folds import read_folds
+from towers.data.reading.problems import some
 from towers.data.source import NO_LABEL, Dataset, Sample, Source, Subset, lacking_masks
 from towers.errors import UserError
 

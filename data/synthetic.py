@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from towers.data.classes import DEFECT_CLASSES
+from towers.data.reading.classes import DEFECT_CLASSES
 from towers.data.source import NO_LABEL, SPLITS, Dataset, Sample, Source
 from towers.errors import UserError
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from towers.console import log
-from towers.data.files import Files
-from towers.data.images import IMAGE_SUFFIXES, decode_image, is_image
 from towers.data.layouts.folders import pair_masks
-from towers.data.problems import naming, some
+from towers.data.reading.files import Files
+from towers.data.reading.images import IMAGE_SUFFIXES, decode_image, is_image
+from towers.data.reading.problems import naming, some
 from towers.errors import UserError
 
 # Listed all the same, so that each gets an error and no part goes uninspected without a word.

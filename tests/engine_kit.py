@@ -5,9 +5,9 @@ import tensorflow as tf
 import tf_slim as slim
 
 from towers import Loss, Model, Outputs, Stage, layers
-from towers.engine import TrainEngine
-from towers.graph import Plan
-from towers.placement import Placement
+from towers.engine.graph import Plan
+from towers.engine.placement import Placement
+from towers.engine.sessions import TrainEngine
 
 get_variable = tf.compat.v1.get_variable
 

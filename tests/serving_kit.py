@@ -17,11 +17,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from towers.data.resizing import resize_image
-from towers.graph import TowerGraph
-from towers.running.checkpoints import Marker, StageRecord
-from towers.running.job import given_layers, new_job
-from towers.running.settings import format_settings
+from towers.data.feeding.resizing import resize_image
+from towers.engine.graph import TowerGraph
+from towers.runs.checkpoints import Marker, StageRecord
+from towers.runs.job import given_layers, new_job
+from towers.runs.settings import format_settings
 from towers.serving.options import Options
 
 PATIENCE = 300  # Seconds. Only a hang takes this long.

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     from towers.checking import check
     from towers.context import Context
     from towers.data.source import Dataset, Source
-    from towers.devices import assign_to_device
+    from towers.engine.devices import assign_to_device
+    from towers.engine.gradients import average_gradients
     from towers.errors import TrainingError, UserError
-    from towers.gradients import average_gradients
     from towers.keras_model import KerasModel
     from towers.model import Loss, Model, Outputs
     from towers.stage import Stage
@@ -61,9 +61,9 @@ _MODULES = {
     "checking": ("check",),
     "context": ("Context",),
     "data.source": ("Dataset", "Source"),
-    "devices": ("assign_to_device",),
+    "engine.devices": ("assign_to_device",),
     "errors": ("TrainingError", "UserError"),
-    "gradients": ("average_gradients",),
+    "engine.gradients": ("average_gradients",),
     "keras_model": ("KerasModel",),
     "model": ("Loss", "Model", "Outputs"),
     "stage": ("Stage",),

@@ -8,14 +8,14 @@ from typing import Any
 
 from towers.fields import refuse_unknown
 from towers.reporting.report import report_on_job
-from towers.running.hooks import Hook
-from towers.running.inputs import is_path
-from towers.running.job import ModelLike, given_layers, new_job, stored_job
-from towers.running.loading import refuse_work_on_import
-from towers.running.predicting import predict_job
-from towers.running.scoring import evaluate_job
-from towers.running.settings import EVALUATION, HARDWARE
-from towers.running.training import Commands, train_job
+from towers.runs.inputs import is_path
+from towers.runs.job import ModelLike, given_layers, new_job, stored_job
+from towers.runs.loading import refuse_work_on_import
+from towers.runs.predicting import predict_job
+from towers.runs.scoring import evaluate_job
+from towers.runs.settings import EVALUATION, HARDWARE
+from towers.training.hook import Hook
+from towers.training.stages import Commands, train_job
 
 
 def train(

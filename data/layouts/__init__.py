@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from towers.data import storage
-from towers.data.class_lists import read_classes
-from towers.data.classes import Classes
-from towers.data.files import Files
-from towers.data.images import IMAGE_SUFFIXES, is_image
 from towers.data.layouts import class_folders, listed, packed, paired, records, verdicts
-from towers.data.problems import some
+from towers.data.reading import storage
+from towers.data.reading.class_lists import read_classes
+from towers.data.reading.classes import Classes
+from towers.data.reading.files import Files
+from towers.data.reading.images import IMAGE_SUFFIXES, is_image
+from towers.data.reading.problems import some
 from towers.data.source import Dataset
 from towers.errors import UserError
 

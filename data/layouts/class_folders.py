@@ -8,11 +8,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from towers.data.classes import Classes
-from towers.data.files import Files, shared_folder
-from towers.data.images import IMAGE_SUFFIXES, decode_image, is_image
 from towers.data.layouts.folders import pair_masks, place_of, split_named, split_within
-from towers.data.problems import Problems, some
+from towers.data.reading.classes import Classes
+from towers.data.reading.files import Files, shared_folder
+from towers.data.reading.images import IMAGE_SUFFIXES, decode_image, is_image
+from towers.data.reading.problems import Problems, some
 from towers.data.scan import Entry, scan
 from towers.data.source import Dataset
 from towers.errors import UserError

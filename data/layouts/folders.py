@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from towers.data.files import Files
-from towers.data.images import is_image
-from towers.data.lists import keyword
-from towers.data.problems import Problems, some
+from towers.data.reading.files import Files
+from towers.data.reading.images import is_image
+from towers.data.reading.lists import keyword
+from towers.data.reading.problems import Problems, some
 
 _SPLIT = re.compile(
     r"(?:(?P<train>train(?:ing)?)|(?P<val>val|valid|validation|eval|evaluation|dev)"

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from towers.data.classes import Classes
-from towers.data.files import Files
-from towers.data.images import is_image
 from towers.data.layouts import class_folders
 from towers.data.layouts.folders import pair_masks, split_named, verdict_named
 from towers.data.layouts.locating import locate, with_suffix
-from towers.data.lists import Row, Table, keyword, read_table, whole_number
-from towers.data.problems import Problems, some
+from towers.data.reading.classes import Classes
+from towers.data.reading.files import Files
+from towers.data.reading.images import is_image
+from towers.data.reading.lists import Row, Table, keyword, read_table, whole_number
+from towers.data.reading.problems import Problems, some
 from towers.data.scan import Entry, scan
 from towers.data.source import NO_LABEL, Dataset
 from towers.errors import UserError

@@ -15,10 +15,10 @@ from dataclasses import replace
 import numpy as np
 
 from towers.data.arrays import ArraySource
-from towers.data.classes import Classes
-from towers.data.files import MAX_FILE_BYTES, Files
 from towers.data.layouts.folders import split_within, words
-from towers.data.problems import Problems, naming, some
+from towers.data.reading.classes import Classes
+from towers.data.reading.files import MAX_FILE_BYTES, Files
+from towers.data.reading.problems import Problems, naming, some
 from towers.data.scan import gather
 from towers.data.source import Dataset
 from towers.errors import UserError

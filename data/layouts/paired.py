@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import posixpath
 
-from towers.data.classes import Classes
-from towers.data.files import Files
 from towers.data.layouts.folders import Pairs, pair_masks, part_groups, place_of, split_named
-from towers.data.lists import decode_text
-from towers.data.problems import Problems
+from towers.data.reading.classes import Classes
+from towers.data.reading.files import Files
+from towers.data.reading.lists import decode_text
+from towers.data.reading.problems import Problems
 from towers.data.scan import Entry, scan
 from towers.data.source import Dataset
 

@@ -12,14 +12,14 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from towers.data import storage
-from towers.data.classes import Classes
-from towers.data.files import Files
 from towers.data.layouts.folders import split_within
-from towers.data.problems import Problems, naming, some
+from towers.data.reading import storage
+from towers.data.reading.classes import Classes
+from towers.data.reading.files import Files
+from towers.data.reading.problems import Problems, naming, some
+from towers.data.reading.tfrecord import Features, is_header, read_records
 from towers.data.scan import Entry, in_threads, scan
 from towers.data.source import NO_LABEL, Dataset
-from towers.data.tfrecord import Features, is_header, read_records
 from towers.errors import UserError
 
 MANIFEST = "towers_manifest.json"

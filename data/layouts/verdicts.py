@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from towers.data.classes import Classes
-from towers.data.files import Files
 from towers.data.layouts.folders import pair_masks, part_groups, place_of, verdict_named
-from towers.data.problems import some
+from towers.data.reading.classes import Classes
+from towers.data.reading.files import Files
+from towers.data.reading.problems import some
 from towers.data.scan import Entry, scan
 from towers.data.source import NO_LABEL, Dataset
 

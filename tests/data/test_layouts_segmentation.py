@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from tests.data.making import blot, encode, picture, write_folder
-from towers.data.class_lists import read_classes
-from towers.data.files import Files
 from towers.data.layouts import open_dataset
+from towers.data.reading.class_lists import read_classes
+from towers.data.reading.files import Files
 from towers.data.source import NO_LABEL
 from towers.errors import UserError
 

@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from towers.engine import PredictEngine
-from towers.graph import Plan
-from towers.placement import Placement
-from towers.variables import initial_values
+from towers.engine.graph import Plan
+from towers.engine.placement import Placement
+from towers.engine.sessions import PredictEngine
+from towers.engine.variables import initial_values
 
 
 def random_batch(samples, shape, classes=3):

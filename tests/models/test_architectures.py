@@ -9,11 +9,11 @@ import towers
 from tests.models.harness import plan_for, predict, random_batch
 from towers import Context, UserError
 from towers.data.source import IGNORE_INDEX
-from towers.engine import TrainEngine, evaluation_weights
-from towers.graph import TowerGraph
+from towers.engine.graph import TowerGraph
+from towers.engine.sessions import TrainEngine, evaluation_weights
 from towers.models import BUILT_IN
-from towers.running.loading import load_model_class
-from towers.running.settings import parse_settings
+from towers.runs.loading import load_model_class
+from towers.runs.settings import parse_settings
 
 TINY = {
     "convnet": {},

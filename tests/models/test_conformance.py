@@ -4,7 +4,7 @@ import pytest
 
 import towers
 from towers.models import BUILT_IN
-from towers.running.loading import load_model_class
+from towers.runs.loading import load_model_class
 
 # A model gets those of these options that it has. One that has none runs at its full size.
 SMALL = {"width": 4, "features": 8, "widths": (4, 8)}

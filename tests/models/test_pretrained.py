@@ -11,7 +11,7 @@ import towers
 from tests.models import timm_layouts
 from tests.models.harness import plan_for, predict, random_batch
 from towers import UserError
-from towers.engine import TrainEngine
+from towers.engine.sessions import TrainEngine
 from towers.models.resnet import ResNet18, ResNet34
 from towers.models.timm_weights import read_timm_weights
 from towers.models.vgg import VGG16

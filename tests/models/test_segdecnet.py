@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from tests.engine_kit import assert_close, plan_for, run_steps
 from towers import UserError
-from towers.engine import PredictEngine, TrainEngine
-from towers.graph import TowerGraph
+from towers.engine.graph import TowerGraph
+from towers.engine.sessions import PredictEngine, TrainEngine
 from towers.models.segdecnet import SegDecNet
 
 SLIM = SegDecNet(width=3, features=8)

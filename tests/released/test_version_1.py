@@ -32,7 +32,9 @@ def released(name):
 
 def assert_scores(figures):
     for name, value in EXPECTED["evaluate"].items():
-        assert figures[name] == (pytest.approx(value, 1e-3) if type(value) is float else value), name
+        assert figures[name] == (pytest.approx(value, 1e-3) if type(value) is float else value), (
+            name
+        )
 
 
 def test_names_signatures_and_flags_remain():

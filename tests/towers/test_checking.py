@@ -10,8 +10,8 @@ import towers
 from towers import Loss, Outputs, Stage, UserError, layers
 from towers.checking import make_report
 from towers.cli.main import main
-from towers.optimizers import Optimizer
-from towers.placement import Placement
+from towers.engine.placement import Placement
+from towers.engine.train_op import Optimizer
 
 _rng = np.random.default_rng(0)
 DATA = (_rng.normal(size=(40, 6)).astype(np.float32), np.arange(40) % 3)
@@ -208,7 +208,7 @@ def test_variables_away_from_their_home_fail(monkeypatch):
         first = Placement().tower_devices[0]
         return towers.assign_to_device(device, first)
 
-    monkeypatch.setattr("towers.graph.assign_to_device", on_first_tower)
+    monkeypatch.setattr("towers.engine.graph.assign_to_device", on_first_tower)
     assert "not where the placement says: hidden/weights" in str(report_on(Net))
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from towers import cpu
-from towers.placement import Placement
+from towers.engine.placement import Placement
 
 IMPORT_ON_ANOTHER_CPU = """
 import os, pathlib, sys

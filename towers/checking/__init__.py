@@ -14,12 +14,12 @@ from towers.checking.report import Report
 from towers.checking.stages import check_stage
 from towers.console import log
 from towers.errors import UserError
-from towers.running.hardware import parse_tf_config
-from towers.running.inputs import announce, is_path
-from towers.running.job import ModelLike, given_layers, new_job
-from towers.running.loading import refuse_work_on_import, short_name
-from towers.running.settings import Layer
-from towers.running.training import explained
+from towers.runs.failures import explained
+from towers.runs.hardware import parse_tf_config
+from towers.runs.inputs import announce, is_path
+from towers.runs.job import ModelLike, given_layers, new_job
+from towers.runs.loading import refuse_work_on_import, short_name
+from towers.runs.settings import Layer
 
 __all__ = ["Report", "check", "make_report"]
 

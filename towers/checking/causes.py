@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from towers.checking.probes import UPDATE, tower_ops
 from towers.checking.report import Comparison, listed
-from towers.graph import TowerGraph
+from towers.engine.graph import TowerGraph
 
 _RANDOM_OPS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
 _ADMISSION = "number of towers"  # How a layer's notice says that it breaks the promise.

@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from towers.checking.report import listed
-from towers.engine import PredictEngine, TrainEngine
-from towers.graph import Plan, TowerGraph
-from towers.slicing import Batch
-from towers.variables import State
+from towers.engine.graph import Plan, TowerGraph
+from towers.engine.sessions import PredictEngine, TrainEngine
+from towers.engine.slicing import Batch
+from towers.engine.variables import State
 
 GRADIENT, UPDATE = "gradient of ", "update of "
 

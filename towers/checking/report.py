@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from towers.placement import Placement
+from towers.engine.placement import Placement
 
 TOLERANCE = 1e-4  # Of the relative L2 error.
 _SHOWN = 8

@@ -12,15 +12,15 @@ import tensorflow as tf
 from towers.checking.causes import likely_causes
 from towers.checking.probes import GRADIENT, Reading, errors_between, predict, take_step, tower_ops
 from towers.checking.report import TOLERANCE, Comparison, listed
-from towers.data.augmentation import load_size
-from towers.data.pipeline import EvaluationBatches, TrainingBatches
+from towers.data.feeding.augmentation import load_size
+from towers.data.feeding.pipeline import EvaluationBatches, TrainingBatches
 from towers.data.source import Source
+from towers.engine.graph import Plan, TowerGraph
+from towers.engine.variables import State, initial_values
 from towers.errors import UserError
-from towers.graph import Plan, TowerGraph
-from towers.running.inputs import make_loader
-from towers.running.job import Job
+from towers.runs.inputs import make_loader
+from towers.runs.job import Job
 from towers.stage import Stage
-from towers.variables import State, initial_values
 
 Probe = Callable[[Plan], Reading]
 

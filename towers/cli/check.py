@@ -9,7 +9,7 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, import_tensorflow_quietly
-from towers.running.settings import Layer
+from towers.runs.settings import Layer
 
 _SUBJECT = ("model", "data_dir", "stage", "image_size", "seed")
 _HARDWARE = ("device", "placement", "accumulate", "xla", "timeout")

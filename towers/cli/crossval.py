@@ -9,7 +9,7 @@ from towers.cli import train
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_figures, import_tensorflow_quietly
 from towers.errors import UserError
-from towers.running.settings import Layer
+from towers.runs.settings import Layer
 
 
 def add_flags(parser: Parser) -> None:
@@ -25,9 +25,9 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     config, folds = values.pop("config", None), values.pop("folds", 3)
     Layer.of(values)  # A bad value is refused before TensorFlow loads.
     import_tensorflow_quietly()
-    from towers.running.crossval import cross_validate
-    from towers.running.job import given_layers
-    from towers.running.training import Commands
+    from towers.runs.job import given_layers
+    from towers.training.crossval import cross_validate
+    from towers.training.stages import Commands
 
     commands = Commands(shlex.join(typed), "this command with --stage {stage}")
     pooled = cross_validate(given_layers(None, config, values), folds, commands)

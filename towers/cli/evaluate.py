@@ -6,7 +6,7 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_figures, import_tensorflow_quietly
-from towers.running.settings import EVALUATION, Layer
+from towers.runs.settings import EVALUATION, Layer
 
 
 def add_flags(parser: Parser) -> None:

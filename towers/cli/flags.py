@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from towers.errors import UserError
 from towers.fields import refuse_unknown, settings_of, types_of
-from towers.running.settings import Settings
+from towers.runs.settings import Settings
 from towers.stage import Stage
 
 _METAVARS = {int: "N", int | None: "N", float: "X", float | None: "X"}

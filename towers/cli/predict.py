@@ -9,7 +9,7 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_figures, import_tensorflow_quietly
-from towers.running.settings import HARDWARE, Layer
+from towers.runs.settings import HARDWARE, Layer
 
 _SETTINGS = ("batch_size", *HARDWARE)
 

@@ -9,7 +9,7 @@ from towers.cli import export
 from towers.cli.flags import Parser
 from towers.cli.output import Result, import_tensorflow_quietly
 from towers.fields import settings_of
-from towers.running.settings import Layer, Settings
+from towers.runs.settings import Layer, Settings
 from towers.stage import Stage
 
 
@@ -31,8 +31,8 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     import_tensorflow_quietly()
     from towers.exporting.export import export_run
     from towers.exporting.versions import check_folder
-    from towers.running.job import given_layers, new_job
-    from towers.running.training import Commands, train_job
+    from towers.runs.job import given_layers, new_job
+    from towers.training.stages import Commands, train_job
 
     job, dataset = new_job(None, given_layers(None, config, values))
     exports = export_dir is not None and job.placement.host.index == 0

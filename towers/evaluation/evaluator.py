@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from towers.data.loader import Loader
-from towers.data.pipeline import EvaluationBatches, prefetched
+from towers.data.feeding.loader import Loader
+from towers.data.feeding.pipeline import EvaluationBatches, prefetched
 from towers.data.source import Sample
-from towers.engine import PredictEngine
+from towers.engine.hosts import gather_arrays
+from towers.engine.sessions import PredictEngine
+from towers.engine.tower import Tower
 from towers.errors import UserError
-from towers.hosts import gather_arrays
 from towers.stage import names_of
 from towers.tasks.base import Figures, Task
-from towers.tower import Tower
 
 
 @dataclass(frozen=True)

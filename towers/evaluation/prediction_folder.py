@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from towers.data import storage
-from towers.data.images import encode_png
+from towers.data.reading import storage
+from towers.data.reading.images import encode_png
 from towers.data.unlabelled import ImageFile
 from towers.errors import UserError
 from towers.evaluation.writing import created, csv_heading, csv_line

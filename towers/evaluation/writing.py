@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from towers.data import storage
+from towers.data.reading import storage
 from towers.errors import UserError
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")

@@ -14,16 +14,16 @@ import numpy as np
 import tensorflow as tf
 
 from towers.convolution.routes import plain_convolutions, routed_convolutions
+from towers.engine.variables import checksum
 from towers.evaluation.evaluator import check_predictions
 from towers.exporting import preprocessing, probes, saved_model, versions
 from towers.exporting.network import Network, build_network
 from towers.exporting.saved_model import Arrays, quiet
 from towers.fields import refuse_unknown
-from towers.running.job import Job, ModelLike, stored_job
-from towers.running.loading import short_name
-from towers.running.scoring import restored
+from towers.runs.job import Job, ModelLike, stored_job
+from towers.runs.loading import short_name
+from towers.runs.scoring import restored
 from towers.tasks.base import Tensors
-from towers.variables import checksum
 
 
 def export_run(

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from towers.context import Context
+from towers.engine.graph import Plan
+from towers.engine.tower import Tower
+from towers.engine.variables import VariableSpec
 from towers.errors import UserError
-from towers.graph import Plan
 from towers.tasks.base import Tensors
-from towers.tower import Tower
-from towers.variables import VariableSpec
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _TRAINING_ATTRIBUTES = ("_class", "_gradient_op_type")

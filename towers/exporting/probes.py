@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from towers.data.images import decode_image
-from towers.data.resizing import resize_image, with_channels
+from towers.data.feeding.resizing import resize_image, with_channels
+from towers.data.reading.images import decode_image
 from towers.errors import TrainingError
 from towers.tasks.base import Arrays, Task
 

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.json_format import MessageToDict
 
-from towers.data.images import opened
+from towers.data.reading.images import opened
 from towers.errors import UserError
 from towers.exporting.saved_model import DEFAULT, IMAGE_BYTES, Arrays
 from towers.fields import refuse_unknown

@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.console import log
-from towers.data.images import encode_png
+from towers.data.reading.images import encode_png
 from towers.errors import UserError
 from towers.exporting.saved_model import IMAGE_BYTES, LoadedModel
 from towers.exporting.versions import MODEL_FILES, Manifest, versions_in

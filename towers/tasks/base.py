@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.data.resizing import Size, resize_classes, resize_image
+from towers.data.feeding.resizing import Size, resize_classes, resize_image
 from towers.data.source import Dataset, Sample
 from towers.errors import UserError
 from towers.tasks.drawing import class_overlay

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.data.resizing import Size, resize_defects, resize_image
+from towers.data.feeding.resizing import Size, resize_defects, resize_image
 from towers.data.source import Dataset, Sample
 from towers.tasks.base import Arrays, Figures, Palette, Task, Tensors, check_labels
 from towers.tasks.defect_review import review_defects

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from towers.convolution import dft
 from towers.convolution.dft_plan import Tiling, choose_tiling
-from towers.running.hardware import supports_bfloat16
+from towers.runs.hardware import supports_bfloat16
 
 v1 = tf.compat.v1
 

@@ -11,7 +11,7 @@ from tests.engine_kit import Function, ops_behind, plan_for
 from towers import Outputs, Stage, cpu
 from towers.convolution import onednn
 from towers.convolution.routes import routed_convolutions
-from towers.engine import PredictEngine, TrainEngine
+from towers.engine.sessions import PredictEngine, TrainEngine
 
 v1 = tf.compat.v1
 needs_onednn = pytest.mark.skipif(not onednn.is_on(), reason="oneDNN is off on this CPU")

@@ -14,10 +14,10 @@ from tests.serving_kit import drawn_run
 from tests.tiny_models import BatchNormNet
 from towers import KerasModel, Model, Outputs, Task, TrainingError, UserError, train
 from towers.cli.main import main
+from towers.engine.variables import AVERAGE
 from towers.exporting import probes, versions
 from towers.exporting.export import export_run
 from towers.exporting.saved_model import LoadedModel
-from towers.variables import AVERAGE
 
 FEATURES = {"features": np.arange(30, dtype="float32").reshape(10, 3), "target": np.ones(10)}
 MANIFEST = versions.Manifest(

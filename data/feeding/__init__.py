@@ -1,0 +1,1 @@
+"""From a source to batches: the sampler, transforms and the input pipeline."""

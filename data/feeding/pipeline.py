@@ -1,0 +1,114 @@
+"""The input pipeline: batches are decoded in parallel and prefetched by tf.data."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Generator
+
+import numpy as np
+import tensorflow as tf
+
+from towers.data.feeding.augmentation import augment
+from towers.data.feeding.loader import Loader
+from towers.data.feeding.resizing import Size
+from towers.data.feeding.sampler import Draw, Sampler, mix
+from towers.data.source import Sample
+from towers.engine.slicing import PADDING, Slicing
+from towers.stage import Stage
+
+_MAX_THREADS = 16
+# Small batches travel in bundles, or handing each between threads would cost more than loading it.
+_BUNDLE_BYTES, _BUNDLE_SECONDS, _MAX_BUNDLE = 1 << 20, 0.25, 16
+
+
+class TrainingBatches:
+    """This host's rows of each step's global batch. It reads and decodes no others."""
+
+    def __init__(
+        self, loader: Loader, stage: Stage, slicing: Slicing, seed: int, size: Size | None
+    ) -> None:
+        self._sampler = Sampler(loader.source, stage, seed)
+        self._loader, self._stage, self._size = loader, stage, size
+        self._positions = slicing.positions()
+
+    def __call__(self, step: int) -> Sample:
+        return self.load(self.draw(step), real=self._positions != PADDING)
+
+    def draw(self, step: int) -> Draw:
+        return self._sampler.draw(step, np.maximum(self._positions, 0))
+
+    def load(self, draw: Draw, real: np.ndarray) -> Sample:
+        batch = self._loader.take(draw.indices)
+        if self._size:
+            batch = augment(batch, draw.view_keys, self._stage, self._size)
+        return batch | {"key": draw.keys, "view": draw.view_keys, "real": real.astype(np.float32)}
+
+
+class EvaluationBatches:
+    """Each sample once, in order, unchanged. The last batch is padded."""
+
+    def __init__(self, loader: Loader, slicing: Slicing) -> None:
+        self._loader, self._slicing, self._positions = loader, slicing, slicing.positions()
+
+    def __len__(self) -> int:
+        return -(-len(self._loader.source) // self._slicing.batch_size)
+
+    def __call__(self, number: int) -> Sample:
+        first = number * self._slicing.batch_size
+        indices = first + self._positions
+        real = (self._positions != PADDING) & (indices < len(self._loader.source))
+        indices = np.where(real, indices, first)
+        extras = {"key": mix(indices, 0), "index": indices, "real": real.astype(np.float32)}
+        return self._loader.take(indices) | extras
+
+
+def prefetched(load: Callable[[int], Sample], numbers: range) -> Generator[Sample, None, None]:
+    """Yield `load(number)` in order, computed ahead on other threads. Close it when done early."""
+    if not numbers:
+        return
+    started = time.perf_counter()
+    first = load(numbers[0])
+    seconds, size = time.perf_counter() - started, sum(rows.nbytes for rows in first.values())
+    threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    fitting = int(1 / max(size / _BUNDLE_BYTES, seconds / _BUNDLE_SECONDS))
+    bundle = max(min(fitting, _MAX_BUNDLE, len(numbers) // (2 * threads)), 1)
+    starts = range(1, len(numbers), bundle)
+    failures: list[Exception] = []
+
+    def load_bundle(start: np.int64) -> list[np.ndarray]:
+        try:
+            batches = [load(number) for number in numbers[start : start + bundle]]
+        except Exception as error:  # TensorFlow would bury it in an error of its own.
+            failures.append(error)
+            raise
+        return [np.stack([batch[name] for batch in batches]) for name in first]
+
+    types = [tf.as_dtype(values.dtype) for values in first.values()]
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = threads
+    options.autotune.enabled = False
+    with tf.Graph().as_default() as graph:
+        dataset = (
+            tf.data.Dataset.range(starts.start, starts.stop, starts.step)
+            .map(lambda n: tuple(tf.numpy_function(load_bundle, [n], types)), threads)
+            .prefetch(2)
+            .with_options(options)
+        )
+        iterator = tf.compat.v1.data.make_initializable_iterator(dataset)
+        following = iterator.get_next()
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
+    with contextlib.closing(tf.compat.v1.Session(graph=graph, config=config)) as session:
+        session.run(iterator.initializer)
+        fetch = session.make_callable(following)
+        yield dict(first)
+        for _ in starts:
+            try:
+                arrays = fetch()
+            except tf.errors.OpError:
+                if failures:
+                    raise failures[0] from None
+                raise
+            for batch in zip(*arrays, strict=True):
+                yield dict(zip(first, batch, strict=True))

@@ -1,0 +1,1 @@
+"""From files to arrays and rows: storage, archives, images, masks and text."""

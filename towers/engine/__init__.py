@@ -1,0 +1,1 @@
+"""The graph builder and its sessions. It knows no image, mask, window or stage by name."""

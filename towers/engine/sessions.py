@@ -1,0 +1,179 @@
+"""Sessions over the graphs: NumPy batches in, a training step or predictions out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from towers.convolution.dft import SPECTRA
+from towers.engine.graph import Plan, TowerGraph, TrainGraph
+from towers.engine.slicing import Batch
+from towers.engine.variables import AVERAGE, OPTIMIZER, State, initial_values
+from towers.errors import UserError
+
+
+@dataclass(frozen=True)
+class StepResult:
+    losses: dict[str, float]  # Means over the global batch; "loss" is the one trained on.
+    gradient_norm: float
+    applied: bool  # False if the step was skipped for a value that is not finite.
+    stop: bool  # Whether any host asked to stop.
+    extra: Any = None
+
+
+def evaluation_weights(state: Mapping[str, np.ndarray]) -> State:
+    """The model's variables, averaged where a stage kept an average."""
+    return {
+        name: state.get(AVERAGE + name, value)
+        for name, value in state.items()
+        if not name.startswith((AVERAGE, OPTIMIZER))
+    }
+
+
+class _Engine:
+    def __init__(self, graph: TowerGraph) -> None:
+        self._graph = graph
+        self.session = graph.plan.placement.session(graph.graph)
+        self._fixed: dict[tf.Tensor, np.ndarray] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.session.close()
+
+    def _load(self, state: Mapping[str, np.ndarray], changing: Collection[str] = ()) -> None:
+        """Also computes, once, the spectra of the kernels that no step changes."""
+        graph = self._graph
+        graph.variables.load(self.session, state)
+        self._fixed = {}  # Frees the old ones first.
+        fixed = graph.variables.values(set(graph.model_variables) - set(changing))
+        spectra = [made for kernel, made in graph.graph.get_collection(SPECTRA) if kernel in fixed]
+        self._fixed = dict(zip(spectra, self.session.run(spectra), strict=True))
+
+    def _feeds(self, batch: Batch, progress: float) -> list[dict[tf.Tensor, Any]]:
+        """One dictionary a pass."""
+        graph, rows = self._graph, sum(self._graph.plan.slicing.tower_sizes)
+        return [
+            {tensor: batch[name][start : start + rows] for name, tensor in graph.inputs.items()}
+            | {graph.progress: progress}
+            | self._fixed
+            for start in range(0, len(batch["real"]), rows)
+        ]
+
+    def _run(self, fetches: Any, feed: Mapping[tf.Tensor, Any], metadata: Any = None) -> Any:
+        options = self._graph.plan.placement.run_options(trace=metadata is not None)
+        return self.session.run(fetches, feed, options, metadata)
+
+    def _gather(
+        self, run: Callable[..., Any], per_tower: Sequence[Any], batch: Batch, progress: float
+    ) -> Any:
+        """Run one structure of tensors a tower over all passes, and join their rows."""
+        parts = [part for feed in self._feeds(batch, progress) for part in run(per_tower, feed)]
+        return tf.nest.map_structure(lambda *rows: np.concatenate(rows), *parts)
+
+
+class TrainEngine(_Engine):
+    """Trains one stage, starting from `state`; variables that it lacks are initialised."""
+
+    def __init__(self, plan: Plan, state: Mapping[str, np.ndarray]) -> None:
+        self.graph = TrainGraph(plan)
+        super().__init__(self.graph)
+        self._changing = self.graph.written
+        self._state = self._starting_state(dict(state))
+        frozen = evaluation_weights(self._state)
+        changing = {name: self._state[name] for name in self._changing}
+        zeros = {
+            name: np.zeros(spec.shape, spec.dtype.as_numpy_dtype)
+            for name, spec in self.graph.variables.specs.items()
+            if name not in self._state
+        }
+        self._load(zeros | frozen | changing, self._changing)
+
+    def state(self, home: int = 0) -> State:
+        """All that a checkpoint holds. What this stage does not change is as it was given."""
+        return self._state | self.graph.variables.read(self.session, self._changing, home)
+
+    def step(
+        self,
+        batch: Batch,
+        rate: float,
+        progress: float = 0.0,
+        *,
+        stop: bool = False,
+        reused: Sequence[np.ndarray] = (),
+        extra: Any = (),
+        metadata: tf.compat.v1.RunMetadata | None = None,
+    ) -> StepResult:
+        """Take one step on this host's rows. `reused` is what `reusables` gave for them."""
+        graph, feeds = self.graph, self._feeds(batch, progress)
+        shared = {graph.rate: rate, graph.stop: float(stop)}
+        if graph.total_weights and graph.pass_weights[0]:
+            passes = [self._run(graph.pass_weights, feed)[0] for feed in feeds]
+            shared |= {graph.total_weights[n]: sum(p[n] for p in passes) for n in passes[0]}
+        row = 0
+        for feed in feeds:
+            feed |= shared
+            for tower, size in zip(graph.towers, graph.plan.slicing.tower_sizes, strict=True):
+                for tensor, values in zip(tower.context.reusables, reused, strict=False):
+                    feed[tensor] = values[row : row + size]
+                row += size
+        for feed in feeds[:-1]:
+            self._run(graph.accumulate_op, feed)
+        fetches = (graph.report, graph.gradient_norm, graph.finite, graph.stops, extra)
+        (report, norm, finite, stops, extra), _ = self._run(
+            (fetches, graph.train_op), feeds[-1], metadata
+        )
+        losses = {name: float(value) for name, value in report.items()}
+        return StepResult(losses, float(norm), bool(finite), bool(stops), extra)
+
+    def reusables(self, batch: Batch) -> list[np.ndarray]:
+        """The values of what the model marked with `context.reusable`."""
+        fetches = [tower.context.reusables for tower in self.graph.towers]
+        # Without the run options, since hosts call this unequally often and must stay in step.
+        return list(self._gather(self.session.run, fetches, batch, progress=0.0))
+
+    def _starting_state(self, state: State) -> State:
+        plan, specs = self.graph.plan, self.graph.variables.specs
+        if missing := [name for name in self.graph.model_variables if name not in state]:
+            # All are drawn, so that no value depends on which of the others were given.
+            drawn = initial_values([specs[name] for name in self.graph.model_variables], plan.seed)
+            state |= {name: drawn[name] for name in missing}
+        if f"{OPTIMIZER}{plan.stage.name}/updates" not in state:
+            # A stage takes over the weights that earlier stages were evaluated with.
+            for name in self.graph.gradients:
+                state[name] = state.pop(AVERAGE + name, state[name])
+        for name in self._changing:
+            if name not in state:
+                zeros = np.zeros(specs[name].shape, specs[name].dtype.as_numpy_dtype)
+                state[name] = state[name[len(AVERAGE) :]] if name.startswith(AVERAGE) else zeros
+        return state
+
+
+class PredictEngine(_Engine):
+    """The model in evaluation mode, on every tower."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.graph = TowerGraph(plan, training=False)
+        super().__init__(self.graph)
+
+    def load(self, state: Mapping[str, np.ndarray]) -> None:
+        weights = evaluation_weights(state)
+        if missing := [name for name in self.graph.model_variables if name not in weights]:
+            raise UserError(
+                f"The model asks for {missing[0]}, which the checkpoint lacks. Has its code "
+                "changed since training, or does it make that variable only in evaluation?"
+            )
+        self._load(weights)
+
+    def predict(self, batch: Batch) -> dict[str, dict[str, np.ndarray]]:
+        """For each of this host's rows: "predictions", and each loss's "sums" and "weights"."""
+        fetches = [
+            {"predictions": tower.predictions, "sums": tower.sums, "weights": tower.weights}
+            for tower in self.graph.towers
+        ]
+        return dict(self._gather(self._run, fetches, batch, progress=1.0))

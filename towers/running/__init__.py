@@ -1,1 +1,0 @@
-"""Running a job: settings, the run folder, checkpoints, the loop and its hooks."""

@@ -1,0 +1,219 @@
+"""Checkpoints: ordinary TensorFlow ones, each made valid by a JSON marker that is written last."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.console import log
+from towers.engine.placement import Placement
+from towers.engine.variables import State
+from towers.errors import TrainingError, UserError
+from towers.runs import storage
+from towers.runs.storage import gfile
+
+MAX_SKIPS_IN_A_ROW = 10
+# Not damage: falling back on an older checkpoint would throw a sound one away.
+_OUT_OF_REACH = (
+    tf.errors.PermissionDeniedError,
+    tf.errors.UnauthenticatedError,
+    tf.errors.UnavailableError,
+    tf.errors.DeadlineExceededError,
+)
+_FILE = re.compile(r"ckpt-(\d+)(.*)")
+
+
+@dataclass
+class StageRecord:
+    """How far one stage has come."""
+
+    length: int  # Of its schedule, fixed when it starts.
+    step: int = 0
+    attempt: int = 1  # Goes up when a stale stage starts again.
+    stale: bool = False
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    stopped_early: bool = False
+    evaluations_since_best: int = 0
+    best_value: float | None = None
+    best_step: int | None = None
+    best_checkpoint: int | None = None
+    validation: dict[str, Any] = field(default_factory=dict)
+    calibration: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def diverged(self) -> bool:
+        return self.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW
+
+
+@dataclass
+class Marker:
+    """All that a checkpoint holds beside its tensors."""
+
+    number: int = 0
+    stage: str = ""  # The one that was running.
+    stages: dict[str, StageRecord] = field(default_factory=dict)
+    inherited: list[str] = field(default_factory=list)  # Stages that came trained, by init_from.
+    log_lines: int = 0
+    defaults: dict[str, Any] = field(default_factory=dict)  # The model's, when the run began.
+    fallback: int = 0  # The checkpoint to go back to if the stage diverges; 0 is a new start.
+
+    @property
+    def record(self) -> StageRecord:
+        return self.stages[self.stage]
+
+
+class _Damaged(Exception):
+    pass
+
+
+class Checkpoints:
+    def __init__(self, model_dir: str) -> None:
+        self._model_dir = model_dir
+        self._folder = os.path.join(model_dir, "checkpoints")
+        self._damaged: set[int] = set()
+
+    def numbers(self) -> list[int]:
+        """Of the checkpoints that have a marker, oldest first."""
+        return sorted(number for number, suffix, _ in self._files() if suffix == ".json")
+
+    def load(self, best: bool = False) -> tuple[Marker, State]:
+        """The newest sound checkpoint or, with `best`, the best one of its stage."""
+        # Listed anew each time, since a running trainer adds and removes checkpoints.
+        while untried := [number for number in self.numbers() if number not in self._damaged]:
+            number = untried[-1]
+            try:
+                marker = self._read_marker(number)
+                chosen = marker.record.best_checkpoint
+                if best and chosen not in (None, *self._damaged):
+                    number = chosen or number
+                    marker = self._read_marker(number)
+                return marker, self._read_state(number)
+            except _Damaged as error:
+                self._damaged.add(number)
+                if number in self.numbers():
+                    log.warning(f"{self._prefix(number)} is damaged ({error}); trying another.")
+        if self.numbers():
+            raise UserError(
+                f"Every checkpoint in {self._folder} is damaged. Restore one from a copy, or "
+                "train anew in another --model_dir."
+            )
+        raise UserError(f"{self._model_dir} has no checkpoint yet. Train first.")
+
+    def load_number(self, number: int) -> tuple[Marker, State]:
+        try:
+            return self._read_marker(number), self._read_state(number)
+        except _Damaged as error:
+            raise UserError(
+                f"{self._prefix(number)} is damaged ({error}). Restore it from a copy, or train "
+                "anew in another --model_dir."
+            ) from None
+
+    def load_all(self) -> Iterator[tuple[Marker, State]]:
+        """The sound ones, oldest first."""
+        for number in self.numbers():
+            with contextlib.suppress(_Damaged):
+                yield self._read_marker(number), self._read_state(number)
+
+    def next_number(self) -> int:
+        return max(self.numbers(), default=0) + 1
+
+    def save(self, marker: Marker, state: Mapping[str, np.ndarray], keep: int) -> None:
+        prefix = self._prefix(marker.number)
+        self._remove_all_but(set(self.numbers()))  # What a killed run left half written.
+        try:
+            with storage.writing(prefix):
+                gfile.makedirs(self._folder)
+                _write_tensors(prefix, state)
+            self.write_marker(marker)
+        except TrainingError:
+            self._remove_all_but(set(self.numbers()))
+            raise
+        self.point_at(marker.number)
+        newest = [number for number in self.numbers() if number not in self._damaged][-keep:]
+        # Each of the newest may become the one to resume from, and then needs its own best.
+        best = {
+            record.best_checkpoint
+            for number in newest
+            for record in self._stages_of(number)
+            if record.best_checkpoint and not record.stale
+        }
+        self._remove_all_but({*newest, *best, marker.fallback})
+
+    def write_marker(self, marker: Marker) -> None:
+        storage.write_json(self._prefix(marker.number) + ".json", dataclasses.asdict(marker))
+
+    def point_at(self, number: int) -> None:
+        """Write the file by which `tf.train.load_checkpoint(model_dir)` finds a checkpoint."""
+        pointer = f'model_checkpoint_path: "checkpoints/{os.path.basename(self._prefix(number))}"\n'
+        storage.write_text(os.path.join(self._model_dir, "checkpoint"), pointer)
+
+    def _prefix(self, number: int) -> str:
+        return os.path.join(self._folder, f"ckpt-{number:06d}")
+
+    def _files(self) -> list[tuple[int, str, str]]:
+        names = gfile.listdir(self._folder) if gfile.isdir(self._folder) else []
+        matches = filter(None, map(_FILE.fullmatch, names))
+        return [(int(m[1]), m[2], os.path.join(self._folder, m[0])) for m in matches]
+
+    def _remove_all_but(self, numbers: set[int]) -> None:
+        # Markers go first, so that none ever points at missing tensors.
+        for number, _, path in sorted(self._files(), key=lambda file: file[1] != ".json"):
+            if number not in numbers:
+                storage.remove(path)
+
+    def _stages_of(self, number: int) -> list[StageRecord]:
+        try:
+            return list(self._read_marker(number).stages.values())
+        except _Damaged:
+            return []
+
+    def _read_marker(self, number: int) -> Marker:
+        path = self._prefix(number) + ".json"
+        try:
+            content = storage.read_json(path)
+            stages = {name: StageRecord(**record) for name, record in content["stages"].items()}
+            if content["stage"] not in stages:
+                raise ValueError("its stage has no record")
+            return dataclasses.replace(Marker(**content), stages=stages)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise _Damaged("its marker cannot be read") from None
+        except UserError:
+            if gfile.exists(path):
+                raise
+            raise _Damaged("its marker is gone") from None
+
+    def _read_state(self, number: int) -> State:
+        try:
+            # Not load_checkpoint: a file system without folders takes the prefix for one.
+            reader = tf.compat.v1.train.NewCheckpointReader(self._prefix(number))
+            names = sorted(reader.get_variable_to_shape_map())
+            return {name: np.asarray(reader.get_tensor(name)) for name in names}
+        except _OUT_OF_REACH as error:
+            raise TrainingError(
+                f"Cannot read {self._prefix(number)} just now ({error.message}). Nothing was "
+                "changed; check the permissions and the connection, then run the command again."
+            ) from None
+        except (tf.errors.OpError, RuntimeError, ValueError, IndexError):
+            raise _Damaged("its tensors are missing or fail their checksums") from None
+
+
+def _write_tensors(prefix: str, state: Mapping[str, np.ndarray]) -> None:
+    with tf.Graph().as_default() as graph:
+        inputs = [tf.compat.v1.placeholder(value.dtype) for value in state.values()]
+        save = tf.raw_ops.SaveV2(
+            prefix=prefix,
+            tensor_names=list(state),
+            shape_and_slices=[""] * len(state),
+            tensors=inputs,
+        )
+    with Placement().session(graph) as session:
+        session.run(save, dict(zip(inputs, state.values(), strict=True)))

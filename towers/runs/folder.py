@@ -1,0 +1,117 @@
+"""A run's folder: its settings, what it knows of its data, and who may write to it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import glob
+import os
+from collections.abc import Iterator
+
+import filelock
+
+from towers.console import log
+from towers.errors import UserError
+from towers.runs import storage
+from towers.runs.checkpoints import Checkpoints
+from towers.runs.inputs import DataFacts
+from towers.runs.settings import Layer, parse_settings
+from towers.runs.storage import gfile
+
+RUNS = "runs"
+_FACTS, _SETTINGS, _SEEN = "run.json", "settings.toml", "seen.json"
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        self.path = os.path.expanduser(path)
+        if "[" in self.path:
+            raise UserError(
+                f"TensorFlow cannot read checkpoints from {path}: it takes [ for a wildcard. "
+                "Use a --model_dir without it."
+            )
+        self.checkpoints = Checkpoints(self.path)
+        self.log_path = os.path.join(self.path, "metrics.jsonl")
+
+    @classmethod
+    def existing(cls, path: str | None) -> RunFolder:
+        """The run at `path` or, without one, the newest under runs/."""
+        if path is None:
+            pointers = glob.glob(os.path.join(RUNS, "*", "checkpoint"))
+            if not pointers:
+                raise UserError(f"There is no run under {RUNS}/. Train first, or give --model_dir.")
+            path = os.path.dirname(max(pointers, key=os.path.getmtime))
+            log.info(f"Using the newest run, {path}.")
+        folder = cls(path)
+        if not gfile.exists(folder._file(_FACTS)):
+            raise UserError(f"{path} is no run folder: it has no {_FACTS}. Check the path.")
+        return folder
+
+    @property
+    def has_progress(self) -> bool:
+        return bool(self.checkpoints.numbers())
+
+    def facts(self) -> DataFacts:
+        try:
+            return DataFacts(**storage.read_json(self._file(_FACTS)))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{self._file(_FACTS)} is damaged ({error}). Restore it.") from None
+
+    def settings(self) -> Layer:
+        self.facts()  # Refuses a newer format before its settings can be misread.
+        path = self._file(_SETTINGS)
+        layer = parse_settings(storage.read_bytes(path), path)
+        if "model" not in layer.run or not layer.named_stages:
+            raise UserError(f"{path} is damaged: it lacks the model or its stages. Restore it.")
+        return layer
+
+    def seen_images(self) -> set[str]:
+        """Only warnings rest on it, so a run without that file still opens."""
+        try:
+            return set(storage.read_json(self._file(_SEEN))["images"])
+        except (UserError, ValueError, KeyError):
+            return set()
+
+    def describe(self, facts: DataFacts, settings_text: str, seen_images: set[str]) -> None:
+        storage.write_json(self._file(_FACTS), dataclasses.asdict(facts))
+        storage.write_json(self._file(_SEEN), {"images": sorted(seen_images)})
+        storage.write_text(self._file(_SETTINGS), settings_text)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock with its process, so a killed run leaves none behind."""
+        self._refuse_foreign_files()
+        with storage.writing(self.path):
+            gfile.makedirs(self.path)
+        if not storage.is_local(self.path):
+            yield
+            return
+        lock = filelock.FileLock(self._file("train.lock"))
+        with storage.writing(lock.lock_file):
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                raise UserError(
+                    f"Another trainer is running in {self.path}. Stop it, or use another "
+                    "--model_dir."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _refuse_foreign_files(self) -> None:
+        if gfile.exists(self._file(_FACTS)):
+            self.facts()
+            return
+        if gfile.exists(self.path) and not gfile.isdir(self.path):
+            raise UserError(f"--model_dir {self.path} is a file. Name a folder.")
+        for name in (_SETTINGS, "checkpoint", "checkpoints", "metrics.jsonl"):
+            if gfile.exists(self._file(name)):
+                raise UserError(
+                    f"{self.path} holds a {name} that no towergrad run wrote. Use another "
+                    "--model_dir, so that nothing is overwritten."
+                )
+
+    def _file(self, name: str) -> str:
+        return os.path.join(self.path, name)

@@ -1,0 +1,155 @@
+"""From settings to a placement on this machine, and on the cluster that TF_CONFIG describes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from towers.allocator import keep_freed_memory
+from towers.console import log
+from towers.cpu import has_bfloat16
+from towers.engine.devices import choose_device_type
+from towers.engine.hosts import gather_bytes
+from towers.engine.placement import Host, Placement
+from towers.errors import UserError
+from towers.runs.settings import Settings
+
+_ROLES = ("chief", "master", "worker")  # In the order of the hosts; the first host writes.
+_LOOPBACK = ("localhost", "127.0.0.1")
+_EXAMPLE = '{"cluster": {"chief": ["a:2222"], "worker": ["b:2222"]}, "task": {"type": "worker", '
+_EXAMPLE += '"index": 0}}'
+
+
+def local_placement(settings: Settings) -> Placement:
+    keep_freed_memory()
+    count = settings.num_gpus
+    device_type = choose_device_type(settings.device, count)
+    if settings.precision == "bfloat16" and not supports_bfloat16(device_type):
+        raise UserError(
+            "This hardware has no bfloat16 arithmetic, which takes a CPU with AVX512-BF16 or AMX, "
+            "or a GPU of compute capability 8.0. Pass --precision float32."
+        )
+    if device_type == "cpu":
+        reason = "No GPU found: running" if settings.device == "auto" else "Running"
+        log.info(f"{reason} {count} tower{'s' * (count > 1)} on logical CPU devices.")
+    else:
+        log.info(f"Running on {count} GPU{'s' * (count > 1)}.")
+    return Placement(
+        towers=count,
+        device_type=device_type,
+        mirrored=settings.placement == "mirrored",
+        host=Host(timeout=settings.timeout),
+    )
+
+
+def supports_bfloat16(device_type: str) -> bool:
+    if device_type == "gpu":
+        gpus = tf.config.list_physical_devices("GPU")
+        details = map(tf.config.experimental.get_device_details, gpus)
+        return all(gpu.get("compute_capability", (8, 0)) >= (8, 0) for gpu in details)
+    return has_bfloat16()
+
+
+def join_cluster(placement: Placement) -> Placement:
+    """Start this host's server, if TF_CONFIG names several hosts."""
+    addresses, index = parse_tf_config(os.environ.get("TF_CONFIG", ""))
+    if len(addresses) < 2:
+        return placement
+    host = dataclasses.replace(
+        placement.host,
+        index=index,
+        count=len(addresses),
+        prefix=f"/job:worker/replica:0/task:{index}",
+        leader="/job:worker/replica:0/task:0",
+    )
+    config = dataclasses.replace(placement, host=host).session_config()
+    server = _server(addresses, index, config.SerializeToString(deterministic=True))
+    log.info(f"Host {index + 1} of {host.count}, at {addresses[index]}; waiting for the others.")
+    return dataclasses.replace(placement, host=dataclasses.replace(host, target=server.target))
+
+
+def parse_tf_config(text: str) -> tuple[tuple[str, ...], int]:
+    """Every host's address, and this host's place among them."""
+    try:
+        config = json.loads(text.strip() or "{}")
+        cluster, task = config.get("cluster", {}), config.get("task", {})
+        if not cluster:
+            return (), 0
+        if other := ({*cluster} - {"evaluator"} | {task["type"]}) - {*_ROLES}:
+            raise UserError(
+                f"TF_CONFIG has the role {other.pop()!r}, but training uses only chief and worker. "
+                "Remove it; to evaluate meanwhile, run evaluate.py on the run's folder."
+            )
+        hosts = [(role, i, a) for role in _ROLES for i, a in enumerate(cluster.get(role, []))]
+        addresses = tuple(address for _, _, address in hosts)
+        if len(set(addresses)) < len(hosts) or not all(
+            a.rpartition(":")[2].isdigit() for a in addresses
+        ):
+            raise ValueError("each host needs a host:port of its own")
+        me = (task["type"], int(task.get("index", 0)))
+        if me not in (places := [host[:2] for host in hosts]):
+            raise ValueError(f"the cluster has no {me[0]} {me[1]}")
+        return addresses, places.index(me)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"TF_CONFIG is not valid ({error}). It looks like {_EXAMPLE}") from None
+
+
+def check_hosts_agree(placement: Placement, facts: Mapping[str, Any]) -> None:
+    """Every host raises the same error, which lists what differs."""
+    messages = gather_bytes(placement, json.dumps(facts, default=str).encode())
+    chief, *others = map(json.loads, messages)
+    differences = [
+        f"  {key}: {chief.get(key)} on the chief, {other.get(key)} on host {index}"
+        for index, other in enumerate(others, start=2)
+        for key in {**chief, **other}
+        if chief.get(key) != other.get(key)
+    ]
+    if differences:
+        advice = "Give every host the same command, the same data and a shared --model_dir."
+        raise UserError("\n".join(["The hosts disagree:", *differences, advice]))
+
+
+@functools.cache  # A server cannot be stopped, so a second run in this process shares it.
+def _server(addresses: tuple[str, ...], index: int, config: bytes) -> tf.distribute.Server:
+    try:
+        server = tf.distribute.Server(
+            {"worker": list(addresses)},
+            job_name="worker",
+            task_index=index,
+            config=tf.compat.v1.ConfigProto.FromString(config),
+            start=False,
+        )
+    except tf.errors.OpError as error:
+        raise UserError(
+            f"Cannot listen at {addresses[index]} ({error.message}). Is that port in use?"
+        ) from None
+    hosts, _, ports = zip(*(address.rpartition(":") for address in addresses), strict=True)
+    if set(hosts) <= set(_LOOPBACK) and not _keep_to_loopback(int(ports[index])):
+        log.warning(f"Port {ports[index]} is open on every interface, without authentication.")
+    server.start()
+    return server
+
+
+def _keep_to_loopback(port: int) -> bool:
+    """TensorFlow listens on every interface, with no option. Linux can narrow an open socket."""
+    narrowed = False
+    for link in Path("/proc/self/fd").glob("*"):
+        # Most descriptors are no sockets, and raise at the first question.
+        with (
+            contextlib.suppress(OSError),
+            socket.fromfd(int(link.name), socket.AF_INET6, socket.SOCK_STREAM) as copy,
+        ):
+            listens = copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+            if listens and copy.getsockname()[1] == port:
+                copy.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+                narrowed = True
+    return narrowed

@@ -1,0 +1,207 @@
+"""Opens a run's data, in whichever form it was given, and records what later commands need."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from towers.console import log
+from towers.data.arrays import ArraySource
+from towers.data.feeding.loader import Loader
+from towers.data.feeding.resizing import Size, with_channels
+from towers.data.few_masks import with_few_masks
+from towers.data.layouts import open_dataset
+from towers.data.source import IGNORE_INDEX, NO_LABEL, Dataset, Sample, Source, lacking_masks
+from towers.data.splits import TEST_FRACTION, image_keys, pooled, split_dataset
+from towers.data.synthetic import synthetic_dataset
+from towers.errors import UserError
+from towers.model import Model
+from towers.runs.settings import Settings
+from towers.tasks import Task, task_of
+
+_SURVEYED = 24  # Samples whose sizes and channels stand for the whole data.
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataFacts:
+    """What a run keeps of its data, so that it can be used without it."""
+
+    name: str
+    synthetic: bool
+    from_python: bool  # Given as arrays or objects, so no command can open it again.
+    fingerprint: str
+    class_names: list[str]
+    palette: list[list[int]]
+    inputs: dict[str, dict[str, Any]]  # The dtype and shape of each array of a prepared sample.
+
+    @property
+    def image_shape(self) -> tuple[int, int, int] | None:
+        return tuple(self.inputs["image"]["shape"]) if "image" in self.inputs else None
+
+    def check_fits(self, sample: Sample) -> None:
+        """Bytes become [0, 1] on the tower and floats do not, so one cannot stand for the other."""
+        for name in set(sample) & set(self.inputs):
+            dtype, shape = np.dtype(self.inputs[name]["dtype"]), self.inputs[name]["shape"]
+            value = sample[name]
+            is_rescaled = name == "image" and (value.dtype == np.uint8) != (dtype == np.uint8)
+            if is_rescaled or list(value.shape) != shape:
+                raise UserError(
+                    f"This data's {name!r} is {value.dtype} {list(value.shape)} a sample, but the "
+                    f"run was trained on {dtype} {shape}. Convert it to that."
+                )
+
+
+def is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def read_data(
+    model: Model,
+    data_dir: str | None,
+    data: Any = None,
+    val_data: Any = None,
+    classes: Sequence[str] = (),
+) -> Dataset:
+    """The data with the splits that it comes with. `classes` are those of a trained run."""
+    kind = task_of(model).kind
+    dataset = model.read_data(data_dir) if data is None else data
+    if dataset is None and not kind:
+        raise UserError(
+            f"No built-in reader suits the task of {type(model).__name__}. Give it a read_data "
+            "method, or pass arrays to towers.train."
+        )
+    if dataset is None and data_dir is not None:
+        dataset = open_dataset(data_dir, kind, classes=classes or None)
+    elif dataset is None:
+        dataset = synthetic_dataset(kind)
+    if not isinstance(dataset, Dataset):
+        dataset = Dataset(train=as_source(dataset), name="arrays", layout="from Python")
+    if is_path(val_data):
+        val_data = pooled(open_dataset(val_data, kind, classes=dataset.class_names))
+    if val_data is not None:
+        dataset = dataclasses.replace(dataset, val=as_source(val_data))
+    if not dataset.class_names:
+        count = max(map(_count_classes, dataset.splits.values()), default=0)
+        dataset = dataclasses.replace(dataset, class_names=tuple(map(str, range(count))))
+    return dataset
+
+
+def complete_splits(dataset: Dataset, settings: Settings, from_python: bool) -> Dataset:
+    """Data from Python gets no test split unless it brings one."""
+    dataset = split_dataset(
+        dataset,
+        seed=settings.seed,
+        val_fraction=settings.val_fraction,
+        folds_file=settings.folds_file,
+        fold=settings.fold,
+        test_fraction=0 if from_python else TEST_FRACTION,
+    )
+    if settings.max_masks is None:
+        return dataset
+    return with_few_masks(dataset, settings.max_masks, settings.seed)
+
+
+def as_source(data: Any) -> Source:
+    """From a Source, a dictionary of arrays, or a pair of inputs and labels or masks."""
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, tuple | list) and len(data) == 2:
+        inputs, targets = map(np.asarray, data)
+        data = {
+            "image" if inputs.ndim >= 3 else "features": inputs,
+            "mask" if targets.ndim >= 3 else "label": targets,
+        }
+    if not isinstance(data, Mapping):
+        raise UserError(
+            "Data must be a path, (inputs, labels), a dictionary of arrays, a towers.Source or a "
+            f"towers.Dataset, not {type(data).__name__}."
+        )
+    arrays = {name: np.asarray(values) for name, values in data.items()}
+    if reserved := {"key", "real", "index", "view"} & set(arrays):
+        raise UserError(f"The array name {reserved.pop()!r} is reserved. Rename that array.")
+    labels = arrays.get("label", np.empty((0, 0)))
+    if labels.dtype.kind not in "iubf":
+        raise UserError(f"Labels must be class indices or numbers, not {labels.dtype}.")
+    # Anything but one whole number a sample, such as a regression target, is passed on as it is.
+    if labels.dtype.kind != "f" and labels.shape[1:] in ((), (1,)):
+        return ArraySource(arrays, arrays.pop("label").ravel())
+    return ArraySource(arrays)
+
+
+def make_loader(
+    source: Source, task: Task, image_shape: tuple[int, int, int] | None, cache_gb: float = 0
+) -> Loader:
+    def prepare(sample: Sample) -> Sample:
+        if image_shape is None:
+            return sample
+        image = with_channels(np.atleast_3d(sample["image"]), image_shape[2])
+        return task.prepare(sample | {"image": image}, image_shape[:2])
+
+    return Loader(source, prepare, cache_gb * 2**30)
+
+
+def survey(dataset: Dataset, model: Model, size: Size | None, from_python: bool) -> DataFacts:
+    source, image_shape = dataset.train, None
+    if "image" in source.get(0):
+        picks = np.unique(np.linspace(0, len(source) - 1, _SURVEYED).astype(int))
+        shapes = np.array([np.atleast_3d(source.get(int(i))["image"]).shape for i in picks])
+        height, width = (int(side) for side in np.median(shapes[:, :2], axis=0))
+        channels = source.channels or int(shapes[:, 2].max())
+        image_shape = (*(size or model.image_size((height, width))), channels)
+    example = make_loader(source, task_of(model), image_shape).example
+    return DataFacts(
+        name=dataset.name,
+        synthetic=dataset.synthetic,
+        from_python=from_python,
+        fingerprint=fingerprint(dataset),
+        class_names=list(dataset.class_names),
+        palette=[list(colour) for colour in dataset.palette],
+        inputs={k: {"dtype": v.dtype.name, "shape": list(v.shape)} for k, v in example.items()},
+    )
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Differs if a sample, its label or its split does; the data's path plays no part."""
+    digest = hashlib.sha256()
+    for split, source in dataset.splits.items():
+        for index, (name, label) in enumerate(
+            zip(source.names, source.labels.tolist(), strict=True)
+        ):
+            digest.update(ascii((split, name, label, source.content_key(index))).encode())
+    return digest.hexdigest()[:16]
+
+
+def seen_images(dataset: Dataset) -> set[str]:
+    """The checksums of the images that training and validation see, where those are known."""
+    sources = (source for split, source in dataset.splits.items() if split != "test")
+    return {key for source in sources for key in image_keys(source)} - {""}
+
+
+def announce(dataset: Dataset) -> None:
+    if dataset.synthetic:
+        log.info("Data: synthetic, since no --data_dir was given.")
+    else:
+        log.info(f"Data: {dataset.name}, layout: {dataset.layout}.")
+    for split, source in dataset.splits.items():
+        counts = np.bincount(source.labels[source.labels >= 0], minlength=len(dataset.class_names))
+        classes = ", ".join(f"{n} {c}" for n, c in zip(counts, dataset.class_names, strict=False))
+        if lacking := lacking_masks(source).sum():
+            classes += f"; {lacking} without a mask"
+        numbered = all(name.isdigit() for name in dataset.class_names)
+        listed = counts.any() and len(counts) <= 10 and not numbered
+        log.info(f"  {split}: {len(source)} samples" + (f" ({classes})" if listed else ""))
+    for note in dataset.notes:
+        log.info(f"  {note}")
+
+
+def _count_classes(source: Source) -> int:
+    if source.labels.max() > NO_LABEL or "mask" not in source.get(0):
+        return int(source.labels.max()) + 1
+    masks = (source.get(index)["mask"] for index in range(len(source)))
+    return max(int(mask[mask != IGNORE_INDEX].max(initial=0)) for mask in masks) + 1

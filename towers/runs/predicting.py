@@ -1,0 +1,165 @@
+"""Scores image files with a stored run. Only a few batches are in memory at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from tqdm import tqdm
+
+from towers.console import log
+from towers.data.feeding.loader import Loader
+from towers.data.feeding.pipeline import EvaluationBatches
+from towers.data.feeding.resizing import Size
+from towers.data.source import Sample, Source
+from towers.data.unlabelled import ImageFile, list_images
+from towers.engine.sessions import PredictEngine
+from towers.errors import UserError
+from towers.evaluation.evaluator import check_predictions, run_batches
+from towers.evaluation.prediction_folder import PredictionFolder, Row, is_earlier_output
+from towers.runs.job import Job
+from towers.runs.scoring import restored
+from towers.tasks.base import Figures
+
+_TARGETS = {"label", "mask", "has_mask"}
+_WRITERS = min(os.cpu_count() or 1, 4)  # Each holds an image at its original size.
+
+
+class _Images(Source):
+    """Targets are blank. So is an unreadable image, which keeps every batch in its shape."""
+
+    def __init__(self, files: Sequence[ImageFile], job: Job) -> None:
+        super().__init__([0] * len(files), [file.name for file in files])
+        self.files = files
+        self.sizes: dict[int, Size] = {}
+        self.errors: dict[int, str] = {}
+        self._blank = {
+            name: np.zeros(spec["shape"], "uint8" if name == "image" else spec["dtype"])
+            for name, spec in job.facts.inputs.items()
+        }
+
+    def get(self, index: int) -> Sample:
+        try:
+            image = self.files[index].read()
+        except UserError as error:
+            self.errors[index] = str(error)
+            return dict(self._blank)
+        self.sizes[index] = image.shape[:2]
+        return self._blank | {"image": image}
+
+
+def predict_job(
+    job: Job, paths: Sequence[str | os.PathLike[str]], output_dir: str | None, checkpoint: str
+) -> Figures:
+    if job.facts.image_shape is None:
+        raise UserError(
+            f"The model of {job.folder.path} takes no images, but {list(job.facts.inputs)}. "
+            "Score such data with towers.evaluate(model_dir, data)."
+        )
+    files = [file for file in list_images(paths) if not is_earlier_output(file)]
+    if not files:
+        raise UserError("Name the images to score: towers predict FILE_OR_FOLDER...")
+    folder, images = PredictionFolder(output_dir, files), _Images(files, job)
+    loader, failed, counts = job.loader(images), [], Counter[str]()
+    with restored(job, checkpoint) as (engine, marker):
+        check_predictions(engine.graph.towers[0], job.task)
+        _check_images_suffice(job, engine, loader)
+        calibration = {**job.task.default_calibration, **marker.record.calibration}
+        describe = functools.partial(_describe, job, calibration, images, folder)
+        with folder.table() as add_row, contextlib.closing(_rows(engine, loader, describe)) as rows:
+            for row in rows:
+                add_row(row)
+                if row["error"]:
+                    log.warning(row["error"])
+                    failed.append({"file": row["file"], "error": row["error"]})
+                elif "verdict" in row:
+                    counts[str(row["verdict"])] += 1
+        notes = [*dict.fromkeys(engine.graph.towers[0].context.notices)]
+    if job.facts.synthetic:
+        notes.append("This run was trained on synthetic data. Train on your own with --data_dir.")
+    return {
+        "model_dir": job.folder.path,
+        "stage": marker.stage,
+        "step": marker.record.step,
+        "output_dir": folder.path,
+        "samples": len(files) - len(failed),
+        "verdicts": dict(counts.most_common()),
+        **calibration,
+        "failed": failed,
+        "notes": notes,
+    }
+
+
+def _rows(
+    engine: PredictEngine, loader: Loader, describe: Callable[[int, Sample], Row]
+) -> Generator[Row, None, None]:
+    shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+    with (
+        ThreadPoolExecutor(_WRITERS) as writers,
+        tqdm(total=len(loader.source), unit=" images", disable=not shown, leave=False) as bar,
+    ):
+        for batch, results in run_batches(engine, loader):
+            indices = batch["index"].tolist()
+            predictions = (
+                {name: values[row] for name, values in results["predictions"].items()}
+                for row in range(len(indices))
+            )
+            yield from writers.map(describe, indices, predictions)
+            bar.update(len(indices))
+
+
+def _describe(
+    job: Job,
+    calibration: Figures,
+    images: _Images,
+    folder: PredictionFolder,
+    index: int,
+    prediction: Sample,
+) -> Row:
+    """Write one file's pictures, and return its row. Every row has the same columns."""
+    task, file, error = job.task, images.files[index], images.errors.get(index)
+    if not error and any(v.dtype.kind == "f" and np.isnan(v).any() for v in prediction.values()):
+        error = f"{file.path}: the model's output is NaN. Try another --checkpoint or run."
+    cells = task.columns(prediction, calibration, job.facts.class_names)
+    mask = task.mask(prediction, images.sizes.get(index, (1, 1)))
+    if mask is not None:
+        cells |= dict.fromkeys(("mask", "overlay"))
+    if mask is not None and not error:
+        try:
+            image = file.read()  # Again, since a batch of originals may not fit in memory.
+        except UserError as reason:
+            error = str(reason)
+        else:
+            overlay = task.overlay(image, prediction, job.facts.palette)
+            cells |= folder.add_pictures(file, mask, overlay)
+    return {"file": file.path, **(dict.fromkeys(cells) if error else cells), "error": error}
+
+
+def _check_images_suffice(job: Job, engine: PredictEngine, loader: Loader) -> None:
+    """A further array may be a target or an input. It is an input if predictions follow it."""
+    trained_on = job.facts.inputs["image"]["dtype"]
+    if loader.example["image"].dtype != trained_on:
+        raise UserError(
+            f"The run was trained on {trained_on} images, whose scale files do not tell. Train on "
+            "uint8 images to predict on files."
+        )
+    if not (further := sorted(set(job.facts.inputs) - _TARGETS - {"image"})):
+        return
+    batch = EvaluationBatches(loader, engine.graph.plan.slicing)(0)
+    blank, filled = (
+        engine.predict(batch | {name: np.full_like(batch[name], value) for name in further})
+        for value in (0, 1)
+    )
+    for name, values in blank["predictions"].items():
+        if not np.allclose(values, filled["predictions"][name], equal_nan=True):
+            raise UserError(
+                f"The prediction {name!r} depends on {further}, which image files do not hold. "
+                "Score such data with towers.evaluate(model_dir, data)."
+            )

@@ -1,0 +1,113 @@
+"""Cross-validation: one ordinary run a fold, and their test records pooled."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import io
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from towers.console import log
+from towers.data.splits import make_folds, read_folds
+from towers.errors import UserError
+from towers.evaluation.evaluator import Evaluation, evaluate_source
+from towers.evaluation.pooling import bootstrap_interval, pool
+from towers.evaluation.writing import created, csv_heading, csv_line
+from towers.runs import inputs, storage
+from towers.runs.folder import RunFolder
+from towers.runs.job import Job, default_model_dir, model_for, new_job, stored_job
+from towers.runs.scoring import restored
+from towers.runs.settings import Layer
+from towers.tasks.base import Figures
+from towers.training.stages import Commands, train_job
+
+
+def cross_validate(given: Sequence[Layer], count: int, commands: Commands) -> Figures:
+    """`count` folds are made, grouped and stratified, unless the settings name a folds file."""
+    folds_file = next((f for layer in given[::-1] if (f := layer.run.get("folds_file"))), None)
+    settings, model = model_for(None, [*given, Layer({"folds_file": None, "fold": None})])
+    whole = inputs.read_data(model, settings.data_dir)
+    root = settings.model_dir or default_model_dir(settings, whole) + "-crossval"
+    folds_file = folds_file or _write_folds(root, make_folds(whole, count, settings.seed))
+
+    folds, evaluations, calibrations, groups, samples, notes = [], [], [], [], [], []
+    for fold in sorted(set(read_folds(folds_file).values())):
+        log.info(f"\nFold {fold}")
+        model_dir = _fold_dir(root, fold)
+        own = Layer({"model_dir": model_dir, "folds_file": folds_file, "fold": fold})
+        job, dataset = new_job(None, [*given, own])
+        train_job(job, dataset, (), commands)
+        # Scored as `evaluate` scores it by default: in float32, whatever training used.
+        hardware = {"num_gpus": job.settings.num_gpus, "device": job.settings.device}
+        job, test = stored_job(model_dir, None, hardware), dataset.splits["test"]
+        with restored(job) as (engine, marker):
+            evaluations.append(evaluate_source(engine, job.task, job.loader(test)))
+            notes += [*dataset.notes, *engine.graph.towers[0].context.notices]
+        calibrations.append(marker.record.calibration)
+        folds.append({"fold": fold, **_figures(job, evaluations[-1], calibrations[-1])})
+        groups += test.groups
+        samples += [(name, fold) for name in test.names]
+
+    evaluation, calibration = pool(evaluations, calibrations)
+    figures, key = _figures(job, evaluation, calibration), job.task.key_metric
+    notes += figures.pop("warnings", ())
+    interval = bootstrap_interval(
+        lambda rows: _resampled(job, evaluation, rows).get(key), groups, settings.seed
+    )
+    each = [fold[key] for fold in folds if fold.get(key) is not None]
+    return {
+        "model_dir": root,
+        "table": _write_table(root, samples, evaluation),
+        "synthetic": whole.synthetic,
+        "folds": folds,
+        "key_metric": key,
+        **figures,
+        "interval_95": {key: interval},
+        "mean_of_folds": {key: float(np.mean(each)) if each else None},
+        "notes": list(dict.fromkeys(notes)),
+    }
+
+
+def _figures(job: Job, evaluation: Evaluation, calibration: Figures) -> Figures:
+    figures = evaluation.figures(job.task, calibration, job.facts.class_names)
+    # What is fitted for each fold, such as a threshold, has no one pooled value.
+    return {name: v for name, v in figures.items() if not isinstance(v, np.ndarray)}
+
+
+def _resampled(job: Job, evaluation: Evaluation, rows: np.ndarray) -> Figures:
+    records = {name: values[rows] for name, values in evaluation.records.items()}
+    return _figures(job, dataclasses.replace(evaluation, records=records, means={}), {})
+
+
+def _write_folds(root: str, folds: dict[str, int]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows([("group", "fold"), *folds.items()])
+    path = os.path.join(root, "folds.csv")
+    if storage.gfile.exists(path) and read_folds(path) == folds:
+        return path
+    if any(RunFolder(_fold_dir(root, fold)).has_progress for fold in set(folds.values())):
+        raise UserError(
+            f"{root} holds folds of other data, or of another --seed or --folds. Give another "
+            "--model_dir."
+        )
+    with storage.writing(root):
+        storage.gfile.makedirs(root)
+    storage.write_text(path, text.getvalue())
+    return path
+
+
+def _fold_dir(root: str, fold: int) -> str:
+    return os.path.join(root, f"fold-{fold}")
+
+
+def _write_table(root: str, samples: Sequence[tuple[str, int]], evaluation: Evaluation) -> str:
+    """Each sample's test result, to look up which ones went wrong."""
+    records = {k: v.tolist() for k, v in evaluation.records.items() if v.ndim == 1 and k != "index"}
+    with created(path := os.path.join(root, "samples.csv")) as file:
+        file.write(csv_heading(["sample", "fold", *records]))
+        for sample, *cells in zip(samples, *records.values(), strict=True):
+            file.write(csv_line([*sample, *cells]))
+    return path
