@@ -16,7 +16,7 @@ import numpy as np
 
 from towers.data.reading.folds import read_folds
 from towers.data.reading.problems import some
-from towers.data.source import NO_LABEL, Dataset, Sample, Source, Subset, lacking_masks
+from towers.data.source import Dataset, Sample, Source, Subset, lacking_masks
 from towers.errors import UserError
 
 __all__ = ["make_folds", "read_folds", "split_dataset"]
@@ -55,12 +55,8 @@ def split_dataset(
         train, val = _hold_out(train, val_fraction, f"val {seed}")
         if val is None:
             notes.append("The data has too few samples or groups to set a validation split aside.")
-    notes += _check_classes(train, dataset.class_names)
-    if 0 < lacking_masks(train).sum() == np.sum(train.labels == 1):
-        notes.append(
-            "No training defect has a mask, so the model cannot learn where defects are, and "
-            "its verdicts will be poor. Draw masks for at least five."
-        )
+    if not len(train):
+        raise UserError("The data has no training samples. Add a train split, or use other folds.")
     result = replace(dataset, train=train, val=val, test=test)
     return replace(result, notes=(*notes, *_leaks(result)))
 
@@ -207,19 +203,6 @@ def _take_fold(
     if absent := sorted(set(folds) - set(source.groups)):
         notes.append(f"The folds file names groups that the data lacks: {some(absent)}.")
     return _divide(source, held)
-
-
-def _check_classes(train: Source, class_names: tuple[str, ...]) -> list[str]:
-    if not len(train):
-        raise UserError("The data has no training samples. Add a train split, or use other folds.")
-    present = set(train.labels.tolist()) - {NO_LABEL}
-    missing = [repr(name) for i, name in enumerate(class_names) if i not in present]
-    if class_names and len(present) == 1:
-        raise UserError(
-            f"All training samples are of class {class_names[present.pop()]!r}. "
-            f"Add samples of {some(missing) or 'a second class'}: a model needs two."
-        )
-    return [f"No training sample is of class {some(missing)}."] if present and missing else []
 
 
 def _leaks(dataset: Dataset) -> list[str]:

@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from towers.engine.gradients import average_gradients
     from towers.errors import TrainingError, UserError
     from towers.keras_model import KerasModel
-    from towers.model import Loss, Model, Outputs
+    from towers.model import Model
+    from towers.outputs import Loss, Outputs
     from towers.stage import Stage
     from towers.tasks.base import Task
 
@@ -65,7 +66,8 @@ _MODULES = {
     "errors": ("TrainingError", "UserError"),
     "engine.gradients": ("average_gradients",),
     "keras_model": ("KerasModel",),
-    "model": ("Loss", "Model", "Outputs"),
+    "model": ("Model",),
+    "outputs": ("Loss", "Outputs"),
     "stage": ("Stage",),
     "tasks.base": ("Task",),
 }

@@ -14,7 +14,7 @@ from towers.runs.loading import refuse_work_on_import
 from towers.runs.predicting import predict_job
 from towers.runs.scoring import evaluate_job
 from towers.runs.settings import EVALUATION, HARDWARE
-from towers.training.hook import Hook
+from towers.training.hook import AnyHook
 from towers.training.stages import Commands, train_job
 
 
@@ -23,7 +23,7 @@ def train(
     data: Any = None,
     *,
     val_data: Any = None,
-    hooks: Hook | Sequence[Hook] = (),
+    hooks: AnyHook | Sequence[AnyHook] = (),
     config: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:

@@ -5,11 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
 
-from towers.stage import Stage
+if TYPE_CHECKING:
+    from towers.stage import Stage
+
+
+class TowerDependence(str):
+    """A notice that says why a result depends on the number of towers."""
 
 
 @dataclass(kw_only=True)
@@ -50,9 +56,10 @@ class Context:
         # An op that asks a fed tensor for its shape still has it computed, so they ask this one.
         return tf.ensure_shape(self.reusables[-1], tensor.shape)
 
-    def notice(self, text: str) -> None:
-        """Tell the user something once, however many towers say it."""
-        self.notices.append(text)
+    def notice(self, text: str, *, depends_on_towers: bool = False) -> None:
+        """Tell the user something once. With the flag, `towers check` gives it as a cause."""
+        if text not in self.notices:
+            self.notices.append(TowerDependence(text) if depends_on_towers else text)
 
     def random_uniform(self, shape: Sequence[int]) -> tf.Tensor:
         """Float32 in [0, 1), of shape [samples, *shape]; a sample gets the same on any tower."""

@@ -78,9 +78,12 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str], what: str) -> Non
     known = list(known)
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"Did you mean {close[0]!r}? " if close else ""
-            raise UserError(f"Unknown {what} {name!r}. {hint}Known: {', '.join(known) or 'none'}.")
+            raise UserError(f"{unknown(name, known, what)} Known: {', '.join(known) or 'none'}.")
+
+
+def unknown(name: str, known: Iterable[str], what: str) -> str:
+    close = difflib.get_close_matches(str(name), known, n=1)
+    return f"Unknown {what} {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
 
 
 def _convert_scalar(value: Any, kind: type) -> Any:

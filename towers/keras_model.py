@@ -16,7 +16,8 @@ import tensorflow as tf
 from towers.context import Context
 from towers.data.source import IGNORE_INDEX
 from towers.errors import UserError
-from towers.model import Loss, Model, Outputs
+from towers.model import Model
+from towers.outputs import Loss, Outputs
 
 _PASS_THROUGH = ("Identity", "Cast", "Reshape", "Squeeze")
 _DRAWS_A_LAYER = 2**16  # A seed generator counts up with each draw; this keeps two of them apart.
@@ -202,7 +203,8 @@ class KerasModel(Model):
         if len(penalties) > sum(weight.regularizer is not None for weight in trainable):
             context.notice(
                 "Keras add_loss terms are averaged over towers. That is exact for a mean over "
-                "samples, such as an activity regulariser; others depend on the number of towers."
+                "samples, such as an activity regulariser; others depend on the number of towers.",
+                depends_on_towers=True,
             )
         if any(weight.constraint is not None for weight in trainable):
             context.notice("The Keras model's weight constraints are not applied.")
@@ -215,13 +217,15 @@ def _carry_over(name: str | None, old: tf.Tensor, new: tf.Tensor, context: Conte
     if name is None:
         context.notice(
             "Keras's Dropout and other random layers draw per tower, so the result depends on the "
-            "number of towers."
+            "number of towers.",
+            depends_on_towers=True,
         )
         return
     context.update(old, new)
     context.notice(
         "Keras's BatchNormalization and other layers with state see one tower's samples, so the "
-        "result depends on the number of towers. Frozen with trainable=False, they do not."
+        "result depends on the number of towers. Frozen with trainable=False, they do not.",
+        depends_on_towers=True,
     )
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from towers.data.feeding.resizing import Size
 from towers.data.feeding.sampler import uniforms
+from towers.data.feeding.sampling import Sampling
 from towers.data.source import Sample
-from towers.stage import Stage
 
 _WARPS = {"shift", "scale", "rotate", "crop"}
 _MAX_SHIFT = 1 / 12
@@ -39,12 +39,12 @@ class _Dice(NamedTuple):
     turn: float
 
 
-def load_size(size: Size, stage: Stage) -> Size:
+def load_size(size: Size, stage: Sampling) -> Size:
     """Crops come from a larger image, or they would be blurrier than what evaluation sees."""
     return (size[0] * 5 // 4, size[1] * 5 // 4) if "crop" in stage.augment else size
 
 
-def augment(batch: Sample, keys: np.ndarray, stage: Stage, size: Size) -> Sample:
+def augment(batch: Sample, keys: np.ndarray, stage: Sampling, size: Size) -> Sample:
     """Turn a batch of `load_size` into one of `size`, or of the stage's window. Reuses `batch`."""
     if not (stage.augment or stage.window or stage.mask_dilation):
         return batch
@@ -71,7 +71,7 @@ def augment(batch: Sample, keys: np.ndarray, stage: Stage, size: Size) -> Sample
     return batch
 
 
-def _warp(sample: Sample, dice: _Dice, stage: Stage, size: Size) -> Sample:
+def _warp(sample: Sample, dice: _Dice, stage: Sampling, size: Size) -> Sample:
     """Cut out one box, chosen by all the geometric changes together, in one resampling."""
     whole = np.array(sample["image"].shape[:2], float)
     output = np.minimum(stage.window or size, size)

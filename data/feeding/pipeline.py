@@ -6,6 +6,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +17,9 @@ from towers.data.feeding.resizing import Size
 from towers.data.feeding.sampler import Draw, Sampler, mix
 from towers.data.source import Sample
 from towers.engine.slicing import PADDING, Slicing
-from towers.stage import Stage
+
+if TYPE_CHECKING:
+    from towers.stage import Stage
 
 _MAX_THREADS = 16
 # Small batches travel in bundles, or handing each between threads would cost more than loading it.

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import functools
 import zlib
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from towers.data.source import Source, lacking_masks
-from towers.stage import Stage
+
+if TYPE_CHECKING:
+    from towers.stage import Stage
 
 
 class Draw(NamedTuple):

@@ -13,8 +13,8 @@ from tests.data.making import (
     write_zip,
 )
 from towers.data.layouts import guess_kind, open_dataset
-from towers.data.splits import split_dataset
 from towers.errors import UserError
+from towers.tasks.defect import DefectDetection
 
 MARKED, BLANK = mask_file(), mask_file(0)
 
@@ -190,7 +190,7 @@ def test_all_problems_are_listed_at_once(tmp_path, files, expected):
 def test_only_good_images_are_refused_as_one_class(tmp_path):
     dataset = opened(tmp_path, {f"good/{i}.png": picture(i) for i in range(5)})
     with pytest.raises(UserError, match="Add samples of 'defect'"):
-        split_dataset(dataset, seed=0, val_fraction=0)
+        DefectDetection().check_training_split(dataset)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from towers.data.source import NO_LABEL, Dataset, Source, Subset
 from towers.data.splits import make_folds, split_dataset
 from towers.errors import UserError
+from towers.tasks.defect import DefectDetection
 
 
 class Listed(Source):
@@ -110,7 +111,7 @@ def test_folds_are_level_and_keep_copies_together():
 @pytest.mark.parametrize(("label", "missing"), [(0, "defect"), (1, "good")])
 def test_one_class_is_refused(label, missing):
     with pytest.raises(UserError, match=f"Add samples of '{missing}'"):
-        split_dataset(data(Listed([label] * 9)), seed=0, val_fraction=0.1)
+        DefectDetection().check_training_split(data(Listed([label] * 9)))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from towers import Loss, Outputs, Stage, UserError, layers
 from towers.checking import make_report
 from towers.cli.main import main
 from towers.engine.placement import Placement
-from towers.engine.train_op import Optimizer
+from towers.engine.train_op import TrainOp
 
 _rng = np.random.default_rng(0)
 DATA = (_rng.normal(size=(40, 6)).astype(np.float32), np.arange(40) % 3)
@@ -176,7 +176,7 @@ def test_optional_stages_are_checked():
 
 
 def test_a_frozen_variable_that_changes_on_one_copy_fails(monkeypatch):
-    build = Optimizer.__init__
+    build = TrainOp.__init__
 
     def leaky(self, stage, variables, home, **arguments):
         build(self, stage, variables, home, **arguments)
@@ -184,7 +184,7 @@ def test_a_frozen_variable_that_changes_on_one_copy_fails(monkeypatch):
             frozen = variables.get(variables.specs["hidden/biases"], home)
             self.op = frozen.assign_add(tf.fill([5], 1.0 + home))
 
-    monkeypatch.setattr(Optimizer, "__init__", leaky)
+    monkeypatch.setattr(TrainOp, "__init__", leaky)
     text = str(report_on(TwoStages, stage="first", placement="mirrored"))
     assert "changed frozen variables: hidden/biases" in text
     assert "copies differ after the step: hidden/biases" in text

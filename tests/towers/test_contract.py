@@ -8,7 +8,7 @@ import tf_slim as slim
 
 from tests.engine_kit import Function, everything_batch, get_variable, plan_for
 from towers import Loss, Model, Outputs, Stage, UserError, layers
-from towers.engine.graph import TrainGraph
+from towers.engine.train_graph import TrainGraph
 
 COUNTER = itertools.count()
 

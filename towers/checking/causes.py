@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from towers.checking.probes import UPDATE, tower_ops
+from towers.checking.probes import UPDATE
 from towers.checking.report import Comparison, listed
+from towers.context import TowerDependence
 from towers.engine.graph import TowerGraph
-
-_RANDOM_OPS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
-_ADMISSION = "number of towers"  # How a layer's notice says that it breaks the promise.
 
 
 def likely_causes(comparison: Comparison, graph: TowerGraph, passed: Collection[str]) -> list[str]:
     """`passed` names the stage's earlier cases that showed no difference."""
-    causes = [notice for notice in graph.towers[0].context.notices if _ADMISSION in notice]
-    if draws := [op.name for op in tower_ops(graph) if op.type.startswith(_RANDOM_OPS)]:
+    causes: list[str] = [notice for notice in graph.notices if isinstance(notice, TowerDependence)]
+    if draws := graph.random_ops():
         causes.append(
             f"tf.random or slim.dropout draws other numbers on each tower ({listed(draws)}). "
             "Use towers.layers.dropout or context.random_uniform, which follow the sample."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -56,7 +55,7 @@ def take_step(plan: Plan, state: State, batch: Batch) -> Reading:
         reading.values[GRADIENT + name] = gradient
         if norm(gradient) <= _NOISE_STEPS * unit * whole:
             reading.negligible.add(GRADIENT + name)
-    updated = [name for name in graph.towers[0].updates if plan.stage.trains(name)]
+    updated = graph.updated
     for name in updated:
         # The change, since a slow moving average hides any error in what it takes in.
         reading.values[UPDATE + name] = after[name] - before[name]
@@ -109,10 +108,6 @@ def norm(values: np.ndarray) -> float:
     return float(np.linalg.norm(np.ravel(values).astype(np.float64)))
 
 
-def tower_ops(graph: TowerGraph, tower: int = 0) -> Iterator[tf.Operation]:
-    return (op for op in graph.graph.get_operations() if op.name.startswith(f"tower_{tower}/"))
-
-
 def _unequal(first: State, second: State, names: list[str]) -> list[str]:
     return [name for name in names if first[name].tobytes() != second[name].tobytes()]
 
@@ -135,7 +130,7 @@ def _inspect_devices(reading: Reading, metadata: tf.compat.v1.RunMetadata) -> No
     if astray:
         reading.faults.append(f"Variables are not where the placement says: {listed(astray)}.")
     for tower, device in enumerate(placement.tower_devices):
-        ran = [op for op in tower_ops(graph, tower) if op.name in devices]
+        ran = [op for op in graph.ops_of(tower) if op.name in devices]
         away = [op for op in ran if not devices[op.name].endswith(device)]
         on_cpu = [op for op in away if devices[op.name].endswith(placement.cpu)]
         if len(away) == len(ran):

@@ -10,15 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from towers.checking.causes import likely_causes
-from towers.checking.probes import GRADIENT, Reading, errors_between, predict, take_step, tower_ops
+from towers.checking.probes import GRADIENT, Reading, errors_between, predict, take_step
 from towers.checking.report import TOLERANCE, Comparison, listed
-from towers.data.feeding.augmentation import load_size
-from towers.data.feeding.pipeline import EvaluationBatches, TrainingBatches
+from towers.data.feeding.pipeline import EvaluationBatches
 from towers.data.source import Source
 from towers.engine.graph import Plan, TowerGraph
 from towers.engine.variables import State, initial_values
 from towers.errors import UserError
-from towers.runs.inputs import make_loader
 from towers.runs.job import Job
 from towers.stage import Stage
 
@@ -36,12 +34,9 @@ class _NoFloat64(Exception):
 
 def check_stage(job: Job, stage: Stage, source: Source) -> list[Comparison]:
     state = _telling_weights(job, stage)
-    shape = job.facts.image_shape
 
     def train(plan: Plan) -> Reading:
-        loader = make_loader(source, job.task, shape and (*load_size(shape[:2], stage), shape[2]))
-        batches = TrainingBatches(loader, plan.stage, plan.slicing, plan.seed, shape and shape[:2])
-        return take_step(plan, state, batches(0))
+        return take_step(plan, state, job.batches(source, plan)(0))
 
     def evaluate(plan: Plan) -> Reading:
         return predict(plan, state, EvaluationBatches(job.loader(source), plan.slicing)(0))
@@ -152,7 +147,7 @@ def _in_float64(probe: Probe, plan: Plan) -> Reading:
         reading = probe(dataclasses.replace(plan, precision="float64"))
     except (TypeError, ValueError, UserError, tf.errors.OpError) as error:
         raise _NoFloat64(str(error).strip().partition("\n")[0].rstrip(".")) from error
-    for op in tower_ops(reading.graph):
+    for op in reading.graph.ops_of():
         if ("MatMul" in op.type or "Conv" in op.type) and op.outputs[0].dtype == tf.float32:
             raise _NoFloat64(f"its {op.type} stays in float32")
     return reading

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from towers.errors import UserError
-from towers.fields import refuse_unknown, settings_of, types_of
+from towers.fields import settings_of, types_of, unknown
 from towers.runs.settings import Settings
 from towers.stage import Stage
 
@@ -36,16 +36,12 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         spelled = {_with_underscores(argument): argument for argument in arguments}
-        namespace, unknown = self.parse_known_args(list(map(_with_underscores, arguments)))
+        namespace, others = self.parse_known_args(list(map(_with_underscores, arguments)))
         if self.passes_on:
-            return vars(namespace) | {self.passes_on: [spelled[word] for word in unknown]}
+            return vars(namespace) | {self.passes_on: [spelled[word] for word in others]}
         flags = [flag for action in self._actions for flag in action.option_strings]
-        for argument in unknown:
-            try:
-                refuse_unknown([argument.partition("=")[0]], flags, "flag")
-            except UserError as error:
-                self.error(str(error).partition(" Known:")[0].rstrip("."))
-            self.error(f"Unexpected {argument!r}")
+        for argument in others:
+            self.error(unknown(argument.partition("=")[0], flags, "flag").rstrip("."))
         values = vars(namespace)
         if "set" in values:
             values["set"] = dict(values["set"])

@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from towers.convolution.dft import SPECTRA
-from towers.engine.graph import Plan, TowerGraph, TrainGraph
+from towers.engine.graph import Plan, TowerGraph
 from towers.engine.slicing import Batch
+from towers.engine.train_graph import TrainGraph
 from towers.engine.variables import AVERAGE, OPTIMIZER, State, initial_values
 from towers.errors import UserError
 
@@ -22,6 +23,7 @@ class StepResult:
     gradient_norm: float
     applied: bool  # False if the step was skipped for a value that is not finite.
     stop: bool  # Whether any host asked to stop.
+    tensors: dict[str, Any]  # What was asked for by name.
     extra: Any = None
 
 
@@ -86,11 +88,11 @@ class TrainEngine(_Engine):
         self._changing = self.graph.written
         self._state = self._starting_state(dict(state))
         frozen = evaluation_weights(self._state)
-        changing = {name: self._state[name] for name in self._changing}
+        changing = {name: self._state.pop(name) for name in self._changing}
         zeros = {
             name: np.zeros(spec.shape, spec.dtype.as_numpy_dtype)
             for name, spec in self.graph.variables.specs.items()
-            if name not in self._state
+            if name not in self._state and name not in changing
         }
         self._load(zeros | frozen | changing, self._changing)
 
@@ -106,11 +108,13 @@ class TrainEngine(_Engine):
         *,
         stop: bool = False,
         reused: Sequence[np.ndarray] = (),
+        reads: Collection[str] = (),
         extra: Any = (),
         metadata: tf.compat.v1.RunMetadata | None = None,
     ) -> StepResult:
         """Take one step on this host's rows. `reused` is what `reusables` gave for them."""
         graph, feeds = self.graph, self._feeds(batch, progress)
+        tensors = {"trace": (metadata := tf.compat.v1.RunMetadata())} if "trace" in reads else {}
         shared = {graph.rate: rate, graph.stop: float(stop)}
         if graph.total_weights and graph.pass_weights[0]:
             passes = [self._run(graph.pass_weights, feed)[0] for feed in feeds]
@@ -129,7 +133,7 @@ class TrainEngine(_Engine):
             (fetches, graph.train_op), feeds[-1], metadata
         )
         losses = {name: float(value) for name, value in report.items()}
-        return StepResult(losses, float(norm), bool(finite), bool(stops), extra)
+        return StepResult(losses, float(norm), bool(finite), bool(stops), tensors, extra)
 
     def reusables(self, batch: Batch) -> list[np.ndarray]:
         """The values of what the model marked with `context.reusable`."""
@@ -149,8 +153,11 @@ class TrainEngine(_Engine):
                 state[name] = state.pop(AVERAGE + name, state[name])
         for name in self._changing:
             if name not in state:
-                zeros = np.zeros(specs[name].shape, specs[name].dtype.as_numpy_dtype)
-                state[name] = state[name[len(AVERAGE) :]] if name.startswith(AVERAGE) else zeros
+                spec = specs[name]
+                first = (
+                    state[name[len(AVERAGE) :]] if name.startswith(AVERAGE) else spec.initializer
+                )
+                state[name] = np.full(spec.shape, first, spec.dtype.as_numpy_dtype)
         return state
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
@@ -13,7 +13,10 @@ from towers.context import Context
 from towers.engine.getter import Getter
 from towers.engine.variables import VariableSpec
 from towers.errors import UserError
-from towers.model import Loss, Model, Outputs
+from towers.outputs import Loss, Outputs
+
+if TYPE_CHECKING:
+    from towers.model import Model
 
 _KEYS = tf.compat.v1.GraphKeys
 _SLIM_BATCH_NORM = (

@@ -11,11 +11,11 @@ import numpy as np
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import EvaluationBatches, prefetched
 from towers.data.source import Sample
+from towers.engine.graph import TowerGraph
 from towers.engine.hosts import gather_arrays
 from towers.engine.sessions import PredictEngine
-from towers.engine.tower import Tower
 from towers.errors import UserError
-from towers.stage import names_of
+from towers.scopes import names_of
 from towers.tasks.base import Figures, Task
 
 
@@ -32,8 +32,8 @@ class Evaluation:
         return figures | {f"model_{k}" if k in figures else k: v for k, v in self.means.items()}
 
 
-def check_predictions(tower: Tower, task: Task) -> None:
-    predictions, classes = tower.predictions, tower.context.num_classes
+def check_predictions(graph: TowerGraph, task: Task) -> None:
+    predictions, classes = graph.predictions, graph.plan.num_classes
     if missing := [name for name in task.predictions if name not in predictions]:
         raise UserError(
             f"The {task.kind or type(task).__name__} task needs the predictions {missing}. Return "
@@ -41,9 +41,9 @@ def check_predictions(tower: Tower, task: Task) -> None:
             "and metrics."
         )
     # Checked before any step: on a GPU, a label beyond the logits gives NaN and no error.
-    if "logits" in task.predictions and predictions["logits"].shape[-1] < classes:
+    if "logits" in task.predictions and predictions["logits"][-1] < classes:
         raise UserError(
-            f"The logits have shape {predictions['logits'].shape}, but the data has {classes} "
+            f"The logits have {predictions['logits'][-1]} columns, but the data has {classes} "
             "classes. Give them context.num_classes columns."
         )
 
@@ -64,13 +64,13 @@ def evaluate_source(
     engine: PredictEngine, task: Task, loader: Loader, keep: Collection[int] = ()
 ) -> Evaluation:
     """`keep` names samples to return whole, as far as this host handles them."""
-    plan, tower = engine.graph.plan, engine.graph.towers[0]
-    check_predictions(tower, task)
+    plan, graph = engine.graph.plan, engine.graph
+    check_predictions(graph, task)
     parts, examples = [], {}
     for batch, results in run_batches(engine, loader):
         predictions = results["predictions"]
         part = {"index": batch["index"], **task.measure(batch, predictions)}
-        for name in tower.sums:
+        for name in graph.averaged:
             part[f"mean/{name}"] = np.stack([results["sums"][name], results["weights"][name]], 1)
         parts.append(part)
         for row, index in enumerate(batch["index"].tolist()):
@@ -80,14 +80,14 @@ def evaluate_source(
     joined = _join(gather_arrays(plan.placement, _join(parts)))
     records = _rows(joined, np.argsort(joined["index"]))
     means, own = {}, {}
-    for name in tower.sums:
+    for name in graph.averaged:
         sums, weights = records.pop(f"mean/{name}").T.astype(np.float64)
         means[name] = float(sums.sum() / weights.sum()) if weights.sum() else 0.0
         own[name] = sums / np.where(weights == 0, 1, weights)
-    trained = names_of(plan.stage.loss) or tower.loss_names
+    trained = names_of(plan.stage.loss) or graph.loss_names
     loss = sum(means[name] for name in trained)
     records.setdefault("loss", np.sum([own[name] for name in trained], axis=0))
-    metrics = {name: mean for name, mean in means.items() if name not in tower.loss_names}
+    metrics = {name: mean for name, mean in means.items() if name not in graph.loss_names}
     return Evaluation(records, {"loss": loss, **metrics}, examples)
 
 

@@ -47,14 +47,14 @@ def export_run(
     job = _probing_job(model_dir, model)
     folder = versions.check_folder(export_dir, format)
     with restored(job, checkpoint) as (engine, marker):
-        plan, tower = engine.graph.plan, engine.graph.towers[0]
-        check_predictions(tower, job.task)
+        plan, notices = engine.graph.plan, engine.graph.notices
+        check_predictions(engine.graph, job.task)
         weights = engine.graph.variables.read(engine.session, engine.graph.model_variables)
         given = probes.make_probes(plan.inputs, job.task)
         batch = plan.slicing.arrange(given.batch | {"key": np.zeros(probes.COUNT, np.int64)})
         predictions = engine.predict(batch)["predictions"]
     calibration = {**job.task.default_calibration, **marker.record.calibration}
-    notes = [*dict.fromkeys(tower.context.notices), *calibration.pop("warnings", ())]
+    notes = [*notices, *calibration.pop("warnings", ())]
 
     def finish(predictions: Tensors) -> Tensors:
         return job.task.exported(predictions, calibration, job.facts.class_names)

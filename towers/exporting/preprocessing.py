@@ -1,6 +1,7 @@
 """Training's way from a file to the model's input, written again in TensorFlow's own ops.
 
-It follows `towers.data.reading.images` and `towers.data.feeding.resizing`, and tests hold it to their pixels.
+It follows `data/reading/images.py` and `data/feeding/resizing.py`, and
+tests hold it to their pixels.
 """
 
 from __future__ import annotations

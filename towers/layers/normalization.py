@@ -102,7 +102,8 @@ def _batch_moments(images: tf.Tensor, context: Context, per_tower: bool) -> list
     mean, variance = (tf.cast(moment, tf.float64) for moment in local)
     count = batch * height * width
     if per_tower:
-        context.notice("Batch norm is per tower, so the result depends on the number of towers.")
+        text = "Batch norm is per tower, so the result depends on the number of towers."
+        context.notice(text, depends_on_towers=True)
     else:
         # Raw moments add up in one exchange. Being centred on each tower first, and float64 from
         # there on, they lose nothing that float32 could hold when the mean is taken out again.

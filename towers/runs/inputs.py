@@ -92,7 +92,7 @@ def read_data(
     return dataset
 
 
-def complete_splits(dataset: Dataset, settings: Settings, from_python: bool) -> Dataset:
+def complete_splits(dataset: Dataset, settings: Settings, task: Task, from_python: bool) -> Dataset:
     """Data from Python gets no test split unless it brings one."""
     dataset = split_dataset(
         dataset,
@@ -101,6 +101,10 @@ def complete_splits(dataset: Dataset, settings: Settings, from_python: bool) -> 
         folds_file=settings.folds_file,
         fold=settings.fold,
         test_fraction=0 if from_python else TEST_FRACTION,
+    )
+    task.check_data(dataset)
+    dataset = dataclasses.replace(
+        dataset, notes=(*dataset.notes, *task.check_training_split(dataset))
     )
     if settings.max_masks is None:
         return dataset

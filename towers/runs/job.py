@@ -11,7 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.data.feeding.augmentation import load_size
 from towers.data.feeding.loader import Loader
+from towers.data.feeding.pipeline import TrainingBatches
 from towers.data.source import Dataset, Source
 from towers.engine.graph import Plan
 from towers.engine.placement import Placement
@@ -23,7 +25,8 @@ from towers.runs.folder import RUNS, RunFolder
 from towers.runs.hardware import join_cluster, local_placement
 from towers.runs.loading import load_model_class, reference_to, short_name
 from towers.runs.settings import HARDWARE, PATHS, Layer, Settings, merge_settings, parse_settings
-from towers.stage import Stage, names_of
+from towers.scopes import names_of
+from towers.stage import Stage
 from towers.tasks import Task, task_of
 
 ModelLike = str | Model | type[Model] | None
@@ -69,6 +72,12 @@ class Job:
         self.facts.check_fits(loader.example)
         return loader
 
+    def batches(self, source: Source, plan: Plan) -> TrainingBatches:
+        stage, shape = plan.stage, self.facts.image_shape
+        loaded = shape and (*load_size(shape[:2], stage), shape[2])
+        loader = inputs.make_loader(source, self.task, loaded, self.settings.cache_gb)
+        return TrainingBatches(loader, stage, plan.slicing, plan.seed, shape and shape[:2])
+
     def running_stages(self) -> list[Stage]:
         return [self.stages[name] for name in _running(self.settings, list(self.stages.values()))]
 
@@ -106,12 +115,12 @@ def new_job(
     defaults = [*([Layer.of(instance.demo)] if dataset.synthetic else []), *saved]
     if _options(defaults, given) != _options(given) and not isinstance(model, Model):
         earlier, (settings, instance) = instance, model_for(model, [*defaults, *given])
-        if instance.options != earlier.options:  # Its own reader may depend on them.
+        has_reader = type(instance).read_data is not Model.read_data
+        if has_reader and instance.options != earlier.options:  # It may depend on them.
             dataset = inputs.read_data(instance, settings.data_dir, data, val_data)
     layers = [*(_for_stages_of(instance, layer) for layer in defaults), *given]
     settings = dataclasses.replace(merge_settings(layers), model=settings.model)
-    dataset = inputs.complete_splits(dataset, settings, from_python=data is not None)
-    task_of(instance).check_data(dataset)
+    dataset = inputs.complete_splits(dataset, settings, task_of(instance), data is not None)
     facts = inputs.survey(dataset, instance, settings.image_size, from_python=data is not None)
     paths: dict[str, Any] = {
         name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))

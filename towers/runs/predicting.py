@@ -69,7 +69,7 @@ def predict_job(
     folder, images = PredictionFolder(output_dir, files), _Images(files, job)
     loader, failed, counts = job.loader(images), [], Counter[str]()
     with restored(job, checkpoint) as (engine, marker):
-        check_predictions(engine.graph.towers[0], job.task)
+        check_predictions(engine.graph, job.task)
         _check_images_suffice(job, engine, loader)
         calibration = {**job.task.default_calibration, **marker.record.calibration}
         describe = functools.partial(_describe, job, calibration, images, folder)
@@ -81,7 +81,7 @@ def predict_job(
                     failed.append({"file": row["file"], "error": row["error"]})
                 elif "verdict" in row:
                     counts[str(row["verdict"])] += 1
-        notes = [*dict.fromkeys(engine.graph.towers[0].context.notices)]
+        notes = list(engine.graph.notices)
     if job.facts.synthetic:
         notes.append("This run was trained on synthetic data. Train on your own with --data_dir.")
     return {

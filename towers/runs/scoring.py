@@ -65,7 +65,7 @@ def scored(job: Job, data: Any, split: str | None, checkpoint: str) -> Iterator[
     dataset, split, source = _data_to_score(job, data, split)
     with restored(job, checkpoint) as (engine, marker):
         evaluation = evaluate_source(engine, job.task, job.loader(source))
-        record, notices = marker.record, dict.fromkeys(engine.graph.towers[0].context.notices)
+        record, notices = marker.record, engine.graph.notices
         figures = evaluation.figures(job.task, record.calibration, job.facts.class_names)
         notes = [*dataset.notes, *notices, *figures.pop("warnings", ())]
         if split == "val" and (record.calibration or (checkpoint == "best" and record.best_step)):
@@ -113,7 +113,9 @@ def _data_to_score(job: Job, data: Any, split: str | None) -> tuple[Dataset, str
     dataset = _read_again(job, data)
     if split != "all" and len(dataset.train):
         try:
-            own = inputs.complete_splits(dataset, job.settings, from_python=data is not None)
+            own = inputs.complete_splits(
+                dataset, job.settings, job.task, from_python=data is not None
+            )
         except UserError:  # It could not be trained on, so it is not the run's data.
             own = dataset
         if inputs.fingerprint(own) == job.facts.fingerprint:

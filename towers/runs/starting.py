@@ -20,7 +20,7 @@ from towers.runs.checkpoints import Marker
 from towers.runs.folder import RunFolder
 from towers.runs.job import Job, declared_stages
 from towers.runs.settings import Settings, settings_by_stage, stage_settings
-from towers.stage import in_scopes, names_of
+from towers.scopes import in_scopes, names_of
 
 _FIXED = ("seed", "image_size", "fold", "val_fraction", "max_masks", "init_scopes")
 _LENGTH = ("train_steps", "epochs")

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.data.feeding.resizing import Size, resize_classes, resize_image
+from towers.data.reading.problems import some
 from towers.data.source import Dataset, Sample
 from towers.errors import UserError
 from towers.tasks.drawing import class_overlay
@@ -38,6 +39,10 @@ class Task:
 
     def check_data(self, dataset: Dataset) -> None:
         """Raise UserError if training on this data cannot work."""
+
+    def check_training_split(self, dataset: Dataset) -> list[str]:
+        """Raise UserError if nothing can be learnt from it. Returns notes for the user."""
+        return []
 
     def prepare(self, sample: Sample, size: Size) -> Sample:
         """Bring a sample that has an image to the model's input size."""
@@ -110,6 +115,17 @@ def named(class_names: Sequence[str], count: int) -> list[str]:
 
 def _cell(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def check_classes(dataset: Dataset) -> list[str]:
+    names, present = dataset.class_names, set(dataset.train.labels.tolist())
+    missing = [repr(name) for index, name in enumerate(names) if index not in present]
+    if len(present) == 1:
+        raise UserError(
+            f"All training samples are of class {names[present.pop()]!r}. "
+            f"Add samples of {some(missing) or 'a second class'}: a model needs two."
+        )
+    return [f"No training sample is of class {some(missing)}."] if missing else []
 
 
 def check_labels(dataset: Dataset) -> None:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from towers.data.source import Dataset
 from towers.errors import UserError
-from towers.tasks.base import Arrays, Figures, Task, Tensors, check_labels, named
+from towers.tasks.base import Arrays, Figures, Task, Tensors, check_classes, check_labels, named
 from towers.tasks.review import (
     Case,
     Chart,
@@ -36,6 +36,9 @@ class Classification(Task):
 
     def check_data(self, dataset: Dataset) -> None:
         check_labels(dataset)
+
+    def check_training_split(self, dataset: Dataset) -> list[str]:
+        return check_classes(dataset)
 
     def measure(self, batch: Arrays, predictions: Arrays) -> dict[str, np.ndarray]:
         logits, labels = predictions["logits"], batch["label"]

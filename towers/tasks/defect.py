@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from towers.data.feeding.resizing import Size, resize_defects, resize_image
-from towers.data.source import Dataset, Sample
-from towers.tasks.base import Arrays, Figures, Palette, Task, Tensors, check_labels
+from towers.data.source import Dataset, Sample, lacking_masks
+from towers.tasks.base import Arrays, Figures, Palette, Task, Tensors, check_classes, check_labels
 from towers.tasks.defect_review import review_defects
 from towers.tasks.drawing import as_rgb, heat_overlay
 from towers.tasks.review import Review
@@ -41,6 +41,15 @@ class DefectDetection(Task):
 
     def check_data(self, dataset: Dataset) -> None:
         check_labels(dataset)
+
+    def check_training_split(self, dataset: Dataset) -> list[str]:
+        notes = check_classes(dataset)
+        if 0 < lacking_masks(dataset.train).sum() == np.sum(dataset.train.labels == 1):
+            notes.append(
+                "No training defect has a mask, so the model cannot learn where defects are, and "
+                "its verdicts will be poor. Draw masks for at least five."
+            )
+        return notes
 
     def prepare(self, sample: Sample, size: Size) -> Sample:
         mask = resize_defects(sample["mask"], size) if "mask" in sample else np.zeros(size, "uint8")

@@ -45,7 +45,7 @@ def cross_validate(given: Sequence[Layer], count: int, commands: Commands) -> Fi
         job, test = stored_job(model_dir, None, hardware), dataset.splits["test"]
         with restored(job) as (engine, marker):
             evaluations.append(evaluate_source(engine, job.task, job.loader(test)))
-            notes += [*dataset.notes, *engine.graph.towers[0].context.notices]
+            notes += [*dataset.notes, *engine.graph.notices]
         calibrations.append(marker.record.calibration)
         folds.append({"fold": fold, **_figures(job, evaluations[-1], calibrations[-1])})
         groups += test.groups

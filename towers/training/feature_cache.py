@@ -7,12 +7,10 @@ import itertools
 from collections.abc import Callable
 
 import numpy as np
-import tensorflow as tf
 
 from towers.data.feeding.pipeline import TrainingBatches, prefetched
 from towers.data.feeding.sampler import Draw
 from towers.data.source import Sample
-from towers.engine.graph import TrainGraph
 from towers.engine.sessions import TrainEngine
 
 
@@ -34,11 +32,8 @@ class FeatureCache:
         should_stop: Callable[[], bool],
     ) -> None:
         """Keep the views that `steps` will use most often, as far as the budget goes."""
-        graph = engine.graph
-        if not (graph.plan.stage.views and steps and _is_frozen(graph)):
+        if not (steps and (view_bytes := engine.graph.reusable_bytes())):
             return
-        reusables = graph.towers[0].context.reusables
-        view_bytes = sum(t.shape[1:].num_elements() * t.dtype.size for t in reusables)
         draws = [batches.draw(step) for step in steps]
         indices, keys, views = (np.concatenate(column) for column in zip(*draws, strict=True))
         _, first, uses = np.unique(views, return_index=True, return_counts=True)
@@ -60,19 +55,3 @@ class FeatureCache:
         if not all(view in self._features for view in views):
             return []
         return [np.stack(rows) for rows in zip(*map(self._features.get, views), strict=True)]
-
-
-def _is_frozen(graph: TrainGraph) -> bool:
-    """Whether there are marked tensors, and nothing that changes from step to step feeds them."""
-    tower = graph.towers[0]
-    changing = {tower.values[name] for name in (*graph.trained, *tower.updates)}
-    changing |= {graph.inputs["key"], graph.inputs["real"], graph.progress}
-    pending: list[tf.Tensor] = list(tower.context.reusables)
-    seen = set(pending)
-    while pending:
-        tensor = pending.pop()
-        if tensor in changing or tensor.op.type.startswith(("Collective", "Random")):
-            return False
-        pending += (new := set(tensor.op.inputs) - seen)
-        seen |= new
-    return bool(seen)

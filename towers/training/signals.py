@@ -25,15 +25,16 @@ class Interrupted(TrainingError):
 class StopRequest:
     signal_number: int = 0
     by_hook: bool = False
+    is_alone: bool = True  # Whether there is no other host to tell.
 
     def __bool__(self) -> bool:
         return bool(self.signal_number or self.by_hook)
 
 
 @contextlib.contextmanager
-def stop_on_signals() -> Iterator[StopRequest]:
+def stop_on_signals(is_alone: bool = True) -> Iterator[StopRequest]:
     """A second Ctrl-C stops at once; the last checkpoint is safe either way."""
-    request = StopRequest()
+    request = StopRequest(is_alone=is_alone)
     if threading.current_thread() is not threading.main_thread():
         yield request
         return

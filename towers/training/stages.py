@@ -4,34 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from towers.console import log
 from towers.data.feeding.sampler import left_out
-from towers.data.source import Dataset
+from towers.data.source import Dataset, Source
 from towers.engine.hosts import gather_bytes
 from towers.engine.sessions import evaluation_weights
-from towers.engine.variables import OPTIMIZER, checksum
+from towers.engine.variables import checksum
 from towers.errors import TrainingError
+from towers.optim.update import peak_rate
 from towers.runs import inputs
 from towers.runs.checkpoints import MAX_SKIPS_IN_A_ROW, Marker, StageRecord
 from towers.runs.failures import LOST_PEER, explained
 from towers.runs.hardware import check_hosts_agree
 from towers.runs.job import Job
+from towers.runs.ledger import Ledger
 from towers.runs.loading import short_name
 from towers.runs.settings import PATHS, format_settings, settings_by_stage
 from towers.runs.starting import check_needs, starting_point
 from towers.stage import Stage
-from towers.training.hook import Hook, MetricsLog
-from towers.training.loop import Run, StageLoop
+from towers.training.assembly import train_part
+from towers.training.gradient_steps import Timing
+from towers.training.hook import AnyHook
+from towers.training.hooks.metrics_log import MetricsLog
+from towers.training.hooks.validation import recalibrate
 from towers.training.signals import Interrupted, stop_on_signals
-from towers.training.validation import recalibrate
 
 _MAY_DIFFER_BY_HOST = (*PATHS, "timeout", "cache_gb", "feature_cache_gb")
 
@@ -45,23 +50,30 @@ class Commands:
 
 
 def train_job(
-    job: Job, dataset: Dataset, hooks: Sequence[Hook], commands: Commands
+    job: Job, dataset: Dataset, hooks: Sequence[AnyHook], commands: Commands
 ) -> dict[str, Any]:
     inputs.announce(dataset)
     if "val" not in dataset.splits:
         log.info("  No validation split: the run uses its last weights and any default threshold.")
-    with explained(job.placement), _opened(job, dataset, hooks, commands) as run:
+    with (
+        explained(job.placement),
+        _opened(job, dataset, commands) as (ledger, metrics),
+        stop_on_signals(job.placement.host.count == 1) as stop,
+    ):
         summaries = {}
+        take = functools.partial(
+            train_part, job, dataset, ledger=ledger, metrics=metrics, own_hooks=hooks, stop=stop
+        )
         for stage in job.running_stages():
-            summaries[stage.name], stopped = _train_stage(run, stage)
-            if stopped or run.marker.record.diverged:
+            summaries[stage.name], stopped = _train_stage(job, dataset.train, stage, ledger, take)
+            if stopped or ledger.record.diverged:
                 break
-        signals = gather_bytes(job.placement, bytes([run.stop.signal_number]))
+        signals = gather_bytes(job.placement, bytes([stop.signal_number]))
         # A host that leaves takes its server along, perhaps before its last answer is out. So the
         # last exchange carries nothing: whoever gets through it knows that all have the one before.
         with contextlib.suppress(*LOST_PEER):
             gather_bytes(job.placement, b"")
-    marker, record = run.marker, run.marker.record
+    marker, record, state = ledger.marker, ledger.record, ledger.state
     if record.diverged:
         raise TrainingError(_advice_on_divergence(job, marker, commands))
     if number := max(signals)[0]:
@@ -71,18 +83,20 @@ def train_job(
             number,
         )
     if record.best_step not in (None, record.step):
-        best, run.state = job.folder.checkpoints.load(best=True)
+        best, state = job.folder.checkpoints.load(best=True)
         record = best.record
         log.info(f"Later commands use step {record.step}, the best on validation data.")
     for name, value in record.calibration.items():
         if isinstance(value, float):
             log.info(f"The run's {name} is {value:.4g}.")
-    job.model.on_trained(evaluation_weights(run.state))
+    job.model.on_trained(evaluation_weights(state))
     return {"model_dir": job.folder.path, "synthetic": dataset.synthetic, "stages": summaries}
 
 
 @contextlib.contextmanager
-def _opened(job: Job, dataset: Dataset, hooks: Sequence[Hook], commands: Commands) -> Iterator[Run]:
+def _opened(
+    job: Job, dataset: Dataset, commands: Commands
+) -> Iterator[tuple[Ledger, MetricsLog | None]]:
     """The run where it has got to. Its files change only once every check has passed."""
     is_chief, folder = job.placement.host.index == 0, job.folder
     # First of all: hosts that disagree would build different graphs, and never meet.
@@ -106,98 +120,73 @@ def _opened(job: Job, dataset: Dataset, hooks: Sequence[Hook], commands: Command
             metrics = MetricsLog(folder.log_path, marker.log_lines)
             if marker.number:
                 folder.checkpoints.point_at(marker.number)
-        with stop_on_signals() as stop:
-            yield Run(
-                job=job,
-                dataset=dataset,
-                marker=marker,
-                state=state,
-                metrics=metrics,
-                hooks=hooks,
-                stop=stop,
-            )
+        yield Ledger(marker, state, folder.checkpoints if is_chief else None), metrics
 
 
-def _train_stage(run: Run, stage: Stage) -> tuple[dict[str, Any], bool]:
+def _train_stage(
+    job: Job,
+    source: Source,
+    stage: Stage,
+    ledger: Ledger,
+    take: Callable[[Stage, range], tuple[Timing, bool]],
+) -> tuple[dict[str, Any], bool]:
     """Returns a summary, and whether the run was asked to stop."""
-    started = time.perf_counter()
-    samples = len(run.dataset.train)
-    last_step = stage.train_steps or math.ceil(stage.epochs * samples / stage.batch_size)
-    record = _record_for(run, stage, last_step)
-    patience = run.job.settings.patience
-    record.stopped_early = bool(patience and record.evaluations_since_best >= patience)
-    speed: dict[str, float] = {}
-    stopped = False
+    started, shape = time.perf_counter(), job.facts.image_shape
+    last_step = stage.train_steps or math.ceil(stage.epochs * len(source) / stage.batch_size)
+    record = ledger.record_for(stage.name, last_step, job.settings.patience)
     if record.step >= last_step or record.stopped_early:
         advice = "--patience" if record.stopped_early else "--train_steps"
         log.info(
             f"Stage {stage.name} ended at step {record.step}, as the run's settings say. A larger "
             f"{advice} continues it, and a new --model_dir starts afresh."
         )
-    else:
-        _begin(run, stage, record, last_step)
-        speed, stopped = _take_steps(run, stage, record, last_step)
-        speed["seconds"] = time.perf_counter() - started
-        ending = "stopped early at" if record.stopped_early else "reached"
-        log.info(
-            f"Stage {stage.name} {ending} step {record.step} in {speed['seconds']:.0f} s: "
-            f"{speed['images_per_second']:.1f} images/s, {speed['input_wait']:.0%} of the time "
-            f"waiting for input{f', {record.skipped} steps skipped' if record.skipped else ''}."
-        )
-    kept = ("step", "skipped", "stopped_early", "best_step", "validation")
-    return {name: getattr(record, name) for name in kept} | speed, stopped
+        return _summary(record), False
 
-
-def _take_steps(
-    run: Run, stage: Stage, record: StageRecord, last_step: int
-) -> tuple[dict[str, float], bool]:
-    loops, stage = [], stage.for_images(run.job.facts.image_shape)
+    ledger.begin(stage, last_step)
+    _announce(stage, record, last_step, shape)
+    ledger.outdate(list(job.stages.values())[list(job.stages).index(stage.name) + 1 :])
+    timings, stage = [], stage.for_images(shape)
     for part, steps in stage.parts(record.length, range(record.step, last_step)):
         if stage.window:
             seen = "{}x{} windows".format(*part.window) if part.window else "whole images"
-            if count := left_out(run.dataset.train, part).sum():
+            if count := left_out(source, part).sum():
                 seen += f", and leave out the {count} defects without a mask"
             log.info(f"Steps {steps.start + 1} to {steps.stop} see {seen}.")
-        loops.append(StageLoop(run, part, steps, last_step))
-        if loops[-1].train():
+        timing, stopped = take(part, steps)
+        timings.append(timing)
+        if stopped or ledger.has_ended:
             break
-    seconds = sum(loop.timing.seconds for loop in loops) or math.inf
+    seconds = sum(timing.seconds for timing in timings) or math.inf
     speed = {
-        "images_per_second": sum(loop.timing.steps for loop in loops) * stage.batch_size / seconds,
-        "input_wait": sum(loop.timing.waited for loop in loops) / seconds,
+        "images_per_second": sum(timing.steps for timing in timings) * stage.batch_size / seconds,
+        "input_wait": sum(timing.waited for timing in timings) / seconds,
+        "seconds": time.perf_counter() - started,
     }
-    return speed, loops[-1].stopped
+    ending = "stopped early at" if record.stopped_early else "reached"
+    log.info(
+        f"Stage {stage.name} {ending} step {record.step} in {speed['seconds']:.0f} s: "
+        f"{speed['images_per_second']:.1f} images/s, {speed['input_wait']:.0%} of the time "
+        f"waiting for input{f', {record.skipped} steps skipped' if record.skipped else ''}."
+    )
+    return _summary(record) | speed, stopped
 
 
-def _record_for(run: Run, stage: Stage, last_step: int) -> StageRecord:
-    record = run.marker.stages.setdefault(stage.name, StageRecord(last_step))
-    if record.stale:
-        log.info(f"Stage {stage.name} is stale, so it starts again from step 0.")
-        record = run.marker.stages[stage.name] = StageRecord(last_step, attempt=record.attempt + 1)
-        own = f"{OPTIMIZER}{stage.name}/"
-        run.state = {name: value for name, value in run.state.items() if not name.startswith(own)}
-    return record
+def _summary(record: StageRecord) -> dict[str, Any]:
+    kept = ("step", "skipped", "stopped_early", "best_step", "validation")
+    return {name: getattr(record, name) for name in kept}
 
 
-def _begin(run: Run, stage: Stage, record: StageRecord, last_step: int) -> None:
-    names, shape = list(run.job.stages), run.job.facts.image_shape
-    if run.marker.stage != stage.name:
-        run.marker.stage, run.marker.fallback = stage.name, run.marker.number
+def _announce(stage: Stage, record: StageRecord, last_step: int, shape: Any) -> None:
     size = f" of {shape[0]}x{shape[1]} images" if shape else ""
-    peak = max(stage.rate_at(step, 20) for step in range(20))
     log.info(
         f"Stage {stage.name}: steps {record.step + 1} to {last_step}, global batch "
-        f"{stage.batch_size}{size}, {stage.optimizer} at {peak:.3g}."
+        f"{stage.batch_size}{size}, {stage.optimizer} at {peak_rate(stage, stage.batch_size):.3g}."
     )
     if last_step > record.length:
         log.info(
             f"Its schedule ends at step {record.length}; later steps use the final rate, "
             f"{stage.rate_at(last_step, record.length):.3g}. A new --model_dir gets a new schedule."
         )
-    for later in names[names.index(stage.name) + 1 :]:
-        if later in run.marker.stages and not run.marker.stages[later].stale:
-            run.marker.stages[later].stale = True
-            log.warning(f"Stage {later} is now stale, since {stage.name} changes what it built on.")
 
 
 def _advice_on_divergence(job: Job, marker: Marker, commands: Commands) -> str:

@@ -119,6 +119,6 @@ def test_local_data_is_read_in_an_ascii_locale_without_tensorflow(tmp_path):
     )
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     output = subprocess.check_output(
-        [sys.executable, "-c", code, root], cwd=Path(__file__).parents[2], env=os.environ | locale
+        [sys.executable, "-c", code, root], cwd=Path(__file__).parents[3], env=os.environ | locale
     )
     assert output.split() == [rb"['\xe9.png']", b"False"]

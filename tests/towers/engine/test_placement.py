@@ -10,8 +10,8 @@ from tensorflow.python.framework import kernels
 
 from tests.engine_kit import Everything, Function, everything_batch, get_variable, plan_for
 from towers import Outputs, Stage
-from towers.engine.graph import TrainGraph
 from towers.engine.sessions import TrainEngine
+from towers.engine.train_graph import TrainGraph
 from towers.models.segdecnet import SegDecNet
 
 CPU = "/device:CPU:0"

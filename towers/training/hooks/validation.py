@@ -5,17 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from towers.console import log
 from towers.data.source import Dataset, Subset
 from towers.engine.sessions import PredictEngine
+from towers.engine.variables import State
 from towers.evaluation.evaluator import check_predictions, evaluate_source
 from towers.runs.checkpoints import Marker, StageRecord
 from towers.runs.job import Job
+from towers.runs.ledger import Ledger
 from towers.stage import Stage
+from towers.training.hook import Hook, Step
 
 _PICTURES = 4
 
@@ -24,21 +27,25 @@ class Validator:
     """Without a validation split it only draws, from a few training samples."""
 
     def __init__(self, job: Job, stage: Stage, dataset: Dataset) -> None:
-        self._job, self._dataset = job, dataset
+        self.task, self._target_recall, self._dataset = (
+            job.task,
+            job.settings.target_recall,
+            dataset,
+        )
         self._validates = "val" in dataset.splits
         source = dataset.splits.get("val", dataset.train)
         by_label = np.argsort(-source.labels, kind="stable")  # Defects first.
         rarest = np.unique(source.labels, return_counts=True)[1].min()
         # A handful of defects would pick a checkpoint by chance, often an undertrained one.
-        self._keeps_last = rarest < job.task.least_to_rank and not job.settings.patience
+        self.is_too_small_to_rank = rarest < job.task.least_to_rank
         self._drawn = [*by_label[: _PICTURES - 1], by_label[-1]]
         if not self._validates:
             source, self._drawn = Subset(source, self._drawn), list(range(len(self._drawn)))
         self._loader = job.loader(source)
         # In float32, like every later command that applies the threshold fitted here.
         self._engine = PredictEngine(dataclasses.replace(job.plan(stage), precision="float32"))
-        self._awaits_whole_images = bool(stage.window and stage.whole_share)
-        check_predictions(self._engine.graph.towers[0], job.task)
+        self.awaits_whole_images = bool(stage.window and stage.whole_share)
+        check_predictions(self._engine.graph, job.task)
 
     def close(self) -> None:
         self._engine.session.close()
@@ -47,7 +54,7 @@ class Validator:
         self, state: Mapping[str, np.ndarray], record: StageRecord, is_last: bool
     ) -> list[np.ndarray]:
         """Write the figures and the calibration into `record`, and return the pictures."""
-        task, settings = self._job.task, self._job.settings
+        task = self.task
         self._engine.load(state)
         evaluation = evaluate_source(self._engine, task, self._loader, keep=self._drawn)
         if not math.isfinite(evaluation.means["loss"]):
@@ -56,7 +63,7 @@ class Validator:
             return []
         calibration = {}
         if self._validates:
-            calibration = task.calibrate(evaluation.records, settings.target_recall)
+            calibration = task.calibrate(evaluation.records, self._target_recall)
         figures = evaluation.figures(task, calibration, self._dataset.class_names)
         # Early in a stage, poor figures are no cause for a warning.
         warnings = [*calibration.pop("warnings", ()), *figures.pop("warnings", ())]
@@ -70,24 +77,43 @@ class Validator:
                 if not isinstance(value, list | tuple)
                 and not (isinstance(value, float) and not math.isfinite(value))
             }
-            self._rank(record)
         panels = (task.panels(*example, self._dataset) for example in evaluation.examples.values())
         return [np.concatenate(parts, axis=1) for parts in panels if parts]
 
-    def _rank(self, record: StageRecord) -> None:
-        """A tie goes to the later weights, which have trained longer, but is no improvement."""
-        task, patience = self._job.task, self._job.settings.patience
-        value = record.validation.get(task.key_metric)
-        if value is None:
-            return
-        gain = math.inf
-        if record.best_value is not None:
-            gain = value - record.best_value if task.maximize else record.best_value - value
-        is_stalled = gain <= 0 and not self._awaits_whole_images
-        record.evaluations_since_best = record.evaluations_since_best + 1 if is_stalled else 0
-        record.stopped_early = bool(patience and record.evaluations_since_best >= patience)
-        if gain >= 0 or self._keeps_last:
-            record.best_value, record.best_step = value, record.step
+
+class Validation(Hook):
+    """Evaluates every `every` steps, by default four times a stage, and tells the later hooks."""
+
+    def __init__(
+        self,
+        validator: Validator,
+        state: Callable[[], State],
+        ledger: Ledger,
+        every: int | None,
+        patience: int | None,
+    ) -> None:
+        self._validator, self._state, self._ledger = validator, state, ledger
+        self._every, self._patience = every or -(-ledger.last_step // 4), patience
+
+    def __call__(self, step: Step) -> Step:
+        is_last, validator, record = (
+            step.step == step.last_step,
+            self._validator,
+            self._ledger.record,
+        )
+        if not is_last and step.step % self._every:
+            return step
+        pictures, task = validator.run(self._state(), record, is_last), validator.task
+        if (value := record.validation.get(task.key_metric)) is not None:
+            self._ledger.rank(
+                value,
+                1 if task.maximize else -1,
+                keeps=validator.is_too_small_to_rank and not self._patience,
+                waits=validator.awaits_whole_images,
+                patience=self._patience,
+            )
+        figures = record.validation or None
+        return dataclasses.replace(step, validation=figures, pictures=pictures, is_logged=True)
 
 
 def recalibrate(job: Job, dataset: Dataset, resumed: Marker) -> None:

@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from towers.training.hook import MetricsLog, Progress, Step, TensorBoard
+from towers.training.hook import Step
+from towers.training.hooks.metrics_log import MetricsLog
+from towers.training.hooks.progress_bar import ProgressBar
+from towers.training.hooks.tensorboard import TensorBoard
 
 
 def step(number, loss=0.5, **fields):
@@ -15,7 +18,7 @@ def step(number, loss=0.5, **fields):
 
 def test_the_log_has_a_line_a_split_and_null_for_nan(tmp_path):
     log = MetricsLog(str(tmp_path / "log"), 0)
-    log.write(step(1, np.nan, validation={"accuracy": 0.75, "source": "text"}), attempt=2)
+    log(step(1, np.nan, validation={"accuracy": 0.75, "source": "text"}, attempt=2))
     log.flush()
     head = {"stage": "seg", "attempt": 2, "step": 1}
     assert [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()] == [
@@ -35,7 +38,7 @@ def test_the_log_drops_lines_past_the_checkpoint_and_a_torn_one(tmp_path, saved,
 def test_tensorboard_reads_the_scalars_and_pictures(tmp_path):
     red = np.full((4, 6, 3), (255, 0, 0), np.uint8)
     board = TensorBoard(str(tmp_path), first_step=1)
-    board.write(step(1, validation={"accuracy": 0.75}, pictures=[red]))
+    board(step(1, validation={"accuracy": 0.75}, pictures=[red]))
     board.close()
     events = EventAccumulator(str(tmp_path)).Reload()
     assert [events.Scalars(tag)[0].value for tag in ("train/loss", "val/accuracy")] == [0.5, 0.75]
@@ -44,7 +47,7 @@ def test_tensorboard_reads_the_scalars_and_pictures(tmp_path):
 
 
 def test_progress_off_a_terminal_prints_the_mean_loss_of_applied_steps(capsys):
-    progress = Progress("seg", range(3), batch_size=4, key_metric="accuracy")
+    progress = ProgressBar("seg", range(3), batch_size=4, key_metric="accuracy")
     for done in (step(1, 1.0), step(2, np.nan), step(3, 2.0, validation={"accuracy": 0.75})):
         progress(done)
     speed, validation = capsys.readouterr().err.splitlines()

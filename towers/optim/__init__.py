@@ -1,0 +1,1 @@
+"""How averaged gradients become new weights: rules, schedules and gradient transforms."""
