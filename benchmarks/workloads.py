@@ -68,7 +68,9 @@ def step(
     placement = Placement(towers=towers, device_type=device_type, mirrored=mirrored)
     plan, batch = plan_and_batch(model, shape, batch_size, placement, **settings)
     engine = TrainEngine(plan, {})
-    return Counted(lambda: engine.step(batch, rate=1e-4), _gigaflop(engine.graph.gradients))
+    return Counted(
+        lambda: engine.step(batch, rate=1e-4), _gigaflop(engine.graph.turns[0].gradients)
+    )
 
 
 def inference(shape: Shape) -> Callable[[], object]:

@@ -95,6 +95,7 @@ def _convolve(net: tf.Tensor, channels: int, kernel: int, stride: int, scope: st
         stride=stride,
         padding="SAME" if stride == 1 else "VALID",
         activation_fn=None,
+        normalizer_fn=None,  # Whatever scope surrounds it, as SegDecNet's does a backbone.
         weights_initializer=HE_NORMAL,
         biases_initializer=None,
         scope=scope,

@@ -13,16 +13,18 @@ import tensorflow as tf
 import tf_slim as slim
 
 from towers import Context, Loss, Model, Outputs, Stage, UserError, layers
+from towers.data.source import IGNORE_INDEX
 from towers.models.common import shrunk_size, widen
+from towers.tasks.defect import DefectDetection
 
 _GROUPS = ((2, 1), (3, 2), (4, 2))  # 5x5 convolutions, and their width in multiples of `width`.
 _MASK_PRIOR = -4.0  # Few pixels are defects; starting there saves the first hundreds of steps.
-_LEAST_DOUBT = 1e-4  # Keeps the log-odds of a saturated mask finite.
+_EPSILON = 1e-4  # Keeps the log-odds of a saturated mask finite.
 _DEEPEST_DEFECT = 8  # In mask cells; distances to the edge are capped here.
 
 
 class SegDecNet(Model):
-    """Subclass it and replace `backbone` or `decision_head` to change either half."""
+    """A subclass may replace either half, the mask's head, or either loss."""
 
     task = "defect"
     demo: ClassVar[Mapping[str, Any]] = {
@@ -38,6 +40,14 @@ class SegDecNet(Model):
     width: int = 32
     features: int = 1024
     decision_weight: float = 1.0  # δ, in the stage `mixed`.
+    defect_kinds: int = 1  # With more, masks hold each defect's kind, and each kind has a logit.
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        if not 1 <= self.defect_kinds < IGNORE_INDEX:
+            raise UserError(f"defect_kinds must be from 1 to 254, not {self.defect_kinds}.")
+        if self.defect_kinds > 1 and self.task == "defect":
+            vars(self)["task"] = DefectDetection(self.defect_kinds)
 
     def stages(self) -> Sequence[Stage]:
         common: dict[str, Any] = {
@@ -70,31 +80,52 @@ class SegDecNet(Model):
             with tf.compat.v1.variable_scope("segment"):
                 features = self.backbone(image, context)
                 mask_logits = self.mask_head(features, context)
-            pooled_mask = tf.cast(_pool(tf.sigmoid(mask_logits)), features.dtype)
+            pooled_mask = tf.cast(_pool(self._any_kind(mask_logits)), features.dtype)
             pooled = tf.concat([_pool(features), pooled_mask], -1)
             # All that the decision needs, and a quarter of the features' size.
             pooled, mask_logits = context.reusable(pooled), context.reusable(mask_logits)
-            mask = tf.sigmoid(mask_logits)
+            mask = self._any_kind(mask_logits)
             seen = tf.stop_gradient if mixed else tf.identity
             with tf.compat.v1.variable_scope("decision"):
                 logits = widen(self.decision_head(seen(pooled), seen(mask), context))
 
-        target = _shrink_like(batch["mask"], mask_logits)
-        seg = tf.nn.sigmoid_cross_entropy_with_logits(target, mask_logits)
-        dec = tf.nn.sparse_softmax_cross_entropy_with_logits(batch["label"], logits)
+        target = self.mask_target(batch, mask_logits)
+        seg = self.mask_loss(mask_logits, target, context)
+        dec = self.decision_loss(logits, batch["label"], context)
         if mixed and context.training:
             progress = tf.cast(context.progress, dec.dtype)
-            seg *= (1 - progress) * _centre_weights(target)
+            seg *= (1 - progress) * (_centre_weights(target) if seg.shape.rank == 4 else 1)
             dec *= progress * self.decision_weight
 
-        score = tf.nn.softmax(logits)[:, 1]
-        if context.stage.name == "seg":
+        score, has_trained = tf.nn.softmax(logits)[:, 1], context.has_trained("decision")
+        if not (context.stage.name != "seg" if has_trained is None else has_trained):
             score = tf.reduce_max(mask, [1, 2, 3])
             context.notice("Until the stage dec is trained, the score is the mask's maximum.")
+        kinds = {"kind_masks": tf.sigmoid(mask_logits)} if self.defect_kinds > 1 else {}
         return Outputs(
             losses={"seg": Loss(seg, batch["has_mask"]), "dec": dec},
-            predictions={"score": score, "mask": mask[..., 0]},
+            predictions={"score": score, "mask": mask[..., 0], **kinds},
         )
+
+    def mask_target(self, batch: Mapping[str, tf.Tensor], like: tf.Tensor) -> tf.Tensor:
+        """[samples, height, width, kinds] of 0 and 1, with the size and type of `like`."""
+        if self.defect_kinds == 1:
+            return _shrink_like(tf.cast(batch["mask"], tf.float32)[..., None], like)
+        kinds = tf.one_hot(tf.cast(batch["kind_mask"], tf.int32) - 1, self.defect_kinds)
+        return _shrink_like(kinds, like)
+
+    def mask_loss(self, logits: tf.Tensor, target: tf.Tensor, context: Context) -> tf.Tensor:
+        """One value a cell, or one a sample. Defects without a mask are left out afterwards."""
+        return tf.nn.sigmoid_cross_entropy_with_logits(target, logits)
+
+    def decision_loss(self, logits: tf.Tensor, label: tf.Tensor, context: Context) -> tf.Tensor:
+        """One value a sample."""
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(label, logits)
+
+    def _any_kind(self, mask_logits: tf.Tensor) -> tf.Tensor:
+        if self.defect_kinds > 1:
+            mask_logits = tf.reduce_max(mask_logits, -1, keepdims=True)
+        return tf.sigmoid(mask_logits)
 
     def backbone(self, image: tf.Tensor, context: Context) -> tf.Tensor:
         """Features at an eighth of the image's size."""
@@ -107,10 +138,10 @@ class SegDecNet(Model):
         return layers.conv2d(net, self.features, 15, scope="conv10")
 
     def mask_head(self, features: tf.Tensor, context: Context) -> tf.Tensor:
-        """Logits, one a feature cell. A normaliser here would force a defect into every image."""
+        """A logit a cell and kind. A normaliser here would force a defect into every image."""
         logits = layers.conv2d(
             features,
-            1,
+            self.defect_kinds,
             1,
             activation_fn=None,
             normalizer_fn=None,
@@ -129,7 +160,7 @@ class SegDecNet(Model):
         summary = [layers.dropout(tf.concat([p(net, [1, 2]) for p in pools], -1), context, 0.5)]
         mean, peak = (pool(mask, [1, 2]) for pool in pools)
         # In log-odds, so that a peak of 0.999 still stands well above one of 0.98.
-        summary += [mean, tf.math.log((peak + _LEAST_DOUBT) / (1 - peak + _LEAST_DOUBT))]
+        summary += [mean, tf.math.log((peak + _EPSILON) / (1 - peak + _EPSILON))]
         return slim.fully_connected(
             tf.concat(summary, -1),
             2,
@@ -152,9 +183,8 @@ def _pool(net: tf.Tensor) -> tf.Tensor:
     return slim.max_pool2d(net, 2, padding="SAME")
 
 
-def _shrink_like(mask: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+def _shrink_like(target: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """A cell is a defect if any of its pixels is. Pooling like the backbone keeps them aligned."""
-    target = tf.cast(mask, tf.float32)[..., None]
     while target.shape[1] > logits.shape[1] or target.shape[2] > logits.shape[2]:
         target = _pool(target)
     if target.shape[1:3] != logits.shape[1:3]:

@@ -56,17 +56,26 @@ class VGG16(Pretrainable):
     def last_block(self, net: tf.Tensor, context: Context) -> tf.Tensor:
         net = _stretch(self._block(net, *_BLOCKS[-1]), _DENSE_KERNEL)
         channels = self.width * _DENSE_WIDENING
-        with slim.arg_scope([slim.conv2d], padding="VALID", weights_initializer=HE_NORMAL):
+        with slim.arg_scope(
+            [slim.conv2d], padding="VALID", weights_initializer=HE_NORMAL, **self._as_trained
+        ):
             net = slim.conv2d(net, channels, _DENSE_KERNEL, scope="pre_logits/fc1")
             if context.trains("pre_logits"):  # Frozen features must stay the same to be cached.
                 net = layers.dropout(net, context, self.dropout)
             return slim.conv2d(net, channels, 1, scope="pre_logits/fc2")
 
+    @property
+    def _as_trained(self) -> dict[str, Any]:
+        """Pretrained layers take no normaliser from a scope around them, such as SegDecNet's."""
+        return {"normalizer_fn": None} if self.pretrained else {}
+
     def _block(self, net: tf.Tensor, widening: int, numbers: tuple[int, ...]) -> tf.Tensor:
         channels = self.width * widening
         for number in numbers:
             scope = f"features/{number}"
-            net = slim.conv2d(net, channels, 3, weights_initializer=HE_NORMAL, scope=scope)
+            net = slim.conv2d(
+                net, channels, 3, weights_initializer=HE_NORMAL, scope=scope, **self._as_trained
+            )
         return slim.max_pool2d(net, 2)
 
 

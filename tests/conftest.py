@@ -6,6 +6,9 @@ from hypothesis import settings
 
 import towers  # noqa: F401  Quiets TensorFlow before any test imports it.
 
+# Or importing them would reach out to their makers.
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "NO_ALBUMENTATIONS_UPDATE": "1"}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

@@ -1,5 +1,7 @@
 """Small nets, and ways to step the engine directly."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import tensorflow as tf
 import tf_slim as slim
@@ -68,13 +70,21 @@ def plan_for(model, batch, stage=None, towers=1, mirrored=False, device_type="cp
     )
 
 
+def step_with_gradients(engine, *arguments, reads=(), **options):
+    names = {f"gradient/{name}": name for name in engine.graph.reached}
+    result = engine.step(*arguments, reads=[*reads, *names], **options)
+    return SimpleNamespace(
+        **vars(result), gradients={v: result.tensors[k] for k, v in names.items()}
+    )
+
+
 def run_steps(model, batches, stage=None, state=None, rate=0.05, **options):
-    """Returns the last step's result, whose `extra` is its gradients, and the state after it."""
+    """Returns the last step's result, with its gradients, and the state after it."""
     plan = plan_for(model, batches[0], stage, **options)
     with TrainEngine(plan, state or {}) as engine:
         for batch in batches:
             rows = plan.slicing.arrange(batch)
-            result = engine.step(rows, rate, 0.4, extra=engine.graph.gradients)
+            result = step_with_gradients(engine, rows, rate, 0.4)
         return result, engine.state()
 
 

@@ -1,10 +1,11 @@
 """Small models with their own data, for the tests and benchmarks of faults and hosts."""
 
+import keras
 import numpy as np
 import tensorflow as tf
 import tf_slim as slim
 
-from towers import Dataset, Model, Outputs, Stage, Task, layers
+from towers import Collect, Dataset, Hook, Model, Outputs, Stage, Task, Turn, layers
 from towers.data.arrays import ArraySource
 from towers.models.segdecnet import SegDecNet
 
@@ -74,6 +75,42 @@ class BatchNormNet(Model):
         logits = slim.fully_connected(net, context.num_classes, activation_fn=None, scope="head")
         loss = tf.nn.sparse_softmax_cross_entropy_with_logits(batch["label"], logits)
         return Outputs(losses={"class": loss}, predictions={"logits": logits})
+
+
+def _lagging(gradients, memory):
+    """Scales by a number that follows the gradients from step to step."""
+    size = 0.5 * memory.get("size", 1.0) + tf.linalg.global_norm(list(gradients.values()))
+    memory.keep("size", size)
+    return {name: gradient / size for name, gradient in gradients.items()}
+
+
+class Plugged(BatchNormNet):
+    """Every seam of a step at once: a Keras rule, a transform, turns, all_gather and a pass."""
+
+    def stages(self):
+        turns = Turn("contrast", "body"), Turn("class", "head")
+        own = {"optimizer": keras.optimizers.SGD(momentum=0.5), "gradient_transforms": _lagging}
+        collect = Collect(lambda found, _: {"bank": found["logits"]}, gathers="logits")
+        return [
+            Stage("body", turns=turns, batch_size=7, rate_scales={"head": 3}, **own),
+            Stage("bank", scopes="bank", collect=collect, batch_size=5),
+        ]
+
+    def tower(self, batch, context):
+        tf.compat.v1.get_variable("bank", [23, 3], trainable=False)
+        outputs = super().tower(batch, context)
+        logits = outputs.predictions["logits"]
+        likeness = tf.matmul(logits, context.all_gather(logits), transpose_b=True)
+        contrast = tf.nn.sparse_softmax_cross_entropy_with_logits(context.position, likeness)
+        return Outputs({**outputs.losses, "contrast": contrast}, outputs.predictions)
+
+
+class SlowsTheChief(Hook):
+    def begin(self, start):
+        self.factor = 0.5 if start.is_chief else 3
+
+    def __call__(self, step):
+        step.scale_rate(self.factor)
 
 
 class SmallSegDecNet(SegDecNet):

@@ -23,7 +23,7 @@ if not (Path(__file__).parent / "data").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
-    from towers.api import evaluate, predict, train
+    from towers.api import crossval, evaluate, export, predict, train
     from towers.checking import check
     from towers.context import Context
     from towers.data.source import Dataset, Source
@@ -32,33 +32,42 @@ if TYPE_CHECKING:
     from towers.errors import TrainingError, UserError
     from towers.keras_model import KerasModel
     from towers.model import Model
+    from towers.optim.rule import Rule
     from towers.outputs import Loss, Outputs
-    from towers.stage import Stage
+    from towers.stage import Collect, Stage, Turn
     from towers.tasks.base import Task
+    from towers.training.hook import Hook
 
+__version__ = "0.2.0"
 __all__ = [
+    "Collect",
     "Context",
     "Dataset",
+    "Hook",
     "KerasModel",
     "Loss",
     "Model",
     "Outputs",
+    "Rule",
     "Source",
     "Stage",
     "Task",
     "TrainingError",
+    "Turn",
     "UserError",
     "assign_to_device",
     "average_gradients",
     "check",
+    "crossval",
     "evaluate",
+    "export",
     "predict",
     "train",
 ]
 
 # Imported on first use, so that `towers --help` does not wait for TensorFlow.
 _MODULES = {
-    "api": ("train", "evaluate", "predict"),
+    "api": ("train", "evaluate", "predict", "crossval", "export"),
     "checking": ("check",),
     "context": ("Context",),
     "data.source": ("Dataset", "Source"),
@@ -68,7 +77,9 @@ _MODULES = {
     "keras_model": ("KerasModel",),
     "model": ("Model",),
     "outputs": ("Loss", "Outputs"),
-    "stage": ("Stage",),
+    "optim.rule": ("Rule",),
+    "stage": ("Collect", "Stage", "Turn"),
+    "training.hook": ("Hook",),
     "tasks.base": ("Task",),
 }
 

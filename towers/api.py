@@ -1,20 +1,26 @@
-"""Training, evaluation and prediction from Python. Keywords are the command line's flags."""
+"""The commands as functions. Keywords are the command line's flags."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
+import tensorflow as tf
+
+from towers.errors import UserError
+from towers.exporting.export import export_run
 from towers.fields import refuse_unknown
 from towers.reporting.report import report_on_job
 from towers.runs.inputs import is_path
 from towers.runs.job import ModelLike, given_layers, new_job, stored_job
 from towers.runs.loading import refuse_work_on_import
 from towers.runs.predicting import predict_job
+from towers.runs.predicting_arrays import predict_arrays
 from towers.runs.scoring import evaluate_job
 from towers.runs.settings import EVALUATION, HARDWARE
-from towers.training.hook import AnyHook
+from towers.training.crossval import cross_validate
+from towers.training.own_hooks import HooksLike
 from towers.training.stages import Commands, train_job
 
 
@@ -23,21 +29,22 @@ def train(
     data: Any = None,
     *,
     val_data: Any = None,
-    hooks: AnyHook | Sequence[AnyHook] = (),
+    hooks: HooksLike = (),
     config: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Train a model, or resume its run. Returns the run's folder and a summary of each stage.
 
     `model` is a name as for `--model`, a Model, or a Model's class. `data` is a path,
-    (inputs, labels), a dictionary of arrays, a Source or a Dataset. Each hook is called after
-    every step, and stops the run by returning True.
+    (inputs, labels), a dictionary of arrays, anything with a length whose items are samples, a
+    tf.data.Dataset, a Source or a Dataset. Each hook is called after every step, and stops the
+    run by returning True.
     """
     refuse_work_on_import()
     if is_path(data):
         settings["data_dir"], data = data, None
     job, dataset = new_job(model, given_layers(model, config, settings), data, val_data)
-    return train_job(job, dataset, [hooks] if callable(hooks) else hooks, Commands())
+    return train_job(job, dataset, hooks, Commands())
 
 
 def evaluate(
@@ -68,7 +75,7 @@ def evaluate(
 
 def predict(
     model_dir: str | os.PathLike[str] | None = None,
-    images: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    images: Any = (),
     *,
     output_dir: str | os.PathLike[str] | None = None,
     model: ModelLike = None,
@@ -78,11 +85,66 @@ def predict(
     """Score image files, or folders or zips of them, into `output_dir`.
 
     Returns what `--json` prints. Its "failed" lists the files that could not be scored.
+    Given arrays, or other data as for `train`, it writes nothing and returns arrays by name.
     """
     refuse_work_on_import()
     refuse_unknown(settings, ("data_dir", "batch_size", *HARDWARE), "setting for prediction")
-    paths = [images] if isinstance(images, str | os.PathLike) else list(images)
+    if isinstance(images, Iterator | Set):
+        images = list(images)
+    if not _are_paths(images):
+        if output_dir or settings.get("data_dir"):
+            raise UserError(
+                "Predictions on arrays are returned. Leave out output_dir and data_dir."
+            )
+        return predict_arrays(stored_job(model_dir, model, settings), images, checkpoint)
+    paths = [images] if is_path(images) else list(images)
     if data_dir := settings.pop("data_dir", None):
         paths.append(data_dir)
     job = stored_job(model_dir, model, settings)
     return predict_job(job, paths, os.fspath(output_dir) if output_dir else None, checkpoint)
+
+
+def crossval(
+    model: ModelLike = None,
+    data: Any = None,
+    *,
+    folds: int | None = None,
+    hooks: HooksLike = (),
+    config: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train and test on each of `folds` (3), or those of `folds_file`, and pool the scores."""
+    refuse_work_on_import()
+    if "fold" in settings or (folds is not None and "folds_file" in settings):
+        raise UserError("crossval runs every fold: give folds or folds_file, and no fold.")
+    if is_path(data):
+        settings["data_dir"], data = data, None
+    commands = Commands("the same towers.crossval call", 'that call with stage="{stage}"')
+    layers = given_layers(model, config, settings)
+    return cross_validate(layers, 3 if folds is None else folds, commands, hooks, model, data)
+
+
+def export(
+    model_dir: str | os.PathLike[str] | None,
+    export_dir: str | os.PathLike[str],
+    *,
+    model: ModelLike = None,
+    checkpoint: str = "best",
+    format: str = "savedmodel",
+    optimize_for: str = "cpu",
+) -> dict[str, Any]:
+    """Write a run as the next version in `export_dir`. Returns what `--json` prints."""
+    refuse_work_on_import()
+    return export_run(
+        None if model_dir is None else os.fspath(model_dir),
+        os.fspath(export_dir),
+        model=model,
+        checkpoint=checkpoint,
+        format=format,
+        optimize_for=optimize_for,
+    )
+
+
+def _are_paths(images: Any) -> bool:
+    is_list = isinstance(images, Iterable) and not isinstance(images, Mapping | tf.data.Dataset)
+    return is_path(images) or (is_list and all(map(is_path, images)))

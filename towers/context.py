@@ -30,11 +30,20 @@ class Context:
     keys: tf.Tensor  # One int64 a sample, fixed by seed, stage, step and place in the batch.
     real: tf.Tensor | None  # 1.0 a real sample and 0.0 a padded one; None if all are real.
     all_sum: Callable[[tf.Tensor], tf.Tensor]  # Over all towers and hosts; differentiable.
+    # The global batch's rows in order, without padding; differentiable.
+    all_gather: Callable[[tf.Tensor], tf.Tensor] = tf.identity
+    position: tf.Tensor = None  # Each sample's row in the global batch, as int32; 0 if padded.
+    # Whether the run's current stages have trained a scope; None if the run does not know.
+    has_trained: Callable[[str], bool | None] = field(default=lambda scope: None)
 
     updates: list[tuple[tf.Tensor, tf.Tensor]] = field(default_factory=list, init=False)
     reusables: list[tf.Tensor] = field(default_factory=list, init=False)
     notices: list[str] = field(default_factory=list, init=False)
     _draws: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        if self.position is None and self.keys is not None:
+            self.position = tf.range(tf.size(self.keys))
 
     def trains(self, scope: str) -> bool:
         """Whether this step changes the variables under `scope`."""

@@ -27,8 +27,12 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 
 def setting(default: Any, help: str, **limits: Any) -> Any:
-    """A field that users may set. Limits: `choices`, `least`, `most`, `above` and `below`."""
-    return dataclasses.field(default=default, kw_only=True, metadata={"help": help, **limits})
+    """A field that users may set. Limits: `choices`, `least`, `most`, `above` and `below`.
+
+    With `objects`, a test and the words for what passes it, Python may give those for a choice.
+    """
+    metadata = {"help": help, **limits}
+    return dataclasses.field(default=default, kw_only=True, hash=False, metadata=metadata)
 
 
 def settings_of(cls: type) -> dict[str, dataclasses.Field[Any]]:
@@ -66,6 +70,8 @@ def convert(name: str, value: Any, kind: Any) -> Any:
         return _convert_tuple(name, value, typing.get_args(kind))
     if typing.get_origin(kind) in (list, Sequence):
         return list(_convert_tuple(name, value, typing.get_args(kind)))
+    if typing.get_origin(kind) is Mapping:
+        return _convert_table(name, value, typing.get_args(kind)[1])
     if kind not in _KINDS:
         return value
     try:
@@ -114,9 +120,24 @@ def _convert_tuple(name: str, value: Any, kinds: tuple[Any, ...]) -> tuple[Any, 
     return tuple(convert(name, item, kinds[0]) for item in items)
 
 
+def _convert_table(name: str, value: Any, kind: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        value = {k.strip(): v for k, _, v in (item.partition("=") for item in value.split(","))}
+    if not isinstance(value, Mapping):
+        raise UserError(f"{name} must be a table, such as body=0.1,head=2, not {value!r}.")
+    return {key: convert(f"{name} of {key}", each, kind) for key, each in value.items()}
+
+
 def _check_limits(name: str, value: Any, limits: Mapping[str, Any]) -> None:
-    if "choices" in limits:
-        refuse_unknown(value if isinstance(value, tuple) else [value], limits["choices"], name)
-    for key, (holds, words) in _BOUNDS.items():
-        if key in limits and not holds(value, limits[key]):
-            raise UserError(f"{name} must be {words} {limits[key]}, not {value!r}.")
+    items = value.values() if isinstance(value, dict) else value
+    accepts, objects = limits.get("objects", (None, ""))
+    for item in items if isinstance(value, dict | tuple) else [value]:
+        if accepts and not (isinstance(item, str) and limits["choices"]):
+            if not accepts(item):
+                names = "a name or " if limits["choices"] else ""
+                raise UserError(f"{name} takes {names}{objects}, not {item!r}.")
+        elif "choices" in limits:
+            refuse_unknown([item], limits["choices"], name)
+        for key, (holds, words) in _BOUNDS.items():
+            if key in limits and not holds(item, limits[key]):
+                raise UserError(f"{name} must be {words} {limits[key]}, not {item!r}.")

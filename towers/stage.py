@@ -2,25 +2,68 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from towers.data.feeding.sampling import Sampling
+from towers.errors import UserError
 from towers.fields import check_fields
 from towers.optim.update import Update, peak_rate, scheduled_rate
-from towers.scopes import in_scopes
+from towers.scopes import in_scopes, names_of
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One train op of a stage that has several: its losses, and the scopes that they train."""
+
+    loss: str | tuple[str, ...] = ()
+    scopes: str | tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "loss", names_of(self.loss))
+        object.__setattr__(self, "scopes", names_of(self.scopes))
+
+    def trains(self, name: str) -> bool:
+        return not self.scopes or in_scopes(name, self.scopes)
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Makes a stage one pass over the training data, without gradients.
+
+    `sums` and `gathers` name predictions to add up, or to keep row by row. At the end,
+    `fit(collected, weights)` returns new values by variable name.
+    """
+
+    fit: Callable[[dict[str, Any], dict[str, Any]], Mapping[str, Any]]
+    sums: str | tuple[str, ...] = ()
+    gathers: str | tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if both := set(names_of(self.sums)) & set(names_of(self.gathers)):
+            raise UserError(f"Collect can sum {both.pop()!r} or gather it, not both.")
 
 
 @dataclass(frozen=True)
 class Objective:
+    """The part of a stage that says what is learnt, and by which variables."""
+
     name: str
     loss: str | tuple[str, ...] = ()
     scopes: str | tuple[str, ...] = ()
     needs: str | tuple[str, ...] = ()
     optional: bool = False
+    turns: Sequence[Turn] = field(default=(), kw_only=True)  # In place of `loss` and `scopes`.
+    collect: Collect | None = field(default=None, kw_only=True)
+
+    @property
+    def each_turn(self) -> Sequence[Turn]:
+        return self.turns or [Turn(self.loss, self.scopes)]
 
     def trains(self, name: str) -> bool:
         """Whether a variable or scope is this stage's."""
-        return not self.scopes or in_scopes(name, self.scopes)
+        return any(turn.trains(name) for turn in self.each_turn)
 
 
 @dataclass(frozen=True)
@@ -35,6 +78,8 @@ class Stage(Sampling, Update, Objective):
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if not all(isinstance(turn, Turn) for turn in self.turns) or (self.turns and self.collect):
+            raise UserError("A stage's turns are a list of towers.Turn, and rule out collect.")
 
     def rate_at(self, step: int, length: int) -> float:
         """The learning rate of `step`, counted from 0. Past `length` it stays at its last value."""

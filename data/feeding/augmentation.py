@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from towers.data.feeding.own_transforms import Transform, own_transform
 from towers.data.feeding.resizing import Size
+from towers.data.feeding.roles import CLASS_MASKS, is_blended, spatial_names
 from towers.data.feeding.sampler import uniforms
 from towers.data.feeding.sampling import Sampling
-from towers.data.source import Sample
+from towers.data.source import IGNORE_INDEX, Sample
 
-_WARPS = {"shift", "scale", "rotate", "crop"}
+_WARPS = ("shift", "scale", "rotate", "crop")
 _MAX_SHIFT = 1 / 12
 _MAX_ZOOM = 1.25
 _MAX_TURN = 20  # Degrees.
@@ -44,36 +48,71 @@ def load_size(size: Size, stage: Sampling) -> Size:
     return (size[0] * 5 // 4, size[1] * 5 // 4) if "crop" in stage.augment else size
 
 
-def augment(batch: Sample, keys: np.ndarray, stage: Sampling, size: Size) -> Sample:
-    """Turn a batch of `load_size` into one of `size`, or of the stage's window. Reuses `batch`."""
-    if not (stage.augment or stage.window or stage.mask_dilation):
+def transforms_of(stage: Sampling, size: Size | None) -> list[Transform]:
+    """They turn a sample of `load_size` into one of `size`, or of the stage's window.
+
+    Masks are widened first. Then comes one resampling for all warps, then the rest in its order.
+    """
+    transforms: list[Transform] = []
+    if size and stage.mask_dilation:
+        transforms.append(functools.partial(_dilate, stage.mask_dilation))
+    if size and (stage.window or any(name in stage.augment for name in _WARPS)):
+        transforms.append(functools.partial(_warp, stage, size))
+    for index, given in enumerate(stage.augment):
+        if not isinstance(given, str):
+            transforms.append(own_transform(given))
+        elif size and given in _NAMED and given not in stage.augment[:index]:
+            transforms.append(_NAMED[given])
+    return transforms
+
+
+def transformed(batch: Sample, keys: np.ndarray, transforms: Sequence[Transform]) -> Sample:
+    """Each sample gets a generator that its key seeds. Reuses `batch`."""
+    if not transforms:
         return batch
-    dice = uniforms(keys, len(_Dice._fields))
-    if stage.mask_dilation and "mask" in batch:
-        disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * stage.mask_dilation + 1,) * 2)
-        batch["mask"] = np.stack([cv2.dilate(mask, disc) for mask in batch["mask"]])
-    pictures = [name for name in ("image", "mask") if name in batch]
-    if stage.window or _WARPS & set(stage.augment):
-        warped = [
-            _warp({name: batch[name][row] for name in pictures}, _Dice(*dice[row]), stage, size)
-            for row in range(len(keys))
-        ]
-        batch |= {name: np.stack([sample[name] for sample in warped]) for name in pictures}
-    for flip, axis in (("flip", 2), ("flip_vertical", 1)):
-        if flip in stage.augment:
-            rows = dice[:, _Dice._fields.index(flip)] < 0.5
-            for name in pictures:
-                batch[name][rows] = np.flip(batch[name][rows], axis)
-    if "contrast" in stage.augment:
-        batch["image"] = np.stack(
-            [_relight(image, _Dice(*row)) for image, row in zip(batch["image"], dice, strict=True)]
+    samples = []
+    for row, key in enumerate(keys.astype(np.uint64).tolist()):
+        sample, rng = (
+            {name: rows[row, ...] for name, rows in batch.items()},
+            np.random.default_rng(key),
         )
-    return batch
+        for transform in transforms:
+            sample = transform(sample, rng)
+        samples.append(sample)
+    return {name: np.stack([sample[name] for sample in samples]) for name in batch}
 
 
-def _warp(sample: Sample, dice: _Dice, stage: Sampling, size: Size) -> Sample:
+def _dice(rng: np.random.Generator) -> _Dice:
+    """From its seed, not its draws, which NumPy may change from one version to the next."""
+    return _dice_of(rng.bit_generator.seed_seq.entropy)  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(64)
+def _dice_of(key: int) -> _Dice:
+    return _Dice(*uniforms(np.array([key], np.uint64), len(_Dice._fields))[0])
+
+
+def _dilate(pixels: int, sample: Sample, rng: np.random.Generator) -> Sample:
+    """Classes grow into the background only, and ignored pixels stay as they are."""
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * pixels + 1,) * 2)
+    for name in (name for name in CLASS_MASKS if name in sample):
+        mask = sample[name]
+        classes = np.where(mask == IGNORE_INDEX, 0, mask)
+        grown = cv2.dilate(classes if mask.dtype == np.uint8 else classes.astype(np.float32), disc)
+        sample = sample | {
+            name: np.where(mask == 0, grown.reshape(mask.shape), mask).astype(mask.dtype)
+        }
+    return sample
+
+
+def _flip(die: str, axis: int, sample: Sample, rng: np.random.Generator) -> Sample:
+    names = spatial_names(sample) if getattr(_dice(rng), die) < 0.5 else ()
+    return sample | {name: np.flip(sample[name], axis) for name in names}
+
+
+def _warp(stage: Sampling, size: Size, sample: Sample, rng: np.random.Generator) -> Sample:
     """Cut out one box, chosen by all the geometric changes together, in one resampling."""
-    whole = np.array(sample["image"].shape[:2], float)
+    dice, whole = _dice(rng), np.array(sample["image"].shape[:2], float)
     output = np.minimum(stage.window or size, size)
     box = whole * output / size
     if "scale" in stage.augment:
@@ -101,28 +140,50 @@ def _warp(sample: Sample, dice: _Dice, stage: Sampling, size: Size) -> Sample:
         degrees = (2 * dice.turn - 1) * _MAX_TURN
         turn = cv2.getRotationMatrix2D((float(anchor[1]), float(anchor[0])), degrees, 1)
         matrix = turn @ np.vstack([matrix, [0, 0, 1]])
-    return {
-        name: cv2.warpAffine(
-            picture,
-            matrix,
-            (int(output[1]), int(output[0])),
-            flags=cv2.WARP_INVERSE_MAP
-            | (cv2.INTER_NEAREST if name == "mask" else cv2.INTER_LINEAR),
-            borderMode=cv2.BORDER_REFLECT_101,
-        ).reshape(*output, *picture.shape[2:])
-        for name, picture in sample.items()
+    size = int(output[0]), int(output[1])
+    moved = {
+        n: _resampled(sample[n], matrix, size, is_blended(n, sample[n]))
+        for n in spatial_names(sample)
     }
+    return sample | moved
 
 
-def _relight(image: np.ndarray, dice: _Dice) -> np.ndarray:
+def _resampled(values: np.ndarray, matrix: np.ndarray, size: Size, blends: bool) -> np.ndarray:
+    if not blends and values.dtype != np.uint8:  # OpenCV lacks some types, so their places move.
+        places = np.arange(math.prod(values.shape[:2]), dtype=np.int32).reshape(values.shape[:2])
+        return values.reshape(-1, *values.shape[2:])[
+            _affine(places, matrix, size, cv2.INTER_NEAREST)
+        ]
+    method = cv2.INTER_LINEAR if blends else cv2.INTER_NEAREST
+    wide = values.astype(np.float32) if values.dtype == np.float16 else values
+    return _affine(wide, matrix, size, method).astype(values.dtype, copy=False)
+
+
+def _affine(values: np.ndarray, matrix: np.ndarray, size: Size, method: int) -> np.ndarray:
+    flags = cv2.WARP_INVERSE_MAP | method
+    moved = cv2.warpAffine(
+        values, matrix, size[::-1], flags=flags, borderMode=cv2.BORDER_REFLECT_101
+    )
+    return moved.reshape(*size, *values.shape[2:])
+
+
+def _relight(sample: Sample, rng: np.random.Generator) -> Sample:
+    image, dice = np.ascontiguousarray(sample["image"]), _dice(rng)
     mean, gain = float(image.mean()), _around_one(dice.gain, _MAX_GAIN)
     offset = mean * (1 - gain) + mean * (2 * dice.brightness - 1) * _MAX_BRIGHTNESS
     if image.dtype != np.uint8:
-        return (image * gain + offset).astype(image.dtype)
+        return sample | {"image": (image * gain + offset).astype(image.dtype)}
     table = np.rint(np.arange(256) * gain + offset).clip(0, 255).astype(np.uint8)
-    return cv2.LUT(image, table).reshape(image.shape)
+    return sample | {"image": cv2.LUT(image, table).reshape(image.shape)}
 
 
 def _around_one(die: float, limit: float) -> float:
     """From 1 / limit to limit, uniform in the logarithm."""
     return math.pow(limit, 2 * die - 1)
+
+
+_NAMED: dict[str, Transform] = {
+    "flip": functools.partial(_flip, "flip", 1),
+    "flip_vertical": functools.partial(_flip, "flip_vertical", 0),
+    "contrast": _relight,
+}

@@ -38,13 +38,19 @@ class Loader:
             for name, value in sample.items():
                 batch[name][indices == index] = value
                 if index < self._capacity:
-                    self._cache[name][index] = value
+                    self._cache[name][index, ...] = value
             self._cached[index] = index < self._capacity
         return batch
 
+    def on(self, source: Source) -> Loader:
+        """For other samples, which must have the same arrays."""
+        other = Loader(source, self._prepare)
+        self._check_like_first(other.example, 0)
+        return other
+
     def _read(self, index: int) -> Sample:
         sample = {"label": self.source.labels[index], **self.source.get(int(index))}
-        return {name: np.asarray(value) for name, value in self._prepare(sample).items()}
+        return {name: _array(value) for name, value in self._prepare(sample).items()}
 
     def _empty(self, rows: int) -> Sample:
         return {name: np.empty((rows, *v.shape), v.dtype) for name, v in self.example.items()}
@@ -57,5 +63,14 @@ class Loader:
         if found != first:
             raise UserError(
                 f"Sample {self.source.names[index]} has the arrays {found}, but the first sample "
-                f"has {first}. Only 'image' and 'mask' are resized; make the others agree."
+                f"has {first}. Only the image, and what has its size, is resized. Pad the others "
+                "to one length."
             )
+
+
+def _array(value: object) -> np.ndarray:
+    """Text becomes UTF-8 bytes of any length, as TensorFlow's strings are."""
+    array = np.asarray(value)
+    if array.dtype.kind == "U":
+        array = np.asarray(np.char.encode(array, "utf-8"))
+    return array.astype(object) if array.dtype.kind == "S" else array

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-from towers.data.feeding.augmentation import augment
+from towers.data.feeding.augmentation import transformed, transforms_of
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.resizing import Size
 from towers.data.feeding.sampler import Draw, Sampler, mix
@@ -33,7 +33,8 @@ class TrainingBatches:
         self, loader: Loader, stage: Stage, slicing: Slicing, seed: int, size: Size | None
     ) -> None:
         self._sampler = Sampler(loader.source, stage, seed)
-        self._loader, self._stage, self._size = loader, stage, size
+        self._loader, self._stage = loader, stage
+        self._transforms = transforms_of(stage, size)
         self._positions = slicing.positions()
 
     def __call__(self, step: int) -> Sample:
@@ -43,9 +44,10 @@ class TrainingBatches:
         return self._sampler.draw(step, np.maximum(self._positions, 0))
 
     def load(self, draw: Draw, real: np.ndarray) -> Sample:
-        batch = self._loader.take(draw.indices)
-        if self._size:
-            batch = augment(batch, draw.view_keys, self._stage, self._size)
+        return self._finished(self._loader.take(draw.indices), draw, real)
+
+    def _finished(self, batch: Sample, draw: Draw, real: np.ndarray) -> Sample:
+        batch = transformed(batch, draw.view_keys, self._transforms)
         return batch | {"key": draw.keys, "view": draw.view_keys, "real": real.astype(np.float32)}
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
+from towers.data.feeding.roles import is_blended
+
 Size = tuple[int, int]
 
 
@@ -28,6 +30,10 @@ def resize_classes(mask: np.ndarray, size: Size) -> np.ndarray:
         for new, old in zip(size, mask.shape, strict=False)
     )
     return mask[rows[:, None], columns]
+
+
+def resize_by_role(name: str, values: np.ndarray, size: Size) -> np.ndarray:
+    return (resize_image if is_blended(name, values) else resize_classes)(values, size)
 
 
 def resize_defects(mask: np.ndarray, size: Size) -> np.ndarray:

@@ -17,7 +17,12 @@ class Sampling:
     train_steps: int | None = setting(None, "train the stage until its step N", least=1)
     epochs: float = setting(10.0, "the stage's length, where train_steps is not given", above=0)
     balance: bool = setting(False, "draw every class equally often")
-    augment: tuple[Any, ...] = setting((), "a list, or 'none'", choices=AUGMENTATIONS)
+    augment: tuple[Any, ...] = setting(
+        (),
+        "a list, or 'none'",
+        choices=AUGMENTATIONS,
+        objects=(callable, "a function of sample and rng"),
+    )
     mask_dilation: int = setting(0, "widen training masks by N pixels of the input", least=0)
     window: tuple[int, int] | None = setting(
         None, "train on HxW windows, placed on the mask where there is one"

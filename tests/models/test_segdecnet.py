@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.engine_kit import assert_close, plan_for, run_steps
+from tests.engine_kit import assert_close, plan_for, run_steps, step_with_gradients
 from towers import UserError
 from towers.engine.graph import TowerGraph
 from towers.engine.sessions import PredictEngine, TrainEngine
@@ -38,11 +38,11 @@ def one_device(stage, size):
 def test_tower_averaging_equals_single_device_gradients(stage, towers, size):
     result, state = run_steps(SLIM, [defects(size)], STAGES[stage], towers=towers)
     reference, _ = one_device(stage, size)
-    assert_close(result.extra, reference.extra, 1e-4)
+    assert_close(result.gradients, reference.gradients, 1e-4)
     assert result.losses == pytest.approx(reference.losses, rel=1e-5)
     assert all(np.isfinite(value).all() for value in state.values())
     scopes = {"seg": {"segment"}, "dec": {"decision"}}.get(stage, {"segment", "decision"})
-    assert {name.split("/")[0] for name in result.extra} == scopes
+    assert {name.split("/")[0] for name in result.gradients} == scopes
 
 
 @pytest.mark.slow
@@ -53,7 +53,9 @@ def test_tower_averaging_equals_single_device_gradients(stage, towers, size):
 )
 def test_tower_averaging_at_the_real_width(stage, precision, tolerance):
     one, three = (
-        run_steps(SegDecNet(), [defects(4)], STAGES[stage], towers=n, precision=precision)[0].extra
+        run_steps(SegDecNet(), [defects(4)], STAGES[stage], towers=n, precision=precision)[
+            0
+        ].gradients
         for n in (1, 3)
     )
     assert_close(three, one, tolerance)
@@ -67,20 +69,21 @@ def test_dec_leaves_the_segmentation_weights_bit_for_bit():
 
 
 def test_dec_on_cached_features_runs_nothing_of_the_segmentation_net():
-    plan, metadata = plan_for(SLIM, defects(7), STAGES["dec"]), tf.compat.v1.RunMetadata()
+    plan = plan_for(SLIM, defects(7), STAGES["dec"])
     with TrainEngine(plan, {}) as engine:
-        rows, gradients = plan.slicing.arrange(defects(7)), engine.graph.gradients
+        rows = plan.slicing.arrange(defects(7))
         cached = engine.reusables(rows)
-        result = engine.step(rows, 0.05, reused=cached, extra=gradients, metadata=metadata)
+        result = step_with_gradients(engine, rows, 0.05, reused=cached, reads=["trace"])
+    metadata = result.tensors["trace"]
     ran = [node.node_name for device in metadata.step_stats.dev_stats for node in device.node_stats]
     assert any("decision/conv1" in name for name in ran)
     assert not any("segment/conv" in name for name in ran)
-    assert_close(result.extra, one_device("dec", 7)[0].extra, 1e-4)
+    assert_close(result.gradients, one_device("dec", 7)[0].gradients, 1e-4)
 
 
 def test_mixed_sends_no_gradient_from_the_decision_into_the_features():
     batch = defects(3) | {"has_mask": np.zeros(3, np.float32)}
-    gradients = run_steps(SLIM, [batch], STAGES["mixed"])[0].extra
+    gradients = run_steps(SLIM, [batch], STAGES["mixed"])[0].gradients
     assert {name.split("/")[0] for name, value in gradients.items() if value.any()} == {"decision"}
 
 
@@ -122,4 +125,4 @@ def test_a_subclass_can_swap_the_backbone():
             return tf.nn.conv2d(image, kernel, 4, "SAME")
 
     result, _ = run_steps(Shallow(), [defects(3)], STAGES["seg"], towers=2)
-    assert result.extra["segment/kernel"].any()
+    assert result.gradients["segment/kernel"].any()

@@ -27,7 +27,7 @@ def test_arrays_hooks_metrics_and_the_warning_on_random_ops(tmp_path, capfd):
 
     figures = towers.evaluate(tmp_path, (IMAGES, LABELS), model=Net, num_gpus=3)
     assert (figures["samples"], figures["model_samples"]) == (8, 7)
-    with pytest.raises(towers.UserError, match="trained on float32"):
+    with pytest.raises(towers.UserError, match="training data's is float32"):
         towers.evaluate(tmp_path, ((IMAGES * 255).astype(np.uint8), LABELS), model=Net)
 
 

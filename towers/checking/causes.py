@@ -37,5 +37,5 @@ def _guess(comparison: Comparison, graph: TowerGraph, passed: Collection[str]) -
     return (
         "The model mixes samples within a tower, as a mean over axis 0, a shuffle or a use of the "
         "tower's size does. Treat each sample alone, or sum over all towers with context.all_sum "
-        "(towers.layers.batch_norm does)."
+        "(towers.layers.batch_norm does), or see all samples with context.all_gather."
     )

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.checking.report import listed
+from towers.engine import readings
 from towers.engine.graph import Plan, TowerGraph
 from towers.engine.sessions import PredictEngine, TrainEngine
 from towers.engine.slicing import Batch
@@ -33,13 +34,15 @@ class Reading:
     notes: list[str] = field(default_factory=list)
 
 
-def take_step(plan: Plan, state: State, batch: Batch) -> Reading:
-    metadata = tf.compat.v1.RunMetadata()
+def take_step(plan: Plan, state: State, batch: Batch, turn: int = 0) -> Reading:
     with TrainEngine(plan, state) as engine:
         graph, variables = engine.graph, engine.graph.variables
         before = variables.read(engine.session, graph.model_variables)
         rate = plan.stage.learning_rate
-        result = engine.step(batch, rate, _PROGRESS, extra=graph.gradients, metadata=metadata)
+        ops = graph.turns[turn]
+        reads = [readings.TRACE, *(readings.GRADIENT + name for name in ops.gradients)]
+        result = engine.step(batch, rate, _PROGRESS, reads=reads, only_turn=turn)
+        gradients = {name: result.tensors[readings.GRADIENT + name] for name in ops.gradients}
         # From the devices: engine.state() takes the frozen variables on trust.
         after, *copies = (
             variables.read(engine.session, variables.specs, home)
@@ -50,12 +53,12 @@ def take_step(plan: Plan, state: State, batch: Batch) -> Reading:
         graph=graph, values={f"mean {n}": np.array(v) for n, v in result.losses.items()}
     )
     unit = float(np.finfo(plan.precision).eps)
-    whole = float(np.linalg.norm([norm(gradient) for gradient in result.extra.values()]))
-    for name, gradient in result.extra.items():
+    whole = float(np.linalg.norm([norm(gradient) for gradient in gradients.values()]))
+    for name, gradient in gradients.items():
         reading.values[GRADIENT + name] = gradient
         if norm(gradient) <= _NOISE_STEPS * unit * whole:
             reading.negligible.add(GRADIENT + name)
-    updated = graph.updated
+    updated = ops.updated
     for name in updated:
         # The change, since a slow moving average hides any error in what it takes in.
         reading.values[UPDATE + name] = after[name] - before[name]
@@ -67,12 +70,12 @@ def take_step(plan: Plan, state: State, batch: Batch) -> Reading:
         reading.faults.append(
             "The gradient is zero, so nothing is proved. Give data on which the loss has weight."
         )
-    frozen = [name for name in before if name not in {*graph.gradients, *updated}]
+    frozen = [name for name in before if name not in {*gradients, *updated}]
     if changed := _unequal(before, after, frozen):
         reading.faults.append(f"The step changed frozen variables: {listed(changed)}.")
     if apart := sorted({name for copy in copies for name in _unequal(after, copy, list(after))}):
         reading.faults.append(f"The towers' copies differ after the step: {listed(apart)}.")
-    _inspect_devices(reading, metadata)
+    _inspect_devices(reading, result.tensors[readings.TRACE])
     return reading
 
 

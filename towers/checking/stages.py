@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Callable
 
@@ -13,8 +15,9 @@ from towers.checking.causes import likely_causes
 from towers.checking.probes import GRADIENT, Reading, errors_between, predict, take_step
 from towers.checking.report import TOLERANCE, Comparison, listed
 from towers.data.feeding.pipeline import EvaluationBatches
-from towers.data.source import Source
+from towers.data.source import Source, Subset
 from towers.engine.graph import Plan, TowerGraph
+from towers.engine.slicing import Batch
 from towers.engine.variables import State, initial_values
 from towers.errors import UserError
 from towers.runs.job import Job
@@ -35,8 +38,12 @@ class _NoFloat64(Exception):
 def check_stage(job: Job, stage: Stage, source: Source) -> list[Comparison]:
     state = _telling_weights(job, stage)
 
-    def train(plan: Plan) -> Reading:
-        return take_step(plan, state, job.batches(source, plan)(0))
+    def batch_for(plan: Plan) -> Batch:
+        # The stream's head stands in for it, since each reading needs the same samples.
+        return job.batches(Subset(source, range(len(source))), plan)(0)
+
+    def train(turn: int, plan: Plan) -> Reading:
+        return take_step(plan, state, batch_for(plan), turn)
 
     def evaluate(plan: Plan) -> Reading:
         return predict(plan, state, EvaluationBatches(job.loader(source), plan.slicing)(0))
@@ -50,9 +57,12 @@ def check_stage(job: Job, stage: Stage, source: Source) -> list[Comparison]:
         sizes["padded"] = towers - 1
 
     comparisons: list[Comparison] = []
-    for case, size in sizes.items():
+    turns = [] if stage.collect else sorted(map(stage.each_turn.index, set(stage.each_turn)))
+    for turn, (case, size) in itertools.product(turns, sizes.items()):
         sized = dataclasses.replace(stage, batch_size=size * job.settings.accumulate)
-        comparisons.append(_compare(case, train, job.plan(sized, training=True), comparisons))
+        probe, plan = functools.partial(train, turn), job.plan(sized, training=True)
+        comparisons.append(_compare(case, probe, plan, comparisons))
+        comparisons[-1].stage += f", turn {turn + 1}" if stage.turns else ""
     plan = job.plan(dataclasses.replace(stage, batch_size=even + 1))
     plan = dataclasses.replace(plan, accumulate=1)
     return [*comparisons, _compare("evaluation", evaluate, plan, comparisons)]
@@ -61,7 +71,7 @@ def check_stage(job: Job, stage: Stage, source: Source) -> list[Comparison]:
 def _telling_weights(job: Job, stage: Stage) -> State:
     """A new run's weights, with noise on the constant ones: a zero gamma hides a whole branch."""
     plan = _on_one_device(job.plan(stage, training=True))
-    specs = TowerGraph(plan, training=True).variables.specs
+    specs = TowerGraph(plan, training=not stage.collect).variables.specs
     state, rng = initial_values(specs.values(), plan.seed), np.random.default_rng(plan.seed)
     given = job.model.initial_weights()
     for name, spec in specs.items():

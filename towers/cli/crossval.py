@@ -23,6 +23,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     if "fold" in values or {"folds", "folds_file"} <= set(values):
         raise UserError("crossval runs every fold: give --folds or --folds_file, and no --fold.")
     config, folds = values.pop("config", None), values.pop("folds", 3)
+    hooks = values.pop("hook", [])
     Layer.of(values)  # A bad value is refused before TensorFlow loads.
     import_tensorflow_quietly()
     from towers.runs.job import given_layers
@@ -30,7 +31,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     from towers.training.stages import Commands
 
     commands = Commands(shlex.join(typed), "this command with --stage {stage}")
-    pooled = cross_validate(given_layers(None, config, values), folds, commands)
+    pooled = cross_validate(given_layers(None, config, values), folds, commands, hooks)
     each = {
         f"fold {fold['fold']}": {name: fold[name] for name in ("samples", pooled["key_metric"])}
         for fold in pooled["folds"]

@@ -52,6 +52,8 @@ class Parser(argparse.ArgumentParser):
         for name in names:
             record = Settings if name in settings_of(Settings) else Stage
             field, kind = settings_of(record)[name], types_of(record)[name]
+            if field.metadata.get("choices") == ():  # Only Python can give it.
+                continue
             words = [field.metadata["help"], ", ".join(field.metadata.get("choices", ()))]
             text = ": ".join(filter(None, words))
             if record is Settings and field.default not in (None, ()) and kind is not bool:

@@ -14,9 +14,20 @@ from towers.cli.flags import Parser
 from towers.cli.output import Result, without_nan
 from towers.errors import TrainingError, UserError
 from towers.fields import refuse_unknown
+from towers.versions import versions
 
 # Each is a module here with a docstring, `add_flags(parser)` and `run(values, typed)`.
-COMMANDS = ("train", "evaluate", "predict", "crossval", "check", "prepare", "export", "serve")
+COMMANDS = (
+    "train",
+    "evaluate",
+    "predict",
+    "crossval",
+    "compare",
+    "check",
+    "prepare",
+    "export",
+    "serve",
+)
 
 
 def main(arguments: Sequence[str] | None = None, command: str | None = None) -> int:
@@ -25,6 +36,9 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names in any script, in any locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if "--version" in arguments:
+            print("\n".join(f"{name} {version}" for name, version in versions().items()))
+            return 0
         if command is not None:
             return _run(command, ["python", sys.argv[0]], arguments)
         if not arguments or arguments[0] in ("-h", "--help"):
@@ -64,4 +78,4 @@ def _command(name: str) -> ModuleType:
 
 def _overview() -> str:
     lines = [f"  {name:<10}{str(_command(name).__doc__).splitlines()[0]}" for name in COMMANDS]
-    return "\n".join(["usage: towers COMMAND [flags]", "", *lines])
+    return "\n".join(["usage: towers COMMAND [flags], or towers --version", "", *lines])

@@ -20,6 +20,12 @@ def add_flags(parser: Parser) -> None:
 
 def add_training_flags(parser: Parser) -> None:
     parser.add_argument("--config", metavar="FILE.toml", help="the same settings; flags win")
+    parser.add_argument(
+        "--hook",
+        action="append",
+        metavar="FILE.py:NAME",
+        help="call this after each step; may be repeated. Built in: mlflow",
+    )
     parser.add_model_options()
     parser.add_settings("the run", settings_of(Settings))
     parser.add_settings("each stage being run (defaults are the model's)", settings_of(Stage))
@@ -27,6 +33,7 @@ def add_training_flags(parser: Parser) -> None:
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
     config, export_dir = values.pop("config", None), values.pop("export_dir", None)
+    hooks = values.pop("hook", [])
     Layer.of(values)  # A bad value is refused before TensorFlow loads.
     import_tensorflow_quietly()
     from towers.exporting.export import export_run
@@ -40,7 +47,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
         check_folder(export_dir, "savedmodel")  # Now, and not after hours of training.
     other_flags = shlex.join(_without_stage(typed)).replace("{", "{{").replace("}", "}}")
     commands = Commands(shlex.join(typed), other_flags + " --stage {stage}")
-    summary = train_job(job, dataset, (), commands)
+    summary = train_job(job, dataset, hooks, commands)
     evaluate = "towers evaluate" if typed[0] == "towers" else "python evaluate.py"
     steps = [f"{evaluate} --model_dir {shlex.quote(job.folder.path)}"]
     usual = [name for name, stage in job.stages.items() if not stage.optional]

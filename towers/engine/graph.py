@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
+from towers.batch import TowerBatch
 from towers.context import Context
 from towers.convolution.routes import routed_convolutions
 from towers.engine.devices import assign_to_device, with_cpu_fallback
 from towers.engine.placement import Placement
-from towers.engine.slicing import Slicing
+from towers.engine.slicing import PADDING, Slicing
+from towers.engine.summaries import collected_summaries
 from towers.engine.tower import Tower
 from towers.engine.variables import Variables, VariableSpec
 from towers.errors import UserError
@@ -37,6 +39,8 @@ class Plan:
     precision: str = "float32"
     xla: bool = False
     seed: int = 0
+    exact: frozenset[str] = frozenset()  # The float inputs that keep float32.
+    has_trained: Callable[[str], bool | None] = field(default=lambda scope: None)
 
     @property
     def slicing(self) -> Slicing:
@@ -55,7 +59,7 @@ class TowerGraph:
         self.moved_to_cpu: set[str] = set()
         self.mixes_samples = False  # Whether the model used context.all_sum.
         self.towers: list[Tower] = []
-        self._group = plan.placement.tower_group()
+        self.group = plan.placement.tower_group()
         self.graph.seed = plan.seed
 
         sizes = plan.slicing.tower_sizes
@@ -66,12 +70,17 @@ class TowerGraph:
                 for name, spec in specs.items()
             }
             self.progress = tf.compat.v1.placeholder(tf.float32, [], "progress")
+            self.positions = tf.compat.v1.placeholder(tf.int32, [sum(sizes)], "positions")
             slices = {name: tf.split(tensor, sizes) for name, tensor in self.inputs.items()}
+            positions = tf.split(self.positions, sizes)
+        self.summaries: list[tf.Tensor] = []
         for index in range(len(sizes)):
             batch = {name: parts[index] for name, parts in slices.items()}
-            with self.on_tower(index):
-                self.towers.append(self._build_tower(index, batch, training))
-        self._group.check_calls_match(len(sizes))
+            with self.on_tower(index), contextlib.ExitStack() as stack:
+                if training and index == 0:
+                    self.summaries = stack.enter_context(collected_summaries())
+                self.towers.append(self._build_tower(index, batch, positions[index], training))
+        self.group.check_calls_match(len(sizes))
         self.model_variables = list(self.variables.specs)
         # All towers compute the same, so the first speaks for them.
         first = self.towers[0]
@@ -111,8 +120,12 @@ class TowerGraph:
         with self.graph.as_default(), tf.compat.v1.device(choose), tf.name_scope(name_scope):
             yield
 
-    def _build_tower(self, index: int, batch: dict[str, tf.Tensor], training: bool) -> Tower:
+    def _build_tower(
+        self, index: int, batch: dict[str, tf.Tensor], position: tf.Tensor, training: bool
+    ) -> Tower:
         plan, real = self.plan, batch.pop("real")
+        real = real if plan.slicing.padded or not training else None
+        places = position if real is None else tf.where(real > 0, position, PADDING)
         context = Context(
             training=training,
             stage=plan.stage,
@@ -120,14 +133,40 @@ class TowerGraph:
             dtype=tf.as_dtype(plan.precision),
             progress=self.progress,
             keys=batch.pop("key"),
-            real=real if plan.slicing.padded or not training else None,
+            real=real,
+            position=tf.maximum(places, 0),
             all_sum=functools.partial(self._all_sum, index),
+            all_gather=functools.partial(self._all_gather, index, places, training),
+            has_trained=plan.has_trained,
         )
-        return Tower(plan.model, batch, context, functools.partial(self._fetch, index), plan.seed)
+        inputs = TowerBatch(batch, context.dtype, plan.exact)
+        return Tower(plan.model, inputs, context, functools.partial(self._fetch, index), plan.seed)
 
     def _all_sum(self, tower: int, tensor: tf.Tensor) -> tf.Tensor:
         self.mixes_samples = True
-        return self._group.sum(tower, tf.convert_to_tensor(tensor))
+        return self.group.sum(tower, tf.convert_to_tensor(tensor))
+
+    def _all_gather(
+        self, tower: int, places: tf.Tensor, training: bool, tensor: tf.Tensor
+    ) -> tf.Tensor:
+        """Each tower puts its rows into a global batch of zeros, and those are summed."""
+        rows, size = tf.convert_to_tensor(tensor), self.plan.stage.batch_size
+        if self.plan.accumulate > 1:
+            raise UserError(
+                "context.all_gather needs the whole global batch at once. Leave out --accumulate."
+            )
+        is_number = rows.dtype.is_floating or rows.dtype.is_integer or rows.dtype.is_bool
+        if not (is_number and rows.shape.rank and rows.shape[:1].is_compatible_with(places.shape)):
+            raise UserError(
+                f"context.all_gather takes numbers with one row a sample, not {rows.dtype.name} "
+                f"of shape {rows.shape}."
+            )
+        wide = tf.float64 if rows.dtype == tf.float64 else tf.float32
+        values = tf.cast(rows, wide if rows.dtype.is_floating else tf.int64)
+        whole = self._all_sum(tower, tf.math.unsorted_segment_sum(values, places, size))
+        if not training:  # The last batch of an evaluation is short.
+            whole = whole[: self._all_sum(tower, tf.math.count_nonzero(places >= 0))]
+        return tf.cast(whole, rows.dtype)
 
     def _fetch(self, tower: int, spec: VariableSpec) -> tf.Tensor:
         first = self.variables.specs.get(spec.name)

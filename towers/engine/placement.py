@@ -86,8 +86,9 @@ class Placement:
             device_count={"CPU": 1 if on_gpus else self.towers + 1, "GPU": self.towers * on_gpus},
             allow_soft_placement=False,
             isolate_session_state=True,
-            # A thread keeps the kernels that it has used, each made for a number of threads.
-            use_per_session_threads=True,
+            # A thread keeps the kernels that it has used, each made for a number of threads. A
+            # cluster's server has one such number, and refuses this.
+            use_per_session_threads=self.host.count == 1,
         )
         if not on_gpus and self.towers > 1:
             # Towers that keep to their share of the cores do not wait for each other's threads.

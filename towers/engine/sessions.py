@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,8 +12,9 @@ import tensorflow as tf
 
 from towers.convolution.dft import SPECTRA
 from towers.engine.graph import Plan, TowerGraph
+from towers.engine.readings import NORMS, Readings
 from towers.engine.slicing import Batch
-from towers.engine.train_graph import TrainGraph
+from towers.engine.train_graph import TrainGraph, TurnOps
 from towers.engine.variables import AVERAGE, OPTIMIZER, State, initial_values
 from towers.errors import UserError
 
@@ -24,7 +26,6 @@ class StepResult:
     applied: bool  # False if the step was skipped for a value that is not finite.
     stop: bool  # Whether any host asked to stop.
     tensors: dict[str, Any]  # What was asked for by name.
-    extra: Any = None
 
 
 def evaluation_weights(state: Mapping[str, np.ndarray]) -> State:
@@ -36,16 +37,29 @@ def evaluation_weights(state: Mapping[str, np.ndarray]) -> State:
     }
 
 
+def completed(state: Mapping[str, np.ndarray], graph: TowerGraph) -> State:
+    """`state`, with initial values for the model's variables that it lacks."""
+    if set(graph.model_variables) <= set(state):
+        return dict(state)
+    # All are drawn, so that no value depends on which of the others were given.
+    specs = [graph.variables.specs[name] for name in graph.model_variables]
+    return initial_values(specs, graph.plan.seed) | dict(state)
+
+
 class _Engine:
     def __init__(self, graph: TowerGraph) -> None:
         self._graph = graph
         self.session = graph.plan.placement.session(graph.graph)
+        self._positions = graph.plan.slicing.positions().astype(np.int32)
         self._fixed: dict[tf.Tensor, np.ndarray] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.session.close()
 
     def _load(self, state: Mapping[str, np.ndarray], changing: Collection[str] = ()) -> None:
@@ -62,7 +76,7 @@ class _Engine:
         graph, rows = self._graph, sum(self._graph.plan.slicing.tower_sizes)
         return [
             {tensor: batch[name][start : start + rows] for name, tensor in graph.inputs.items()}
-            | {graph.progress: progress}
+            | {graph.progress: progress, graph.positions: self._positions[start : start + rows]}
             | self._fixed
             for start in range(0, len(batch["real"]), rows)
         ]
@@ -86,7 +100,7 @@ class TrainEngine(_Engine):
         self.graph = TrainGraph(plan)
         super().__init__(self.graph)
         self._changing = self.graph.written
-        self._state = self._starting_state(dict(state))
+        self._state = self._starting_state(completed(state, self.graph))
         frozen = evaluation_weights(self._state)
         changing = {name: self._state.pop(name) for name in self._changing}
         zeros = {
@@ -109,31 +123,40 @@ class TrainEngine(_Engine):
         stop: bool = False,
         reused: Sequence[np.ndarray] = (),
         reads: Collection[str] = (),
-        extra: Any = (),
-        metadata: tf.compat.v1.RunMetadata | None = None,
+        only_turn: int | None = None,
     ) -> StepResult:
         """Take one step on this host's rows. `reused` is what `reusables` gave for them."""
-        graph, feeds = self.graph, self._feeds(batch, progress)
-        tensors = {"trace": (metadata := tf.compat.v1.RunMetadata())} if "trace" in reads else {}
-        shared = {graph.rate: rate, graph.stop: float(stop)}
-        if graph.total_weights and graph.pass_weights[0]:
-            passes = [self._run(graph.pass_weights, feed)[0] for feed in feeds]
-            shared |= {graph.total_weights[n]: sum(p[n] for p in passes) for n in passes[0]}
-        row = 0
+        graph, feeds, row = self.graph, self._feeds(batch, progress), 0
         for feed in feeds:
-            feed |= shared
             for tower, size in zip(graph.towers, graph.plan.slicing.tower_sizes, strict=True):
                 for tensor, values in zip(tower.context.reusables, reused, strict=False):
                     feed[tensor] = values[row : row + size]
                 row += size
-        for feed in feeds[:-1]:
-            self._run(graph.accumulate_op, feed)
-        fetches = (graph.report, graph.gradient_norm, graph.finite, graph.stops, extra)
-        (report, norm, finite, stops, extra), _ = self._run(
-            (fetches, graph.train_op), feeds[-1], metadata
+        reading = Readings(graph, reads)
+        feeds[-1] |= {graph.rate: rate, graph.stop: stop, graph.measures_updates: NORMS in reads}
+        turns = graph.turns if only_turn is None else [graph.turns[only_turn]]
+        reports, norms, finite, stops = zip(
+            *(self._take_turn(turn, feeds, reading) for turn in turns), strict=True
         )
-        losses = {name: float(value) for name, value in report.items()}
-        return StepResult(losses, float(norm), bool(finite), bool(stops), tensors, extra)
+        losses = {name: float(value) for report in reports for name, value in report.items()}
+        losses["loss"] = float(sum(report["loss"] for report in reports))
+        tensors = reading.finished(self.session, batch["real"] > 0)
+        return StepResult(losses, math.hypot(*norms), all(finite), any(stops), tensors)
+
+    def _take_turn(
+        self, turn: TurnOps, feeds: list[dict[tf.Tensor, Any]], reading: Readings
+    ) -> Any:
+        totals = {}
+        if self.graph.total_weights and turn.pass_weights[0]:
+            passes = [self._run(turn.pass_weights, feed)[0] for feed in feeds]
+            totals = {self.graph.total_weights[n]: sum(p[n] for p in passes) for n in passes[0]}
+        for feed in feeds[:-1]:
+            reading.add(self._run((reading.of_pass(), turn.accumulate_op), feed | totals)[0])
+        results = (turn.report, turn.gradient_norm, turn.finite, turn.stops)
+        fetches = (results, reading.of_last_pass(turn), turn.train_op)
+        results, read, _ = self._run(fetches, feeds[-1] | totals, reading.trace)
+        reading.add(read, turn)
+        return results
 
     def reusables(self, batch: Batch) -> list[np.ndarray]:
         """The values of what the model marked with `context.reusable`."""
@@ -143,13 +166,9 @@ class TrainEngine(_Engine):
 
     def _starting_state(self, state: State) -> State:
         plan, specs = self.graph.plan, self.graph.variables.specs
-        if missing := [name for name in self.graph.model_variables if name not in state]:
-            # All are drawn, so that no value depends on which of the others were given.
-            drawn = initial_values([specs[name] for name in self.graph.model_variables], plan.seed)
-            state |= {name: drawn[name] for name in missing}
         if f"{OPTIMIZER}{plan.stage.name}/updates" not in state:
             # A stage takes over the weights that earlier stages were evaluated with.
-            for name in self.graph.gradients:
+            for name in self.graph.reached:
                 state[name] = state.pop(AVERAGE + name, state[name])
         for name in self._changing:
             if name not in state:

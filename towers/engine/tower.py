@@ -63,7 +63,7 @@ class Tower:
             _seeded_python(seed),
             _with_advice(),
         ):
-            outputs = model.tower(_Inputs(batch, context.dtype), context)
+            outputs = model.tower(batch, context)
         if not isinstance(outputs, Outputs):
             raise UserError(f"tower() must return towers.Outputs, not {type(outputs).__name__}.")
         if graph.get_collection(_KEYS.UPDATE_OPS):
@@ -139,24 +139,6 @@ class Tower:
 
     def _widen(self, tensor: tf.Tensor) -> tf.Tensor:
         return tf.cast(tensor, self.dtype) if tensor.dtype.is_floating else tensor
-
-
-class _Inputs(dict[str, tf.Tensor]):
-    """The batch as the model sees it. Images travel as bytes and become [0, 1] on the tower."""
-
-    def __init__(self, batch: Mapping[str, tf.Tensor], dtype: tf.DType) -> None:
-        super().__init__(batch)
-        for name, tensor in batch.items():
-            if name == "image" and tensor.dtype == tf.uint8:
-                self[name] = tf.cast(tf.cast(tensor, tf.float32) / 255, dtype)
-            elif name == "image" or tensor.dtype.is_floating:
-                self[name] = tf.cast(tensor, dtype)
-
-    def __missing__(self, name: str) -> tf.Tensor:
-        raise UserError(
-            f"The model reads batch[{name!r}], but the data has only {', '.join(self)}. "
-            "Check the model's task, and that the data suits it."
-        )
 
 
 @contextlib.contextmanager

@@ -1,9 +1,10 @@
-"""Turns the towers' losses into gradients, and their average into one step."""
+"""Turns the towers' losses into gradients, and their average into train ops."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
@@ -15,64 +16,58 @@ from towers.engine.variables import ACCUMULATED, OPTIMIZER, VariableSpec
 from towers.errors import UserError
 from towers.scopes import in_scopes, names_of
 
+if TYPE_CHECKING:
+    from towers.stage import Turn
+
 # What towers add up shares one dictionary, and these prefixes tell its parts apart.
-_GRADIENT, _UPDATE, _REPORT, _STOP = "gradient/", "update/", "report/", "stop"
+_GRADIENT, _UPDATE, _REPORT, _STOP, _RATE = "gradient/", "update/", "report/", "stop", "rate"
 
 
 class TrainGraph(TowerGraph):
-    """Run `accumulate_op` on every pass but the last, and `train_op` on that."""
+    """The towers, and the ops of each of the stage's turns. Most stages have one."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, training=True)
         self._refuse_losses_between_samples()
-        self.trained = self._trained_variables()
+        self.trainable = [name for name, spec in self.variables.specs.items() if spec.trainable]
+        self.check_scopes(tuple(plan.stage.rate_scales or ()), "scales the rate of")
         dtype = self.towers[0].dtype
         with self.graph.as_default(), tf.compat.v1.device(plan.placement.cpu):
-            self.rate = tf.compat.v1.placeholder(dtype, [], "rate")
-            # Above 0 if this host wants to stop. It is summed with the gradients, so that all
-            # hosts learn of it at the same step.
-            self.stop = tf.compat.v1.placeholder(dtype, [], "stop")
+            # These two are summed with the gradients. So all hosts use the first one's rate, and
+            # learn at the same step that one wants to stop.
+            self.rate, self.stop = (
+                tf.compat.v1.placeholder_with_default(tf.zeros([], dtype), []) for _ in range(2)
+            )
+            self.measures_updates = tf.compat.v1.placeholder_with_default(False, [])
             # Over several passes the total weights must be known first, so they are fed.
             weighted = self.towers[0].weighted if plan.accumulate > 1 else []
             self.total_weights = {name: tf.compat.v1.placeholder(dtype, []) for name in weighted}
-        self.pass_weights: list[dict[str, tf.Tensor]] = []
 
-        shares = [self._share_of_step(index) for index in range(len(self.towers))]
-        with self.graph.as_default():
-            totals = plan.placement.reduce(shares)
-        self.accumulate_op, self.train_op, optimizers = [], [], []
-        for home in range(len(totals)):
-            with self.on_home(home):
-                totals[home], accumulate_op, reset_op = self._accumulate(totals[home], home)
-                optimizer = TrainOp(
-                    plan.stage,
-                    self.variables,
-                    home,
-                    scope=f"{OPTIMIZER}{plan.stage.name}/",
-                    gradients=_part(totals[home], _GRADIENT),
-                    updates=_part(totals[home], _UPDATE),
-                    rate=self.rate,
-                    after=list(totals[home].values()),
+        made: dict[Turn, TurnOps] = {}
+        for turn in dict.fromkeys(plan.stage.each_turn):
+            own = f"turn_{len(made)}/" if made else ""
+            made[turn] = TurnOps(self, turn, f"{OPTIMIZER}{plan.stage.name}/{own}")
+        self.turns = [made[turn] for turn in plan.stage.each_turn]
+        self.trained = [name for name in self.trainable if plan.stage.trains(name)]
+        self.reached = [
+            name for name in self.trained if any(name in t.gradients for t in self.turns)
+        ]
+        self.written = sorted({name for turn in self.turns for name in turn.written})
+
+    def check_scopes(self, scopes: tuple[str, ...], doing: str) -> None:
+        for scope in scopes:
+            if not any(in_scopes(name, scope) for name in self.trainable):
+                known = sorted({name.split("/")[0] for name in self.trainable})
+                raise UserError(
+                    f"Stage {self.plan.stage.name!r} {doing} the scope {scope!r}, which matches no "
+                    f"trainable variable. The model's scopes are: {', '.join(known) or 'none'}."
                 )
-            optimizers.append(optimizer)
-            self.accumulate_op.append(accumulate_op)
-            self.train_op += [optimizer.op, reset_op]
-
-        first, total = optimizers[0], totals[0]
-        self.updated = list(_part(total, _UPDATE))
-        self.written = sorted(first.written)
-        results = _part(total, _GRADIENT), _part(total, _REPORT), first.norm, first.finite
-        # Fetching a result runs every home's collectives, or those of the first would hang.
-        with self.on_home(0), tf.control_dependencies([tf.group(totals[1:])]):
-            results = tf.nest.map_structure(tf.identity, results)
-            self.stops = tf.identity(total[_STOP])
-        self.gradients, self.report, self.gradient_norm, self.finite = results
 
     def reusable_bytes(self) -> int:
         """Of what `context.reusable` marks for a sample; 0 if anything that changes feeds it."""
         tower = self.towers[0]
         changing = {tower.values[name] for name in (*self.trained, *tower.updates)}
-        changing |= {self.inputs["key"], self.inputs["real"], self.progress}
+        changing |= {self.inputs["key"], self.inputs["real"], self.progress, self.positions}
         seen, pending = set(), set(tower.context.reusables)
         while pending:
             seen |= pending
@@ -94,71 +89,99 @@ class TrainGraph(TowerGraph):
                     "tensor has met a [samples] one: squeeze the first."
                 )
 
-    def _trained_variables(self) -> list[str]:
-        stage = self.plan.stage
-        trainable = [name for name, spec in self.variables.specs.items() if spec.trainable]
-        for scope in names_of(stage.scopes):
-            if not any(in_scopes(name, (scope,)) for name in trainable):
-                known = sorted({name.split("/")[0] for name in trainable})
-                raise UserError(
-                    f"Stage {stage.name!r} trains the scope {scope!r}, which matches no trainable "
-                    f"variable. Change its scopes; the model's are: {', '.join(known) or 'none'}."
+
+class TurnOps:
+    """One objective's step: run `accumulate_op` on every pass but the last, `train_op` on that."""
+
+    def __init__(self, graph: TrainGraph, turn: Turn, state_scope: str) -> None:
+        self._graph, self._turn, self._stage = graph, turn, graph.plan.stage
+        graph.check_scopes(names_of(turn.scopes), "trains")
+        if not graph.loss_names or not set(names_of(turn.loss)) <= set(graph.loss_names):
+            raise UserError(
+                f"Stage {self._stage.name!r} trains on the loss {turn.loss!r}, but tower() returns "
+                f"the losses {graph.loss_names}. Make the names agree."
+            )
+        self._losses = names_of(turn.loss) or tuple(graph.loss_names)
+        self.pass_weights: list[dict[str, tf.Tensor]] = []
+
+        shares = [self._share_of_step(index) for index in range(len(graph.towers))]
+        with graph.graph.as_default():
+            totals = graph.plan.placement.reduce(shares)
+        self.accumulate_op, self.train_op, train_ops = [], [], []
+        for home in range(len(totals)):
+            with graph.on_home(home):
+                totals[home], accumulate_op, reset_op = self._accumulate(totals[home], home)
+                train_op = TrainOp(
+                    self._stage,
+                    graph.variables,
+                    home,
+                    scope=state_scope,
+                    gradients=_part(totals[home], _GRADIENT),
+                    updates=_part(totals[home], _UPDATE),
+                    rate=totals[home][_RATE],
+                    after=list(totals[home].values()),
                 )
-        return [name for name in trainable if stage.trains(name)]
+            train_ops.append(train_op)
+            self.accumulate_op.append(accumulate_op)
+            self.train_op += [train_op.op, reset_op]
+
+        first, total = train_ops[0], totals[0]
+        self.written, self.updated = first.written, list(_part(total, _UPDATE))
+        results = _part(total, _GRADIENT), _part(total, _REPORT), first.norm, first.finite
+        # Fetching a result runs every home's collectives, or those of the first would hang.
+        with graph.on_home(0), tf.control_dependencies([tf.group(totals[1:])]):
+            results = tf.nest.map_structure(tf.identity, results)
+            self.stops = tf.identity(total[_STOP])
+        self.gradients, self.report, self.gradient_norm, self.finite = results
+        with graph.on_home(0):
+            self.norms = first.norms(list(self.gradients), graph.measures_updates)
 
     def _share_of_step(self, index: int) -> dict[str, Gradient]:
         """One tower's gradients, updates and losses, scaled so that all shares add up."""
-        plan, tower, stage = self.plan, self.towers[index], self.plan.stage
-        with self.on_tower(index):
+        graph, stage, trains = self._graph, self._stage, self._turn.trains
+        tower, trained = graph.towers[index], list(filter(trains, graph.trainable))
+        with graph.on_tower(index):
             real = tower.context.real
-            samples = plan.slicing.tower_sizes[index] if real is None else tf.reduce_sum(real)
+            samples = graph.plan.slicing.tower_sizes[index] if real is None else tf.reduce_sum(real)
             share = tf.cast(samples, tower.dtype) / stage.batch_size
             means = self._shares_of_means(index)
-            terms = [means[name] for name in self._stage_losses()]
+            terms = [means[name] for name in self._losses]
             loss = tf.add_n(terms + [share * penalty for penalty in tower.penalties])
-            values = [tower.values.get(name) for name in self.trained]
+            values = [tower.values.get(name) for name in trained]
             if None in values:
                 raise UserError(f"Tower {index} does not use all of tower 0's variables.")
-            gradients = dict(zip(self.trained, tf.gradients(loss, values), strict=True))
+            gradients = dict(zip(trained, tf.gradients(loss, values), strict=True))
             gradients = {name: value for name, value in gradients.items() if value is not None}
             if not gradients:
                 raise UserError(
                     f"Stage {stage.name!r} has no gradient: its loss depends on none of the "
                     "variables that it trains. Check its loss and scopes, and any stop_gradient."
                 )
-            report = {**means, "loss": loss}
+            is_first = index == graph.plan.placement.host.index == 0
             return {
                 **{_GRADIENT + name: gradient for name, gradient in gradients.items()},
                 **{
                     _UPDATE + name: tf.math.multiply_no_nan(value, share)
                     for name, value in tower.updates.items()
-                    if stage.trains(name)
+                    if trains(name)
                 },
-                **{_REPORT + name: value for name, value in report.items()},
-                _STOP: tf.identity(self.stop),
+                **{_REPORT + name: value for name, value in {**means, "loss": loss}.items()},
+                _STOP: tf.identity(graph.stop),
+                _RATE: tf.identity(graph.rate) if is_first else tf.zeros([], tower.dtype),
             }
 
-    def _stage_losses(self) -> tuple[str, ...]:
-        stage, known = self.plan.stage, self.towers[0].loss_names
-        if not known or not set(names_of(stage.loss)) <= set(known):
-            raise UserError(
-                f"Stage {stage.name!r} trains on the loss {stage.loss!r}, but tower() returns "
-                f"the losses {known}. Make the names agree."
-            )
-        return names_of(stage.loss) or tuple(known)
-
     def _shares_of_means(self, index: int) -> dict[str, tf.Tensor]:
-        """For the stage's losses and the metrics: this tower's sum over the global weight."""
-        tower = self.towers[index]
-        unused = set(tower.loss_names) - set(self._stage_losses())
+        """For the turn's losses and the metrics: this tower's sum over the global weight."""
+        graph, tower = self._graph, self._graph.towers[index]
+        unused = set(tower.loss_names) - set(self._losses)
         self.pass_weights.append({})
         means = {}
         for name in (name for name in tower.sums if name not in unused):
-            total = tf.constant(self.plan.stage.batch_size, tower.dtype)
+            total = tf.constant(self._stage.batch_size, tower.dtype)
             if name in tower.weighted:
-                total = self._group.sum(index, tf.reduce_sum(tower.weights[name]))
+                total = graph.group.sum(index, tf.reduce_sum(tower.weights[name]))
                 self.pass_weights[index][name] = total
-            total = self.total_weights.get(name, total)
+            total = graph.total_weights.get(name, total)
             means[name] = tf.math.divide_no_nan(tf.reduce_sum(tower.sums[name]), total)
         return means
 
@@ -166,14 +189,15 @@ class TrainGraph(TowerGraph):
         self, total: dict[str, tf.Tensor], home: int
     ) -> tuple[dict[str, tf.Tensor], tf.Operation, tf.Operation]:
         """The totals of all passes, an op that adds this pass to them, and one that resets."""
-        if self.plan.accumulate == 1:
+        variables = self._graph.variables
+        if self._graph.plan.accumulate == 1:
             return total, tf.no_op(), tf.no_op()
         sums, adds, resets = {}, [], []
         for name, value in total.items():
             spec = VariableSpec(ACCUMULATED + name, tuple(value.shape), value.dtype)
-            earlier = self.variables.get(spec, home)
+            earlier = variables.get(spec, home)
             adds.append(earlier.assign_add(value, read_value=False))
-            sums[name] = self.variables.value(spec.name, home) + value
+            sums[name] = variables.value(spec.name, home) + value
             with tf.control_dependencies([sums[name]]):
                 resets.append(earlier.assign(tf.zeros_like(value), read_value=False))
         return sums, tf.group(adds), tf.group(resets)

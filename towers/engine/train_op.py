@@ -10,9 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from towers.engine.variables import AVERAGE, Variables, VariableSpec
+from towers.errors import UserError
 from towers.optim.rule import Weight
 from towers.optim.sgd import subtract
-from towers.optim.update import Update, rule_of, transforms_of
+from towers.optim.transforms import Gradients, Memory
+from towers.optim.update import Update, rate_scale, rule_of, transforms_of
 
 
 class TrainOp:
@@ -39,22 +41,49 @@ class TrainOp:
         self.written: set[str] = set()
 
         gradients = {name: self._with_decay(name, value) for name, value in gradients.items()}
+        self._gradients = gradients
         self.norm = tf.linalg.global_norm(list(gradients.values()))
         self.finite = tf.math.is_finite(
             tf.add_n([self.norm, *(tf.reduce_sum(value) for value in updates.values())])
         )
         with tf.control_dependencies(after):
-            # Ops that depend on the branch of a Switch that is not taken are skipped.
-            go = tf.identity(tf.raw_ops.Switch(data=self.finite, pred=self.finite).output_true)
+            go = tf.identity(_if(self.finite, self.finite))
         with tf.control_dependencies([go]):
             counter = self._state(VariableSpec(f"{scope}updates", (), tf.int64))
             self._count = tf.cast(counter.assign_add(1), rate.dtype)
-            for transform in transforms_of(update):
-                gradients = transform(gradients)
-            ops = [self._train(name, gradient) for name, gradient in gradients.items()]
+            gradients, ops = self._transformed(gradients)
+            self._trained = {name: self._train(name, each) for name, each in gradients.items()}
+            ops += self._trained.values()
             for name, new in updates.items():
                 ops.append(self._state(variables.specs[name]).assign(new, read_value=False))
         self.op = tf.group(*ops, self._count)
+
+    def norms(self, names: Sequence[str], measures_updates: tf.Tensor) -> tf.Tensor:
+        """[2, names]: the L2 norms of each gradient, and of each change if that is asked for."""
+        changes = []
+        for name in names:
+            # To keep the old value costs a copy, so only the branch that is taken holds it.
+            old = _if(measures_updates, self._variables.value(name, self._home))
+            with tf.control_dependencies([self._trained[name], tf.identity(old)]):
+                new = self._variables.get(self._variables.specs[name], self._home).read_value()
+            changes.append(tf.nn.l2_loss(new - old))
+        nothing = _if(~(measures_updates & self.finite), tf.zeros([len(names)], self._rate.dtype))
+        halves = [
+            tf.stack([tf.nn.l2_loss(self._gradients[name]) for name in names]),
+            tf.raw_ops.Merge(inputs=[tf.stack(changes), nothing]).output,
+        ]
+        return tf.sqrt(2 * tf.stack(halves))
+
+    def _transformed(self, gradients: Gradients) -> tuple[Gradients, list[tf.Operation]]:
+        ops = []
+        for number, transform in enumerate(transforms_of(self._update)):
+            owner = VariableSpec(f"transform_{number}", (), self._rate.dtype)
+            memory = Memory(functools.partial(self._slot, owner))
+            names, gradients = set(gradients), transform(dict(gradients), memory)
+            if not isinstance(gradients, Mapping) or set(gradients) != names:
+                raise UserError("A gradient transform must return a gradient for each name it got.")
+            ops.append(memory.written())
+        return gradients, ops
 
     def _with_decay(self, name: str, gradient: tf.Tensor) -> tf.Tensor:
         if self._decay(name) and not self._rule.decouples_decay:
@@ -66,11 +95,13 @@ class TrainOp:
 
     def _train(self, name: str, gradient: tf.Tensor) -> tf.Operation:
         spec, value = self._variables.specs[name], self._variables.value(name, self._home)
-        variable, rate, slot = self._state(spec), self._rate, functools.partial(self._slot, spec)
+        variable, slot = self._state(spec), functools.partial(self._slot, spec)
+        rate = self._rate * scale if (scale := rate_scale(self._update, name)) != 1 else self._rate
         shrunk = []
         if self._decay(name) and self._rule.decouples_decay:
             shrunk = [subtract(variable, rate * self._decay(name), value)]
         with tf.control_dependencies(shrunk):
+            value = variable.read_value() if shrunk else value
             op = self._rule.apply(Weight(name, variable, value, gradient, rate, self._count, slot))
         if not self._update.average_decay:
             return op
@@ -87,3 +118,8 @@ class TrainOp:
     def _state(self, spec: VariableSpec) -> tf.Variable:
         self.written.add(spec.name)
         return self._variables.get(spec, self._home)
+
+
+def _if(condition: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    """All that depends on the result is skipped unless `condition` holds."""
+    return tf.raw_ops.Switch(data=value, pred=condition).output_true

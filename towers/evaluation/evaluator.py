@@ -15,6 +15,7 @@ from towers.engine.graph import TowerGraph
 from towers.engine.hosts import gather_arrays
 from towers.engine.sessions import PredictEngine
 from towers.errors import UserError
+from towers.plain import plain
 from towers.scopes import names_of
 from towers.tasks.base import Figures, Task
 
@@ -27,7 +28,13 @@ class Evaluation:
 
     def figures(self, task: Task, calibration: Figures, class_names: Sequence[str]) -> Figures:
         summary = task.summarize(self.records, calibration, class_names)
-        figures = {"samples": len(self.records["index"]), **summary}
+        figures = {
+            "samples": len(self.records["index"]),
+            **{
+                k: v if isinstance(v, np.ndarray) and v.ndim else plain(v)
+                for k, v in summary.items()
+            },
+        }
         # A model's own metric never replaces the task's figure of the same name.
         return figures | {f"model_{k}" if k in figures else k: v for k, v in self.means.items()}
 
@@ -84,9 +91,10 @@ def evaluate_source(
         sums, weights = records.pop(f"mean/{name}").T.astype(np.float64)
         means[name] = float(sums.sum() / weights.sum()) if weights.sum() else 0.0
         own[name] = sums / np.where(weights == 0, 1, weights)
-    trained = names_of(plan.stage.loss) or graph.loss_names
+    each = (names_of(turn.loss) or graph.loss_names for turn in plan.stage.each_turn)
+    trained = dict.fromkeys(name for names in each for name in names)
     loss = sum(means[name] for name in trained)
-    records.setdefault("loss", np.sum([own[name] for name in trained], axis=0))
+    records.setdefault("loss", sum((own[name] for name in trained), np.zeros(len(joined["index"]))))
     metrics = {name: mean for name, mean in means.items() if name not in graph.loss_names}
     return Evaluation(records, {"loss": loss, **metrics}, examples)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from towers.batch import TowerBatch
 from towers.context import Context
 from towers.engine.graph import Plan
 from towers.engine.tower import Tower
@@ -69,8 +70,10 @@ def _build(plan: Plan, finish: Callable[[Tensors], Tensors], batch: int | None) 
             keys=tf.ensure_shape(tf.zeros(rows, tf.int64), [batch]),
             real=tf.ones(rows),
             all_sum=tf.identity,
+            has_trained=plan.has_trained,
         )
-        predictions = Tower(plan.model, inputs, context, fetch, plan.seed).predictions
+        seen = TowerBatch(inputs, tf.float32)
+        predictions = Tower(plan.model, seen, context, fetch, plan.seed).predictions
         outputs = {name: tf.identity(tensor) for name, tensor in finish(predictions).items()}
     if not outputs:
         raise UserError(

@@ -67,6 +67,8 @@ def check_agreement(expected: Arrays, found: Arrays) -> float:
 
 def _draw(rng: np.random.Generator, spec: tf.TensorSpec, is_image: bool) -> np.ndarray:
     shape = (COUNT, *spec.shape)
+    if spec.dtype == tf.string:
+        return np.full(shape, b"text", object)
     # Whole numbers may be indices, and only 0 is sure to be one.
     values = rng.random(shape) * (1 if spec.dtype.is_floating else 256 * is_image)
     return np.asarray(values, spec.dtype.as_numpy_dtype)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from towers.errors import UserError
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -36,7 +38,12 @@ class Rule:
         """An op that writes the variable and its slots."""
         slots = {name: weight.slot(name) for name in self.slots}
         new = self.update(weight, {name: slot.read_value() for name, slot in slots.items()})
-        return assign_all({"value": weight.variable, **slots}, new)
+        variables = {"value": weight.variable, **slots}
+        if not isinstance(new, Mapping) or set(new) != set(variables):
+            raise UserError(
+                f"{type(self).__name__}.update must return a dictionary of {list(variables)}."
+            )
+        return assign_all(variables, new)
 
 
 def assign_all(variables: Mapping[str, tf.Variable], new: Mapping[str, tf.Tensor]) -> tf.Operation:

@@ -48,6 +48,8 @@ class StageRecord:
     best_checkpoint: int | None = None
     validation: dict[str, Any] = field(default_factory=dict)
     calibration: dict[str, Any] = field(default_factory=dict)
+    variables: list[str] | None = None  # Those that it changes. Version 1 did not note them.
+    rate_factor: float = 1.0  # What hooks have made of the scheduled rate.
 
     @property
     def diverged(self) -> bool:
@@ -65,6 +67,7 @@ class Marker:
     log_lines: int = 0
     defaults: dict[str, Any] = field(default_factory=dict)  # The model's, when the run began.
     fallback: int = 0  # The checkpoint to go back to if the stage diverges; 0 is a new start.
+    hooks: dict[str, Any] = field(default_factory=dict)  # Their states, by class.
 
     @property
     def record(self) -> StageRecord:

@@ -17,9 +17,10 @@ from towers.runs.checkpoints import Checkpoints
 from towers.runs.inputs import DataFacts
 from towers.runs.settings import Layer, parse_settings
 from towers.runs.storage import gfile
+from towers.versions import versions
 
 RUNS = "runs"
-_FACTS, _SETTINGS, _SEEN = "run.json", "settings.toml", "seen.json"
+_FACTS, _SETTINGS, _SEEN, _VERSIONS = "run.json", "settings.toml", "seen.json", "versions.json"
 
 
 class RunFolder:
@@ -71,6 +72,17 @@ class RunFolder:
             return set(storage.read_json(self._file(_SEEN))["images"])
         except (UserError, ValueError, KeyError):
             return set()
+
+    def versions(self) -> list[dict[str, str]]:
+        """Of the software that has trained the run, oldest first. Version 1 did not note them."""
+        try:
+            return list(storage.read_json(self._file(_VERSIONS))["trained_with"])
+        except (UserError, ValueError, KeyError, TypeError):
+            return []
+
+    def note_versions(self) -> None:
+        if (earlier := self.versions())[-1:] != [now := versions()]:
+            storage.write_json(self._file(_VERSIONS), {"trained_with": [*earlier, now]})
 
     def describe(self, facts: DataFacts, settings_text: str, seen_images: set[str]) -> None:
         storage.write_json(self._file(_FACTS), dataclasses.asdict(facts))

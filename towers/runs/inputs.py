@@ -5,21 +5,25 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from towers.console import log
-from towers.data.arrays import ArraySource
 from towers.data.feeding.loader import Loader
-from towers.data.feeding.resizing import Size, with_channels
+from towers.data.feeding.resizing import Size, resize_by_role, with_channels
+from towers.data.feeding.roles import spatial_names
 from towers.data.few_masks import with_few_masks
+from towers.data.from_python import as_source
+from towers.data.indexed import IndexedSource
 from towers.data.layouts import open_dataset
 from towers.data.source import IGNORE_INDEX, NO_LABEL, Dataset, Sample, Source, lacking_masks
 from towers.data.splits import TEST_FRACTION, image_keys, pooled, split_dataset
 from towers.data.synthetic import synthetic_dataset
+from towers.data.tf_datasets import Stream
 from towers.errors import UserError
 from towers.model import Model
 from towers.runs.settings import Settings
@@ -44,6 +48,17 @@ class DataFacts:
     def image_shape(self) -> tuple[int, int, int] | None:
         return tuple(self.inputs["image"]["shape"]) if "image" in self.inputs else None
 
+    @property
+    def spatial(self) -> list[str]:
+        return spatial_names({name: self.blank(name) for name in self.inputs})
+
+    def spec(self, name: str) -> tf.TensorSpec:
+        return tf.TensorSpec(self.inputs[name]["shape"], np.dtype(self.inputs[name]["dtype"]))
+
+    def blank(self, name: str) -> np.ndarray:
+        shape, dtype = self.inputs[name]["shape"], self.inputs[name]["dtype"]
+        return np.full(shape, b"", object) if dtype == "object" else np.zeros(shape, dtype)
+
     def check_fits(self, sample: Sample) -> None:
         """Bytes become [0, 1] on the tower and floats do not, so one cannot stand for the other."""
         for name in set(sample) & set(self.inputs):
@@ -53,7 +68,8 @@ class DataFacts:
             if is_rescaled or list(value.shape) != shape:
                 raise UserError(
                     f"This data's {name!r} is {value.dtype} {list(value.shape)} a sample, but the "
-                    f"run was trained on {dtype} {shape}. Convert it to that."
+                    f"training data's is {dtype} {shape}. Convert it to that, and pad samples of "
+                    "different lengths to one."
                 )
 
 
@@ -81,7 +97,9 @@ def read_data(
     elif dataset is None:
         dataset = synthetic_dataset(kind)
     if not isinstance(dataset, Dataset):
-        dataset = Dataset(train=as_source(dataset), name="arrays", layout="from Python")
+        source = as_source(dataset, may_be_endless=True)
+        notes = tuple(source.notes) if isinstance(source, IndexedSource) else ()
+        dataset = Dataset(train=source, name="arrays", layout="from Python", notes=notes)
     if is_path(val_data):
         val_data = pooled(open_dataset(val_data, kind, classes=dataset.class_names))
     if val_data is not None:
@@ -94,13 +112,16 @@ def read_data(
 
 def complete_splits(dataset: Dataset, settings: Settings, task: Task, from_python: bool) -> Dataset:
     """Data from Python gets no test split unless it brings one."""
+    is_stream = isinstance(dataset.train, Stream)
+    if is_stream and (settings.folds_file or settings.max_masks is not None):
+        raise UserError("A streamed tf.data.Dataset has no folds, and takes no max_masks.")
     dataset = split_dataset(
         dataset,
-        seed=settings.seed,
-        val_fraction=settings.val_fraction,
+        seed=settings.seed_of_splits,
+        val_fraction=0 if is_stream else settings.val_fraction,
         folds_file=settings.folds_file,
         fold=settings.fold,
-        test_fraction=0 if from_python else TEST_FRACTION,
+        test_fraction=0 if from_python or is_stream else TEST_FRACTION,
     )
     task.check_data(dataset)
     dataset = dataclasses.replace(
@@ -108,57 +129,47 @@ def complete_splits(dataset: Dataset, settings: Settings, task: Task, from_pytho
     )
     if settings.max_masks is None:
         return dataset
-    return with_few_masks(dataset, settings.max_masks, settings.seed)
-
-
-def as_source(data: Any) -> Source:
-    """From a Source, a dictionary of arrays, or a pair of inputs and labels or masks."""
-    if isinstance(data, Source):
-        return data
-    if isinstance(data, tuple | list) and len(data) == 2:
-        inputs, targets = map(np.asarray, data)
-        data = {
-            "image" if inputs.ndim >= 3 else "features": inputs,
-            "mask" if targets.ndim >= 3 else "label": targets,
-        }
-    if not isinstance(data, Mapping):
-        raise UserError(
-            "Data must be a path, (inputs, labels), a dictionary of arrays, a towers.Source or a "
-            f"towers.Dataset, not {type(data).__name__}."
-        )
-    arrays = {name: np.asarray(values) for name, values in data.items()}
-    if reserved := {"key", "real", "index", "view"} & set(arrays):
-        raise UserError(f"The array name {reserved.pop()!r} is reserved. Rename that array.")
-    labels = arrays.get("label", np.empty((0, 0)))
-    if labels.dtype.kind not in "iubf":
-        raise UserError(f"Labels must be class indices or numbers, not {labels.dtype}.")
-    # Anything but one whole number a sample, such as a regression target, is passed on as it is.
-    if labels.dtype.kind != "f" and labels.shape[1:] in ((), (1,)):
-        return ArraySource(arrays, arrays.pop("label").ravel())
-    return ArraySource(arrays)
+    return with_few_masks(dataset, settings.max_masks, settings.seed_of_splits)
 
 
 def make_loader(
-    source: Source, task: Task, image_shape: tuple[int, int, int] | None, cache_gb: float = 0
+    source: Source,
+    task: Task,
+    image_shape: tuple[int, int, int] | None,
+    spatial: Collection[str] = (),
+    cache_gb: float = 0,
 ) -> Loader:
+    """`spatial` names the arrays that are resized with the image, unless the task does so."""
+
     def prepare(sample: Sample) -> Sample:
         if image_shape is None:
             return sample
-        image = with_channels(np.atleast_3d(sample["image"]), image_shape[2])
-        return task.prepare(sample | {"image": image}, image_shape[:2])
+        image, size = with_channels(np.atleast_3d(sample["image"]), image_shape[2]), image_shape[:2]
+        sample = task.prepare(sample | {"image": image}, size)
+        others = [name for name in spatial if name in sample and sample[name].shape[:2] != size]
+        return sample | {name: resize_by_role(name, sample[name], size) for name in others}
 
     return Loader(source, prepare, cache_gb * 2**30)
 
 
-def survey(dataset: Dataset, model: Model, size: Size | None, from_python: bool) -> DataFacts:
+def survey(
+    dataset: Dataset,
+    model: Model,
+    size: Size | None,
+    from_python: bool,
+    known: DataFacts | None = None,
+) -> DataFacts:
+    """`known` are the facts of a run that is resumed, whose arrays keep their sizes."""
     source, image_shape = dataset.train, None
-    if "image" in source.get(0):
+    first = {name: np.asarray(values) for name, values in source.get(0).items()}
+    if "image" in first:
         picks = np.unique(np.linspace(0, len(source) - 1, _SURVEYED).astype(int))
         shapes = np.array([np.atleast_3d(source.get(int(i))["image"]).shape for i in picks])
         height, width = (int(side) for side in np.median(shapes[:, :2], axis=0))
         channels = source.channels or int(shapes[:, 2].max())
         image_shape = (*(size or model.image_size((height, width))), channels)
-    example = make_loader(source, task_of(model), image_shape).example
+    spatial = known.spatial if known else spatial_names(first)
+    example = make_loader(source, task_of(model), image_shape, spatial).example
     return DataFacts(
         name=dataset.name,
         synthetic=dataset.synthetic,
@@ -174,6 +185,8 @@ def fingerprint(dataset: Dataset) -> str:
     """Differs if a sample, its label or its split does; the data's path plays no part."""
     digest = hashlib.sha256()
     for split, source in dataset.splits.items():
+        if isinstance(source, Stream):  # Its head may be another each time.
+            continue
         for index, (name, label) in enumerate(
             zip(source.names, source.labels.tolist(), strict=True)
         ):
@@ -199,7 +212,9 @@ def announce(dataset: Dataset) -> None:
             classes += f"; {lacking} without a mask"
         numbered = all(name.isdigit() for name in dataset.class_names)
         listed = counts.any() and len(counts) <= 10 and not numbered
-        log.info(f"  {split}: {len(source)} samples" + (f" ({classes})" if listed else ""))
+        is_head = isinstance(source, Stream) and not source.is_whole
+        size = f"{'a stream, whose head has ' * is_head}{len(source)} samples"
+        log.info(f"  {split}: {size}" + (f" ({classes})" if listed else ""))
     for note in dataset.notes:
         log.info(f"  {note}")
 

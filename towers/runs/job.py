@@ -11,19 +11,26 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.console import log
 from towers.data.feeding.augmentation import load_size
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import TrainingBatches
+from towers.data.feeding.streamed import StreamedBatches
 from towers.data.source import Dataset, Source
+from towers.data.tf_datasets import Stream
 from towers.engine.graph import Plan
 from towers.engine.placement import Placement
 from towers.errors import UserError
 from towers.fields import refuse_unknown
 from towers.model import Model
 from towers.runs import inputs, storage
+from towers.runs.checkpoints import Marker
+from towers.runs.descriptions import described, is_description
 from towers.runs.folder import RUNS, RunFolder
 from towers.runs.hardware import join_cluster, local_placement
+from towers.runs.ledger import has_trained
 from towers.runs.loading import load_model_class, reference_to, short_name
+from towers.runs.precision import exact_inputs
 from towers.runs.settings import HARDWARE, PATHS, Layer, Settings, merge_settings, parse_settings
 from towers.scopes import names_of
 from towers.stage import Stage
@@ -40,22 +47,20 @@ class Job:
     facts: inputs.DataFacts
     folder: RunFolder
     placement: Placement
+    _exact: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)  # By stage.
 
     @property
     def task(self) -> Task:
         return task_of(self.model)
 
-    def plan(self, stage: Stage, training: bool = False) -> Plan:
-        specs = {
-            name: tf.TensorSpec(spec["shape"], spec["dtype"])
-            for name, spec in self.facts.inputs.items()
-        }
-        if training and stage.window:
-            for name in {"image", "mask"} & set(specs):
-                shape = specs[name].shape.as_list()
-                window = [min(sides) for sides in zip(stage.window, shape, strict=False)]
-                specs[name] = tf.TensorSpec([*window, *shape[2:]], specs[name].dtype)
-        return Plan(
+    def plan(self, stage: Stage, training: bool = False, marker: Marker | None = None) -> Plan:
+        """With a `marker`, the model can ask what has been trained."""
+        specs = {name: self.facts.spec(name) for name in self.facts.inputs}
+        for name in self.facts.spatial if training and stage.window else ():
+            shape = specs[name].shape.as_list()
+            window = [min(sides) for sides in zip(stage.window or (), shape, strict=False)]
+            specs[name] = tf.TensorSpec([*window, *shape[2:]], specs[name].dtype)
+        plan = Plan(
             model=self.model,
             stage=stage,
             inputs=specs,
@@ -65,18 +70,23 @@ class Job:
             precision=self.settings.precision,
             xla=self.settings.xla,
             seed=self.settings.seed,
+            has_trained=lambda scope: has_trained(marker, self.stages, scope) if marker else None,
         )
+        if stage.name not in self._exact:
+            self._exact[stage.name] = exact_inputs(plan)
+        return dataclasses.replace(plan, exact=self._exact[stage.name])
 
     def loader(self, source: Source) -> Loader:
-        loader = inputs.make_loader(source, self.task, self.facts.image_shape)
+        loader = inputs.make_loader(source, self.task, self.facts.image_shape, self.facts.spatial)
         self.facts.check_fits(loader.example)
         return loader
 
     def batches(self, source: Source, plan: Plan) -> TrainingBatches:
-        stage, shape = plan.stage, self.facts.image_shape
+        stage, shape, budget = plan.stage, self.facts.image_shape, self.settings.cache_gb
         loaded = shape and (*load_size(shape[:2], stage), shape[2])
-        loader = inputs.make_loader(source, self.task, loaded, self.settings.cache_gb)
-        return TrainingBatches(loader, stage, plan.slicing, plan.seed, shape and shape[:2])
+        loader = inputs.make_loader(source, self.task, loaded, self.facts.spatial, budget)
+        kind = StreamedBatches if isinstance(source, Stream) else TrainingBatches
+        return kind(loader, stage, plan.slicing, plan.seed, shape and shape[:2])
 
     def running_stages(self) -> list[Stage]:
         return [self.stages[name] for name in _running(self.settings, list(self.stages.values()))]
@@ -107,13 +117,14 @@ def new_job(
     """A job to train. If its folder holds a run, that run's settings fill in what is not given."""
     model_dir = merge_settings(given).model_dir
     saved = _saved_layers(RunFolder(model_dir), given, data) if model_dir else []
-    settings, instance = model_for(model, [*saved, *given])
+    origin = [] if saved else _layers_of_origin(model, given)
+    settings, instance = model_for(model, [*origin, *saved, *given])
     dataset = inputs.read_data(instance, settings.data_dir, data, val_data)
     folder = RunFolder(model_dir or default_model_dir(settings, dataset))
     saved = saved if model_dir else _saved_layers(folder, given, data)
 
-    defaults = [*([Layer.of(instance.demo)] if dataset.synthetic else []), *saved]
-    if _options(defaults, given) != _options(given) and not isinstance(model, Model):
+    defaults = [*([Layer.of(instance.demo)] if dataset.synthetic else []), *origin, *saved]
+    if _options(defaults, given) != _options(origin, given) and not isinstance(model, Model):
         earlier, (settings, instance) = instance, model_for(model, [*defaults, *given])
         has_reader = type(instance).read_data is not Model.read_data
         if has_reader and instance.options != earlier.options:  # It may depend on them.
@@ -121,7 +132,8 @@ def new_job(
     layers = [*(_for_stages_of(instance, layer) for layer in defaults), *given]
     settings = dataclasses.replace(merge_settings(layers), model=settings.model)
     dataset = inputs.complete_splits(dataset, settings, task_of(instance), data is not None)
-    facts = inputs.survey(dataset, instance, settings.image_size, from_python=data is not None)
+    known = folder.facts() if saved else None
+    facts = inputs.survey(dataset, instance, settings.image_size, data is not None, known)
     paths: dict[str, Any] = {
         name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))
     }
@@ -129,6 +141,7 @@ def new_job(
     settings = dataclasses.replace(settings, image_size=size, **paths)
     placement = join_cluster(local_placement(settings))
     stages = _stages(instance, settings, layers, placement.host.count)
+    _warn_of_missing_objects(settings, stages, layers)
     job = Job(
         settings=settings,
         model=instance,
@@ -167,6 +180,35 @@ def _saved_layers(folder: RunFolder, given: Sequence[Layer], data: Any) -> list[
     if folder.facts().from_python and data is None:
         raise UserError(f"{folder.path} was trained on data from Python. Pass the same data again.")
     return [saved]
+
+
+def _layers_of_origin(model: ModelLike, given: Sequence[Layer]) -> list[Layer]:
+    """The model and options of --init_from's run, which its weights fit. Given ones win."""
+    path = merge_settings(given).init_from
+    if not path or isinstance(model, Model) or not RunFolder(path).has_progress:
+        return []
+    origin = RunFolder(path).settings()
+    layer = Layer({"model": origin.run["model"]}, origin.options)
+    cls = (
+        model
+        if isinstance(model, type)
+        else load_model_class(merge_settings([layer, *given]).model)
+    )
+    kin = [each.__name__.lower() for each in cls.__mro__]
+    return [layer] if short_name(origin.run["model"]).lower() in kin else []
+
+
+def _warn_of_missing_objects(
+    settings: Settings, stages: Mapping[str, Stage], layers: Sequence[Layer]
+) -> None:
+    for name in _running(settings, list(stages.values())):
+        values = {k: v for layer in layers for k, v in layer.for_stage(name, True).items()}
+        for key, noted in values.items():
+            if is_description(noted) and noted != (now := described(getattr(stages[name], key))):
+                log.warning(
+                    f"The settings give {key} of {name} as {noted}, which only the model's code "
+                    f"or a keyword of towers.train can supply. Those now give {now}."
+                )
 
 
 def _for_stages_of(model: Model, layer: Layer) -> Layer:
@@ -216,6 +258,7 @@ def _stages(
         values: dict[str, Any] = {}
         for layer in layers:
             values |= layer.for_stage(stage.name, stage.name in running)
+        values = {name: value for name, value in values.items() if not is_description(value)}
         if settings.batch_size_per_gpu and stage.name in running:
             towers = settings.num_gpus * hosts
             values["batch_size"] = settings.batch_size_per_gpu * towers * settings.accumulate

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Mapping
 
 from towers.console import log
 from towers.engine.variables import OPTIMIZER, State
+from towers.errors import UserError
 from towers.runs.checkpoints import Checkpoints, Marker, StageRecord
+from towers.scopes import in_scopes, names_of
 from towers.stage import Stage
 
 
 class Ledger:
     """Only the chief has `checkpoints` to write to."""
 
-    def __init__(self, marker: Marker, state: State, checkpoints: Checkpoints | None) -> None:
+    def __init__(
+        self,
+        stages: Mapping[str, Stage],
+        marker: Marker,
+        state: State,
+        checkpoints: Checkpoints | None,
+    ) -> None:
+        self._stages = stages
         self.marker, self.state, self._checkpoints = marker, state, checkpoints
 
     @property
@@ -40,16 +50,28 @@ class Ledger:
         if self.marker.stage != stage.name:
             self.marker.stage, self.marker.fallback = stage.name, self.marker.number
 
-    def outdate(self, later: Sequence[Stage]) -> None:
-        for stage in later:
-            if (record := self.marker.stages.get(stage.name)) and not record.stale:
-                record.stale, changer = True, self.marker.stage
-                log.warning(
-                    f"Stage {stage.name} is now stale, since {changer} changes what it built on."
-                )
+    def changes(self, variables: Collection[str]) -> None:
+        """Notes what the stage changes. A later one that needs it, or shares these, goes stale."""
+        self.record.variables, running = sorted(variables), self.marker.stage
+        outdated, names = {running}, list(self._stages)
+        for name in names[names.index(running) + 1 :]:
+            record = self.marker.stages.get(name)
+            shares = record and (record.variables is None or {*record.variables} & {*variables})
+            if shares or outdated & set(names_of(self._stages[name].needs)):
+                outdated.add(name)
+                if record and not record.stale:
+                    record.stale = True
+                    log.warning(
+                        f"Stage {name} is now stale, since {running} changes what it built on."
+                    )
 
     def rate(self) -> float:
-        return self._stage.rate_at(self.record.step, self.record.length)
+        return self._stage.rate_at(self.record.step, self.record.length) * self.record.rate_factor
+
+    def scale_rate(self, factor: float) -> None:
+        if not 0 <= factor < math.inf:
+            raise UserError(f"scale_rate takes a factor of at least 0, not {factor}.")
+        self.record.rate_factor *= float(factor)
 
     def count(self, applied: bool) -> None:
         self.record.step += 1
@@ -81,3 +103,17 @@ class Ledger:
             if self.has_ended and not record.diverged:
                 marker.fallback = marker.number
             self._checkpoints.save(marker, state, keep)
+
+
+def has_trained(marker: Marker, stages: Mapping[str, Stage], scope: str) -> bool | None:
+    """By a stage that is not stale, or an inherited one that the running stage needs."""
+    changed = [record.variables for record in marker.stages.values() if not record.stale]
+    if None in changed:
+        return None
+    if any(in_scopes(name, scope) for names in changed for name in names or ()):
+        return True
+    needed = {marker.stage}
+    for name in reversed(list(stages)):
+        needed |= set(names_of(stages[name].needs) if name in needed else ())
+    inherited = (needed & set(marker.inherited)) - set(marker.stages)
+    return any(stages[name].trains(scope) for name in inherited)

@@ -1,4 +1,4 @@
-"""Finds a model class from a reference, and a reference for a class."""
+"""Finds a model class or a hook from a reference, and a reference for a class."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from towers.errors import UserError
 from towers.fields import refuse_unknown
@@ -22,19 +24,22 @@ def built_in_models() -> dict[str, str]:
     return dict(importlib.import_module("towers.models").BUILT_IN)
 
 
-def load_model_class(reference: str) -> type[Model]:
-    """`reference` is a built-in model's name, `file.py:Name` or `module:Name`."""
+def find(reference: str, built_in: Mapping[str, str], what: str) -> Any:
+    """By a built-in's name, `file.py:Name` or `module:Name`. None if Name is not there."""
     if ":" not in reference:
-        known = [*built_in_models(), "file.py:Name", "module:Name"]
-        refuse_unknown([reference], known, "model")
-        reference = built_in_models()[reference]
-    where, _, name = reference.rpartition(":")
+        refuse_unknown([reference], [*built_in, "file.py:Name", "module:Name"], what)
+    where, _, name = built_in.get(reference, reference).rpartition(":")
     _importing.append(where)
     try:
-        module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+        is_file = where.endswith(".py")
+        module = _import_file(Path(where), what) if is_file else _import_module(where, what)
     finally:
         _importing.pop()
-    found = getattr(module, name, None)
+    return getattr(module, name, None)
+
+
+def load_model_class(reference: str) -> type[Model]:
+    found, (where, _, name) = find(reference, built_in_models(), "model"), reference.rpartition(":")
     if not (isinstance(found, type) and issubclass(found, Model)):
         raise UserError(
             f"{where} has no subclass of towers.Model named {name!r} at its top level. A model "
@@ -70,10 +75,10 @@ def refuse_work_on_import() -> None:
         )
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, what: str) -> ModuleType:
     path = path.expanduser().resolve()
     if not path.is_file():
-        raise UserError(f"There is no model file {path}. Pass --model FILE.py:Name.")
+        raise UserError(f"There is no {what} file {path}. Pass --{what} FILE.py:Name.")
     name = _FILE_MODULE + hashlib.sha1(bytes(path) + path.read_bytes()).hexdigest()[:12]
     if name not in sys.modules:
         _search(str(path.parent))  # So that it can import its neighbours.
@@ -88,7 +93,7 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _import_module(name: str) -> ModuleType:
+def _import_module(name: str, what: str) -> ModuleType:
     _search(os.getcwd())
     try:
         return importlib.import_module(name)
@@ -97,7 +102,7 @@ def _import_module(name: str) -> ModuleType:
             raise
         raise UserError(
             f"There is no module {name!r}. Run from the folder that holds it, add that folder to "
-            "PYTHONPATH, or pass --model FILE.py:Name."
+            f"PYTHONPATH, or pass --{what} FILE.py:Name."
         ) from None
 
 

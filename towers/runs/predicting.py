@@ -28,7 +28,7 @@ from towers.runs.job import Job
 from towers.runs.scoring import restored
 from towers.tasks.base import Figures
 
-_TARGETS = {"label", "mask", "has_mask"}
+TARGETS = {"label", "mask", "has_mask", "kind_mask"}
 _WRITERS = min(os.cpu_count() or 1, 4)  # Each holds an image at its original size.
 
 
@@ -40,10 +40,8 @@ class _Images(Source):
         self.files = files
         self.sizes: dict[int, Size] = {}
         self.errors: dict[int, str] = {}
-        self._blank = {
-            name: np.zeros(spec["shape"], "uint8" if name == "image" else spec["dtype"])
-            for name, spec in job.facts.inputs.items()
-        }
+        self._blank = {name: job.facts.blank(name) for name in job.facts.inputs}
+        self._blank["image"] = self._blank["image"].astype(np.uint8)
 
     def get(self, index: int) -> Sample:
         try:
@@ -61,7 +59,7 @@ def predict_job(
     if job.facts.image_shape is None:
         raise UserError(
             f"The model of {job.folder.path} takes no images, but {list(job.facts.inputs)}. "
-            "Score such data with towers.evaluate(model_dir, data)."
+            "Give towers.predict arrays, or score them with towers.evaluate(model_dir, data)."
         )
     files = [file for file in list_images(paths) if not is_earlier_output(file)]
     if not files:
@@ -143,23 +141,38 @@ def _describe(
 
 
 def _check_images_suffice(job: Job, engine: PredictEngine, loader: Loader) -> None:
-    """A further array may be a target or an input. It is an input if predictions follow it."""
     trained_on = job.facts.inputs["image"]["dtype"]
     if loader.example["image"].dtype != trained_on:
         raise UserError(
             f"The run was trained on {trained_on} images, whose scale files do not tell. Train on "
             "uint8 images to predict on files."
         )
-    if not (further := sorted(set(job.facts.inputs) - _TARGETS - {"image"})):
+    further = sorted(set(job.facts.inputs) - TARGETS - {"image"})
+    check_inputs_suffice(engine, loader, further, "image files")
+
+
+def check_inputs_suffice(
+    engine: PredictEngine, loader: Loader, further: list[str], given: str
+) -> None:
+    """A further array may be a target or an input. It is an input if predictions follow it."""
+    if not further:
         return
     batch = EvaluationBatches(loader, engine.graph.plan.slicing)(0)
     blank, filled = (
-        engine.predict(batch | {name: np.full_like(batch[name], value) for name in further})
+        engine.predict(
+            batch
+            | {
+                name: np.full_like(
+                    batch[name], b"x" * value if batch[name].dtype == object else value
+                )
+                for name in further
+            }
+        )
         for value in (0, 1)
     )
     for name, values in blank["predictions"].items():
         if not np.allclose(values, filled["predictions"][name], equal_nan=True):
             raise UserError(
-                f"The prediction {name!r} depends on {further}, which image files do not hold. "
-                "Score such data with towers.evaluate(model_dir, data)."
+                f"The prediction {name!r} depends on {further}, which {given} do not hold. "
+                "Give towers.predict a dictionary of all the model's inputs."
             )

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from towers.console import log
+from towers.data.from_python import as_source
 from towers.data.source import Dataset, Source
 from towers.data.splits import image_keys, pooled
 from towers.engine.sessions import PredictEngine
@@ -49,7 +50,7 @@ def restored(job: Job, checkpoint: str = "best") -> Iterator[tuple[PredictEngine
     stage = job.stages[marker.stage]
     # A pass of training fits in memory, so it is the batch here.
     stage = dataclasses.replace(stage, batch_size=-(-stage.batch_size // job.settings.accumulate))
-    plan = dataclasses.replace(job.plan(stage), accumulate=1)
+    plan = dataclasses.replace(job.plan(stage, marker=marker), accumulate=1)
     with explained(job.placement), PredictEngine(plan) as engine:
         engine.load(state)
         yield engine, marker
@@ -101,7 +102,7 @@ def _on_its_own_data(job: Job) -> bool:
 
 def _data_to_score(job: Job, data: Any, split: str | None) -> tuple[Dataset, str, Source]:
     if data is not None and not isinstance(data, Dataset):
-        source = inputs.as_source(data)
+        source = as_source(data)
         dataset = Dataset(train=source, class_names=tuple(job.facts.class_names), name="arrays")
         job.task.check_data(dataset)
         return dataset, "all", source

@@ -13,9 +13,10 @@ import tomli_w
 
 from towers.errors import UserError
 from towers.fields import check_fields, checked, refuse_unknown, setting, settings_of
+from towers.runs.descriptions import described, is_description
 from towers.stage import Stage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 lacks some fields, whose defaults give what it did.
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,10 @@ class Settings:
     data_dir: str | None = setting(None, "a folder or zip; left out, built-in synthetic data")
     model_dir: str | None = setting(None, "the run's folder; by default runs/<model>-<data name>")
     stage: str = setting("all", "a stage's name, or all")
-    seed: int = setting(0, "of weights, splits, order and augmentation", least=0, below=2**31)
+    seed: int = setting(0, "of weights, order and augmentation", least=0, below=2**31)
+    split_seed: int | None = setting(
+        None, "of splits, folds and --max_masks; by default --seed", least=0, below=2**31
+    )
     image_size: tuple[int, int] | None = setting(None, "HxW; by default it follows the data")
     folds_file: str | None = setting(None, "a CSV of group and fold")
     fold: int | None = setting(None, "test on this fold, and train on the rest", least=0)
@@ -69,9 +73,26 @@ class Settings:
         if (self.folds_file is None) != (self.fold is None):
             raise UserError("--folds_file and --fold go together. Give both, or neither.")
 
+    @property
+    def seed_of_splits(self) -> int:
+        return self.seed if self.split_seed is None else self.split_seed
+
 
 # How a command runs, as opposed to what it computes.
 HARDWARE = ("num_gpus", "device", "placement", "precision", "xla", "timeout")
+# These change a run's speed and what it writes, but not what it learns.
+PACE = (
+    "num_gpus",
+    "device",
+    "placement",
+    "xla",
+    "timeout",
+    "cache_gb",
+    "feature_cache_gb",
+    "steps_per_checkpoint",
+    "steps_per_log",
+    "keep_checkpoints",
+)
 PATHS = ("data_dir", "folds_file", "init_from")
 EVALUATION = ("data_dir", "folds_file", "batch_size", *HARDWARE)
 # These speak of one command, so a run does not remember them.
@@ -151,11 +172,21 @@ def format_settings(settings: Settings, options: Mapping[str, Any], stages: Iter
 
 
 def stage_settings(stage: Stage) -> dict[str, Any]:
-    return {name: getattr(stage, name) for name in settings_of(Stage)}
+    return {name: described(getattr(stage, name)) for name in settings_of(Stage)}
 
 
 def settings_by_stage(stages: Iterable[Stage]) -> dict[str, Any]:
     return {f"{k} of {stage.name}": v for stage in stages for k, v in stage_settings(stage).items()}
+
+
+def settings_of_run(
+    settings: Settings, options: Mapping[str, Any], stages: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Any]:
+    """All in one table, under names such as `seed`, `set.width` and `seg.learning_rate`."""
+    run = {k: v for k, v in dataclasses.asdict(settings).items() if k not in _UNSAVED}
+    by_stage = {f"{stage}.{k}": v for stage, values in stages.items() for k, v in values.items()}
+    named = {f"set.{name}": value for name, value in options.items()}
+    return run | {"split_seed": settings.seed_of_splits} | named | by_stage
 
 
 def check_format(version: Any, where: str) -> None:
@@ -173,7 +204,9 @@ def _table(name: str, value: Any) -> dict[str, Any]:
 
 
 def _stage_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    typed = checked(Stage, values)
+    noted = {name: described(v) for name, v in values.items() if is_description(v)}
+    typed = checked(Stage, {name: v for name, v in values.items() if name not in noted})
+    typed |= {name: noted[name] for name in settings_of(Stage) if name in noted}
     # Epochs replace the step count of an earlier layer.
     return {"train_steps": None} | typed if "epochs" in typed else typed
 

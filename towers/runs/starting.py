@@ -83,6 +83,8 @@ def _refuse_clashes(job: Job, marker: Marker) -> None:
     layer = job.folder.settings()
     saved = Settings(**layer.run)
     pairs = {name: (getattr(saved, name), getattr(job.settings, name)) for name in _FIXED}
+    if pairs["seed"][0] == pairs["seed"][1]:
+        pairs["split_seed"] = (saved.seed_of_splits, job.settings.seed_of_splits)
     for name in ("fingerprint", "class_names", "inputs"):
         pairs[f"the data's {name}"] = (getattr(job.folder.facts(), name), getattr(job.facts, name))
     if job.settings.init_from and not saved.init_from:

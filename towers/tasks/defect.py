@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from towers.data.feeding.resizing import Size, resize_defects, resize_image
 from towers.data.source import Dataset, Sample, lacking_masks
+from towers.errors import UserError
 from towers.tasks.base import Arrays, Figures, Palette, Task, Tensors, check_classes, check_labels
 from towers.tasks.defect_review import review_defects
 from towers.tasks.drawing import as_rgb, heat_overlay
@@ -31,6 +32,7 @@ class DefectDetection(Task):
     """The model predicts "score", [samples], and "mask", [samples, h, w], both from 0 to 1.
 
     Its batches have "mask", and "has_mask", which is 0 for a defective image that lacks one.
+    With several `kinds`, they also have "kind_mask": 0 where there is no defect, else its kind.
     """
 
     kind = "defect"
@@ -38,6 +40,9 @@ class DefectDetection(Task):
     key_metric, maximize = "average_precision", True
     default_calibration = _DEFAULT
     least_to_rank = 10
+
+    def __init__(self, kinds: int = 1) -> None:
+        self._kinds = kinds
 
     def check_data(self, dataset: Dataset) -> None:
         check_labels(dataset)
@@ -49,13 +54,39 @@ class DefectDetection(Task):
                 "No training defect has a mask, so the model cannot learn where defects are, and "
                 "its verdicts will be poor. Draw masks for at least five."
             )
+        defects = map(dataset.train.get, np.flatnonzero(dataset.train.labels == 1).tolist())
+        if self._kinds > 1 and not any(
+            each["mask"].max() > 1 for each in defects if "mask" in each
+        ):
+            raise UserError(
+                f"The model has {self._kinds} kinds of defect, but no mask has a value above 1. "
+                "Masks from folders are read as one kind: give arrays or a Source, whose masks "
+                f"hold 1 to {self._kinds}."
+            )
         return notes
 
     def prepare(self, sample: Sample, size: Size) -> Sample:
         mask = resize_defects(sample["mask"], size) if "mask" in sample else np.zeros(size, "uint8")
         known = "mask" in sample or sample["label"] == 0
         image = resize_image(sample["image"], size)
-        return sample | {"image": image, "mask": mask, "has_mask": np.array(known, np.float32)}
+        kinds = (
+            {"kind_mask": self._kind_mask(sample.get("mask", mask), size)}
+            if self._kinds > 1
+            else {}
+        )
+        return (
+            sample | {"image": image, "mask": mask, "has_mask": np.array(known, np.float32)} | kinds
+        )
+
+    def _kind_mask(self, mask: np.ndarray, size: Size) -> np.ndarray:
+        """Where kinds meet in one pixel, the last wins."""
+        if mask.max() > self._kinds:
+            raise UserError(
+                f"A mask has the value {mask.max()}, but the model has {self._kinds} kinds of "
+                f"defect. Mark them with 1 to {self._kinds}."
+            )
+        each = [kind * resize_defects(mask == kind, size) for kind in range(1, self._kinds + 1)]
+        return np.max(each, axis=0)
 
     def measure(self, batch: Arrays, predictions: Arrays) -> dict[str, np.ndarray]:
         # Masks are compared on the grid of the prediction, which is coarser than the image's.
@@ -146,7 +177,8 @@ class DefectDetection(Task):
         self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
     ) -> dict[str, tf.Tensor]:
         score, mask = predictions["score"], predictions["mask"]
-        return {"score": score, "verdict": score >= calibration["threshold"], "mask": mask}
+        kinds = {"kind_masks": predictions["kind_masks"]} if self._kinds > 1 else {}
+        return {"score": score, "verdict": score >= calibration["threshold"], "mask": mask} | kinds
 
 
 def _interval(count: int, among: np.ndarray) -> tuple[float, float] | None:

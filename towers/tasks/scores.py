@@ -78,4 +78,5 @@ def fit_threshold(labels: np.ndarray, scores: np.ndarray, recall: float | None =
         chosen = np.flatnonzero(recalls >= recall)[-1]
     else:
         chosen = np.argmax(precisions * recalls / np.maximum(precisions + recalls, 1e-12))
-    return float((cuts[chosen] + (cuts[chosen - 1] if chosen else 0)) / 2)
+    below = cuts[chosen - 1] if chosen else min(0, 2 * cuts[0])  # Scores may be negative.
+    return float((cuts[chosen] + below) / 2)

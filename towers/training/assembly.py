@@ -7,13 +7,14 @@ import os
 from collections.abc import Sequence
 from typing import TypeVar
 
-from towers.data.source import Dataset
-from towers.engine.sessions import TrainEngine
+from towers.data.source import Dataset, Source
 from towers.runs.job import Job
 from towers.runs.ledger import Ledger
+from towers.runs.settings import settings_of_run, stage_settings
 from towers.stage import Stage
-from towers.training.gradient_steps import GradientSteps, Timing
-from towers.training.hook import AnyHook
+from towers.training.collecting_pass import CollectingPass
+from towers.training.gradient_steps import GradientSteps
+from towers.training.hook import AnyHook, Start
 from towers.training.hooks.checkpointing import Checkpointer
 from towers.training.hooks.metrics_log import MetricsLog
 from towers.training.hooks.profiling import Profiler
@@ -21,9 +22,11 @@ from towers.training.hooks.progress_bar import ProgressBar
 from towers.training.hooks.tensorboard import TensorBoard
 from towers.training.hooks.validation import Validation, Validator
 from towers.training.loop import run_steps
+from towers.training.own_hooks import states_of
 from towers.training.signals import StopRequest
+from towers.training.trainer import Timing, Trainer
 
-_Open = TypeVar("_Open", GradientSteps, Validator, TensorBoard, ProgressBar)
+_Open = TypeVar("_Open", Trainer, Validator, TensorBoard, ProgressBar)
 
 
 def train_part(
@@ -45,31 +48,48 @@ def train_part(
             stack.callback(thing.close)
             return thing
 
-        engine = TrainEngine(plan := job.plan(stage, training=True), ledger.state)
-        trainer = opened(GradientSteps(engine, job.batches(dataset.train, plan), steps))
-        validator = opened(Validator(job, stage, dataset))
-        if not trainer.prepare(settings.feature_cache_gb * 2**30, lambda: bool(stop)):
+        trainer = opened(_trainer(job, dataset.train, stage, steps, ledger))
+        ledger.changes(trainer.changes)
+        validator = opened(Validator(job, stage, dataset, ledger.marker))
+        if not trainer.prepare(lambda: bool(stop)):
             return trainer.timing, True
         logs: list[MetricsLog | TensorBoard] = []
         if metrics:
-            board = TensorBoard(os.path.join(folder, "tensorboard", stage.name), first)
+            board = TensorBoard(
+                os.path.join(folder, "tensorboard", stage.name), first, settings.steps_per_log
+            )
             logs = [metrics, opened(board)]
 
         def save() -> None:
             for each in logs:
                 each.flush()
+            ledger.marker.hooks |= states_of(own_hooks)
             ledger.save(trainer.state(), metrics.lines if metrics else 0, settings.keep_checkpoints)
 
+        every = ledger.last_step if stage.collect else settings.steps_per_eval
         remaining = range(steps.start, ledger.last_step)
         hooks: list[AnyHook] = [
-            Validation(
-                validator, trainer.state, ledger, settings.steps_per_eval, settings.patience
-            ),
+            Validation(validator, trainer.state, ledger, every, settings.patience),
             *logs,
             *([Profiler(folder, first)] if settings.profile and metrics else []),
             opened(ProgressBar(stage.name, remaining, stage.batch_size, job.task.key_metric)),
             *own_hooks,
             Checkpointer(save, ledger.record, settings.steps_per_checkpoint),
         ]
-        stopped = run_steps(trainer, hooks, ledger, steps, stop, settings.steps_per_log)
+        tables = {name: stage_settings(each) for name, each in job.stages.items()}
+        start = Start(
+            model_dir=folder,
+            stage=stage.name,
+            settings=settings_of_run(settings, job.model.options, tables),
+            is_chief=metrics is not None,
+        )
+        stopped = run_steps(trainer, hooks, ledger, start, steps, stop, settings.steps_per_log)
         return trainer.timing, stopped
+
+
+def _trainer(job: Job, source: Source, stage: Stage, steps: range, ledger: Ledger) -> Trainer:
+    plan = job.plan(stage, training=not stage.collect, marker=ledger.marker)
+    if stage.collect:
+        return CollectingPass(plan, stage.collect, job.loader(source), ledger.state, steps)
+    budget = job.settings.feature_cache_gb * 2**30
+    return GradientSteps(plan, job.batches(source, plan), ledger.state, steps, budget)

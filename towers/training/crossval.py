@@ -2,47 +2,67 @@
 
 from __future__ import annotations
 
+import copy
 import csv
 import dataclasses
 import io
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from towers.console import log
 from towers.data.splits import make_folds, read_folds
+from towers.data.tf_datasets import Stream
 from towers.errors import UserError
 from towers.evaluation.evaluator import Evaluation, evaluate_source
 from towers.evaluation.pooling import bootstrap_interval, pool
 from towers.evaluation.writing import created, csv_heading, csv_line
+from towers.model import Model
 from towers.runs import inputs, storage
 from towers.runs.folder import RunFolder
-from towers.runs.job import Job, default_model_dir, model_for, new_job, stored_job
+from towers.runs.job import Job, ModelLike, default_model_dir, model_for, new_job, stored_job
 from towers.runs.scoring import restored
 from towers.runs.settings import Layer
 from towers.tasks.base import Figures
+from towers.training.hook import AnyHook, Hook
+from towers.training.own_hooks import HooksLike, made_hooks
 from towers.training.stages import Commands, train_job
 
 
-def cross_validate(given: Sequence[Layer], count: int, commands: Commands) -> Figures:
+def cross_validate(
+    given: Sequence[Layer],
+    count: int,
+    commands: Commands,
+    hooks: HooksLike = (),
+    model: ModelLike = None,
+    data: Any = None,
+) -> Figures:
     """`count` folds are made, grouped and stratified, unless the settings name a folds file."""
     folds_file = next((f for layer in given[::-1] if (f := layer.run.get("folds_file"))), None)
-    settings, model = model_for(None, [*given, Layer({"folds_file": None, "fold": None})])
-    whole = inputs.read_data(model, settings.data_dir)
+    settings, instance = model_for(model, [*given, Layer({"folds_file": None, "fold": None})])
+    whole = inputs.read_data(instance, settings.data_dir, data)
+    if isinstance(whole.train, Stream):
+        raise UserError(
+            "A streamed tf.data.Dataset has no folds. Give one that is finite and fixed."
+        )
+    start = model.initial_weights() if isinstance(model, Model) else {}
     root = settings.model_dir or default_model_dir(settings, whole) + "-crossval"
-    folds_file = folds_file or _write_folds(root, make_folds(whole, count, settings.seed))
+    folds_file = folds_file or _write_folds(root, make_folds(whole, count, settings.seed_of_splits))
 
     folds, evaluations, calibrations, groups, samples, notes = [], [], [], [], [], []
     for fold in sorted(set(read_folds(folds_file).values())):
         log.info(f"\nFold {fold}")
         model_dir = _fold_dir(root, fold)
         own = Layer({"model_dir": model_dir, "folds_file": folds_file, "fold": fold})
-        job, dataset = new_job(None, [*given, own])
-        train_job(job, dataset, (), commands)
+        job, dataset = new_job(model, [*given, own], None if data is None else whole)
+        train_job(job, dataset, _fresh(hooks), commands)
+        if start:  # A Keras model has taken the trained weights, and the next fold must not.
+            job.model.on_trained(start)
         # Scored as `evaluate` scores it by default: in float32, whatever training used.
         hardware = {"num_gpus": job.settings.num_gpus, "device": job.settings.device}
-        job, test = stored_job(model_dir, None, hardware), dataset.splits["test"]
+        job, test = stored_job(model_dir, model, hardware), dataset.splits["test"]
         with restored(job) as (engine, marker):
             evaluations.append(evaluate_source(engine, job.task, job.loader(test)))
             notes += [*dataset.notes, *engine.graph.notices]
@@ -71,6 +91,11 @@ def cross_validate(given: Sequence[Layer], count: int, commands: Commands) -> Fi
     }
 
 
+def _fresh(hooks: HooksLike) -> list[AnyHook]:
+    """No fold may begin with what a hook has kept from the one before."""
+    return [copy.deepcopy(h) if isinstance(h, Hook) and h.state() else h for h in made_hooks(hooks)]
+
+
 def _figures(job: Job, evaluation: Evaluation, calibration: Figures) -> Figures:
     figures = evaluation.figures(job.task, calibration, job.facts.class_names)
     # What is fitted for each fold, such as a threshold, has no one pooled value.
@@ -90,8 +115,8 @@ def _write_folds(root: str, folds: dict[str, int]) -> str:
         return path
     if any(RunFolder(_fold_dir(root, fold)).has_progress for fold in set(folds.values())):
         raise UserError(
-            f"{root} holds folds of other data, or of another --seed or --folds. Give another "
-            "--model_dir."
+            f"{root} holds folds of other data, or of another --seed, --split_seed or --folds. "
+            "Give another --model_dir."
         )
     with storage.writing(root):
         storage.gfile.makedirs(root)

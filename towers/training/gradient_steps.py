@@ -2,62 +2,54 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 
 from towers.console import log
-from towers.data.feeding.pipeline import TrainingBatches, prefetched
+from towers.data.feeding.pipeline import TrainingBatches
+from towers.data.source import Sample
+from towers.engine.graph import Plan
 from towers.engine.hosts import gather_bytes
 from towers.engine.sessions import StepResult, TrainEngine
 from towers.engine.train_graph import TrainGraph
+from towers.engine.variables import State
 from towers.training.feature_cache import FeatureCache
+from towers.training.trainer import Trainer
 
 
-@dataclass
-class Timing:
-    """Sums over steps."""
+class GradientSteps(Trainer):
+    def __init__(
+        self, plan: Plan, batches: TrainingBatches, state: State, steps: range, cache_bytes: float
+    ) -> None:
+        super().__init__(batches, steps)
+        self._engine, self._cache = TrainEngine(plan, state), FeatureCache()
+        self._batches, self._end, self._cache_bytes = batches, steps.stop, cache_bytes
+        graph = self._engine.graph
+        self.changes = [name for name in graph.model_variables if name in graph.written]
+        _announce(graph)
 
-    steps: int = 0
-    seconds: float = 0.0
-    waited: float = 0.0  # For input.
-
-
-class GradientSteps:
-    def __init__(self, engine: TrainEngine, batches: TrainingBatches, steps: range) -> None:
-        self._engine, self._batches, self._steps = engine, batches, steps
-        self._cache, self._stream = FeatureCache(), prefetched(batches, steps)
-        self._number, self.timing, self.state = steps.start, Timing(), engine.state
-        _announce(engine.graph)
-
-    def prepare(self, cache_bytes: float, should_stop: Callable[[], bool]) -> bool:
-        """Caches frozen features. Returns False if any host was asked to stop meanwhile."""
+    def prepare(self, should_stop: Callable[[], bool]) -> bool:
         # Cached features are rounded differently, so a resumed run must cache the same ones as an
         # undisturbed run, and take no step with only a part of them.
-        steps, placement = range(self._steps.stop), self._engine.graph.plan.placement
-        self._cache.fill(self._engine, self._batches, steps, cache_bytes, should_stop)
-        if any(gather_bytes(placement, b"stop" * should_stop())):
+        engine, steps = self._engine, range(self._end)
+        self._cache.fill(engine, self._batches, steps, self._cache_bytes, should_stop)
+        if any(gather_bytes(engine.graph.plan.placement, b"stop" * should_stop())):
             return False
         if len(self._cache):
             log.info(f"Cached the frozen net's features for {len(self._cache)} views.")
         return True
 
-    def step(self, rate: float, progress: float, stop: bool, reads: Collection[str]) -> StepResult:
-        if self._number == self._steps.start + 1:  # The first step also optimised the graph.
-            self.timing = Timing()
-        asked = time.perf_counter()
-        batch = next(self._stream)
-        self.timing.waited += time.perf_counter() - asked
+    def _take(
+        self, batch: Sample, rate: float, progress: float, stop: bool, reads: Collection[str]
+    ) -> StepResult:
         reused = self._cache.lookup(batch)
-        result = self._engine.step(batch, rate, progress, stop=stop, reused=reused, reads=reads)
-        self.timing.seconds += time.perf_counter() - asked
-        self.timing.steps += 1
-        self._number += 1
-        return result
+        return self._engine.step(batch, rate, progress, stop=stop, reused=reused, reads=reads)
+
+    def state(self) -> State:
+        return self._engine.state()
 
     def close(self) -> None:
-        self._stream.close()
-        self._engine.session.close()
+        super().close()
+        self._engine.close()
 
 
 def _announce(graph: TrainGraph) -> None:
@@ -78,7 +70,7 @@ def _announce(graph: TrainGraph) -> None:
     if graph.moved_to_cpu:
         moved = ", ".join(sorted(graph.moved_to_cpu))
         log.warning(f"These ops have no GPU kernel and run on the CPU: {moved}.")
-    if unreached := [name for name in graph.trained if name not in graph.gradients]:
+    if unreached := [name for name in graph.trained if name not in graph.reached]:
         log.info(
             f"The loss does not reach these, so they stay as they are: {', '.join(unreached)}."
         )

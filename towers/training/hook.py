@@ -25,10 +25,35 @@ class Step:
     attempt: int = 1  # Goes up when a stale stage starts again.
     is_logged: bool = True  # Whether metrics.jsonl gets this step.
     tensors: Mapping[str, Any] = field(default_factory=dict)  # What `Hook.reads` asked for.
+    # Multiplies the stage's learning rate, from the next step on.
+    scale_rate: Callable[[float], None] = field(
+        default=lambda factor: None, repr=False, compare=False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """What a hook is told before its first step on a graph."""
+
+    model_dir: str
+    stage: str
+    settings: Mapping[str, Any]  # Under names such as `seed`, `set.width` and `seg.learning_rate`.
+    is_chief: bool  # Hooks run on every host, but only the chief should write.
 
 
 class Hook:
     """Any function of a Step is a hook. A subclass of this one can do more."""
+
+    def state(self) -> dict[str, Any]:
+        """What each checkpoint keeps of the hook: numbers, text, lists and dictionaries."""
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Gets that back when the run resumes. By default, its entries become attributes."""
+        vars(self).update(state)
+
+    def begin(self, start: Start) -> None:
+        """Before the first step on one graph: once a stage, and twice if it has windows."""
 
     def reads(self, step: int) -> Collection[str]:
         """The names of what to fetch during that step, for `Step.tensors`."""

@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+
+import numpy as np
 
 from towers.console import log
-from towers.engine.sessions import StepResult
-from towers.engine.variables import State
 from towers.runs.ledger import Ledger
-from towers.training.hook import AnyHook, Hook, Step
+from towers.training.hook import AnyHook, Hook, Start, Step
 from towers.training.signals import StopRequest
-
-
-class Trainer(Protocol):
-    """What is done with the towers' results at each step."""
-
-    def step(self, rate: float, progress: float, stop: bool, reads: Collection[str]) -> StepResult:
-        """Takes the next one. Its result says to stop once any host has asked to."""
-
-    def state(self) -> State:
-        """All that a checkpoint holds."""
+from towers.training.trainer import Trainer
 
 
 def run_steps(
     trainer: Trainer,
     hooks: Sequence[AnyHook],
     ledger: Ledger,
+    start: Start,
     steps: range,
     stop: StopRequest,
     steps_per_log: int,
 ) -> bool:
     """Takes `steps` of the ledger's stage. Returns whether it stopped on request."""
     record, full_hooks = ledger.record, [hook for hook in hooks if isinstance(hook, Hook)]
+    for each in full_hooks:
+        each.begin(start)
     for _ in steps:
         rate, reads = ledger.rate(), {n for hook in full_hooks for n in hook.reads(record.step + 1)}
         result = trainer.step(rate, min(record.step / record.length, 1.0), bool(stop), reads)
@@ -52,11 +45,12 @@ def run_steps(
             attempt=record.attempt,
             is_logged=not result.applied or record.step % steps_per_log == 0,
             tensors=result.tensors,
+            scale_rate=ledger.scale_rate,
         )
         for hook in hooks:
             answer = hook(step)
             step = answer if isinstance(answer, Step) else step
-            stop.by_hook |= answer is True
+            stop.by_hook |= answer is True or answer is np.True_
         # Hosts learn of each other's requests through the next step; one alone need not wait.
         stopped = result.stop or (bool(stop) and stop.is_alone)
         if stopped or ledger.has_ended:

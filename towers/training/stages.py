@@ -8,7 +8,7 @@ import functools
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -16,13 +16,15 @@ import tensorflow as tf
 from towers.console import log
 from towers.data.feeding.sampler import left_out
 from towers.data.source import Dataset, Source
+from towers.data.tf_datasets import Stream
 from towers.engine.hosts import gather_bytes
 from towers.engine.sessions import evaluation_weights
 from towers.engine.variables import checksum
-from towers.errors import TrainingError
+from towers.errors import TrainingError, UserError
 from towers.optim.update import peak_rate
 from towers.runs import inputs
 from towers.runs.checkpoints import MAX_SKIPS_IN_A_ROW, Marker, StageRecord
+from towers.runs.descriptions import name_of
 from towers.runs.failures import LOST_PEER, explained
 from towers.runs.hardware import check_hosts_agree
 from towers.runs.job import Job
@@ -32,11 +34,11 @@ from towers.runs.settings import PATHS, format_settings, settings_by_stage
 from towers.runs.starting import check_needs, starting_point
 from towers.stage import Stage
 from towers.training.assembly import train_part
-from towers.training.gradient_steps import Timing
-from towers.training.hook import AnyHook
 from towers.training.hooks.metrics_log import MetricsLog
 from towers.training.hooks.validation import recalibrate
+from towers.training.own_hooks import HooksLike, made_hooks, restore_hooks
 from towers.training.signals import Interrupted, stop_on_signals
+from towers.training.trainer import Timing
 
 _MAY_DIFFER_BY_HOST = (*PATHS, "timeout", "cache_gb", "feature_cache_gb")
 
@@ -50,8 +52,10 @@ class Commands:
 
 
 def train_job(
-    job: Job, dataset: Dataset, hooks: Sequence[AnyHook], commands: Commands
+    job: Job, dataset: Dataset, given_hooks: HooksLike, commands: Commands
 ) -> dict[str, Any]:
+    hooks = made_hooks(given_hooks)
+    lengths = {stage.name: _last_step(stage, dataset.train) for stage in job.running_stages()}
     inputs.announce(dataset)
     if "val" not in dataset.splits:
         log.info("  No validation split: the run uses its last weights and any default threshold.")
@@ -60,12 +64,15 @@ def train_job(
         _opened(job, dataset, commands) as (ledger, metrics),
         stop_on_signals(job.placement.host.count == 1) as stop,
     ):
+        restore_hooks(hooks, ledger.marker.hooks)
         summaries = {}
         take = functools.partial(
             train_part, job, dataset, ledger=ledger, metrics=metrics, own_hooks=hooks, stop=stop
         )
         for stage in job.running_stages():
-            summaries[stage.name], stopped = _train_stage(job, dataset.train, stage, ledger, take)
+            summaries[stage.name], stopped = _train_stage(
+                job, dataset.train, stage, lengths[stage.name], ledger, take
+            )
             if stopped or ledger.record.diverged:
                 break
         signals = gather_bytes(job.placement, bytes([stop.signal_number]))
@@ -120,32 +127,35 @@ def _opened(
             metrics = MetricsLog(folder.log_path, marker.log_lines)
             if marker.number:
                 folder.checkpoints.point_at(marker.number)
-        yield Ledger(marker, state, folder.checkpoints if is_chief else None), metrics
+        yield Ledger(job.stages, marker, state, folder.checkpoints if is_chief else None), metrics
 
 
 def _train_stage(
     job: Job,
     source: Source,
     stage: Stage,
+    last_step: int,
     ledger: Ledger,
     take: Callable[[Stage, range], tuple[Timing, bool]],
 ) -> tuple[dict[str, Any], bool]:
     """Returns a summary, and whether the run was asked to stop."""
     started, shape = time.perf_counter(), job.facts.image_shape
-    last_step = stage.train_steps or math.ceil(stage.epochs * len(source) / stage.batch_size)
     record = ledger.record_for(stage.name, last_step, job.settings.patience)
     if record.step >= last_step or record.stopped_early:
         advice = "--patience" if record.stopped_early else "--train_steps"
+        more = "" if stage.collect else f"A larger {advice} continues it, and a"
         log.info(
-            f"Stage {stage.name} ended at step {record.step}, as the run's settings say. A larger "
-            f"{advice} continues it, and a new --model_dir starts afresh."
+            f"Stage {stage.name} ended at step {record.step}, as the run's settings say. "
+            f"{more or 'A'} new --model_dir starts afresh."
         )
         return _summary(record), False
 
     ledger.begin(stage, last_step)
+    if job.placement.host.index == 0:
+        job.folder.note_versions()
     _announce(stage, record, last_step, shape)
-    ledger.outdate(list(job.stages.values())[list(job.stages).index(stage.name) + 1 :])
-    timings, stage = [], stage.for_images(shape)
+    timings = []
+    stage = dataclasses.replace(stage, window=None) if stage.collect else stage.for_images(shape)
     for part, steps in stage.parts(record.length, range(record.step, last_step)):
         if stage.window:
             seen = "{}x{} windows".format(*part.window) if part.window else "whole images"
@@ -171,6 +181,21 @@ def _train_stage(
     return _summary(record) | speed, stopped
 
 
+def _last_step(stage: Stage, source: Source) -> int:
+    if isinstance(source, Stream):
+        is_endless = not source.is_whole
+        if stage.balance or stage.views or (stage.collect and is_endless):
+            raise UserError(
+                f"Stage {stage.name} picks its samples, which a streamed tf.data.Dataset does not "
+                "allow. Set balance=False and views=0, or give a finite one that is not random."
+            )
+        if is_endless and not stage.train_steps:
+            raise UserError("The tf.data.Dataset has no known end, so no epochs. Give train_steps.")
+    if stage.collect:
+        return math.ceil(len(source) / stage.batch_size)
+    return stage.train_steps or math.ceil(stage.epochs * len(source) / stage.batch_size)
+
+
 def _summary(record: StageRecord) -> dict[str, Any]:
     kept = ("step", "skipped", "stopped_early", "best_step", "validation")
     return {name: getattr(record, name) for name in kept}
@@ -178,9 +203,10 @@ def _summary(record: StageRecord) -> dict[str, Any]:
 
 def _announce(stage: Stage, record: StageRecord, last_step: int, shape: Any) -> None:
     size = f" of {shape[0]}x{shape[1]} images" if shape else ""
+    how = f"{name_of(stage.optimizer)} at {peak_rate(stage, stage.batch_size):.3g}"
     log.info(
         f"Stage {stage.name}: steps {record.step + 1} to {last_step}, global batch "
-        f"{stage.batch_size}{size}, {stage.optimizer} at {peak_rate(stage, stage.batch_size):.3g}."
+        f"{stage.batch_size}{size}, {'one pass without gradients' if stage.collect else how}."
     )
     if last_step > record.length:
         log.info(

@@ -1,10 +1,14 @@
 import numpy as np
 import pytest
 
-from towers import Stage
-from towers.data.feeding.augmentation import augment, load_size
+from towers import Stage, UserError
+from towers.data.feeding.augmentation import load_size, transformed, transforms_of
 
 SIZE = (48, 32)
+
+
+def augment(batch, keys, stage, size):
+    return transformed(batch, keys, transforms_of(stage, size))
 
 
 def augmented(keys, **settings):
@@ -57,3 +61,58 @@ def test_a_defect_at_the_edge_is_never_cropped_away(window, kinds):
 def test_dilation_widens_the_mask_on_every_side():
     rows, columns = np.nonzero(augmented([0], mask_dilation=2)["mask"][0])
     assert (rows.min(), rows.max(), columns.min(), columns.max()) == (28, 41, 10, 23)
+
+
+def test_dilation_keeps_classes_and_ignored_pixels():
+    mask = np.array([[[0, 0, 1, 2, 0, 255, 0, 0, 0]]], np.uint8)
+    batch = {"image": mask[..., None], "mask": mask}
+    widened = augment(batch, np.arange(1), Stage("s", mask_dilation=1), (1, 9))["mask"]
+    assert widened.ravel().tolist() == [0, 1, 1, 2, 2, 255, 0, 0, 0]
+
+
+@pytest.mark.parametrize("kinds", ["flip", "flip_vertical", "shift,rotate", "scale"])
+def test_any_array_of_the_images_size_moves_with_it(kinds):
+    image = np.random.default_rng(0).random((6, *SIZE, 1), np.float32)
+    mask, other = (image[..., 0] * 9).astype(np.uint8), image[:, :5, :, 0]
+    batch = {"image": image, "depth": image[..., 0], "mask": mask, "ids": mask * np.int64(2**40)}
+    moved = augment(batch | {"other": other}, np.arange(6), Stage("s", augment=kinds), SIZE)
+    assert (moved["image"] != image).any() and (moved["other"] == other).all()
+    np.testing.assert_allclose(moved["depth"], moved["image"][..., 0], atol=1e-6)
+    assert (moved["ids"] == moved["mask"] * np.int64(2**40)).mean() > 0.995
+
+
+def add_noise(sample, rng):
+    return sample | {"x": sample["x"] + rng.normal(size=2)}
+
+
+def test_an_own_transform_follows_the_key_also_without_images():
+    def noise(keys):
+        batch, stage = {"x": np.zeros((len(keys), 2), "f")}, Stage("s", augment=("flip", add_noise))
+        return augment(batch, np.array(keys), stage, None)["x"]
+
+    among = noise([3, -5, 9])
+    assert among.dtype == np.float32 and len(np.unique(among)) == 6
+    assert (noise([-5])[0] == among[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("transform", "words"),
+    [
+        (lambda sample, rng: None, "must return the sample"),
+        (lambda sample, rng: sample | {"image": sample["image"] / 255}, "uint8.* into float64"),
+        (lambda sample, rng: sample | {"image": sample["image"] + np.int64(99)}, "clip"),
+        (lambda sample, rng: sample | {"mask": sample["mask"][1:]}, r"into uint8\[47, 32\]"),
+    ],
+)
+def test_a_transform_that_breaks_the_sample_is_named(transform, words):
+    with pytest.raises(UserError, match=words):
+        augmented([0], augment=transform)
+
+
+def test_albumentations_is_seeded_by_the_key_and_moves_the_mask():
+    library = pytest.importorskip("albumentations")
+    steps = [library.Affine(translate_px=(-8, 8), fill=20, p=1), library.HorizontalFlip()]
+    alone, among = (augmented(keys, augment=library.Compose(steps)) for keys in ([5], range(8)))
+    assert (alone["image"][0] == among["image"][5]).all()
+    assert ((among["image"][..., 0] > 107) == (among["mask"] > 0)).all()
+    assert len({mask.tobytes() for mask in among["mask"]}) > 4

@@ -17,7 +17,7 @@ def dense(x, **options):
 
 
 def slopes(tower, **options):
-    gradients = run_steps(Function(tower), [BATCH], state=START, towers=2, **options)[0].extra
+    gradients = run_steps(Function(tower), [BATCH], state=START, towers=2, **options)[0].gradients
     return [gradients[name].item() for name in START]
 
 

@@ -82,9 +82,8 @@ def crossings(mirrored):
 
     batch = {"x": np.ones((3, 512), np.float32), "key": np.arange(3)}
     plan = plan_for(Function(tower), batch, towers=3, mirrored=mirrored)
-    metadata = tf.compat.v1.RunMetadata()
     with TrainEngine(plan, {}) as engine:
-        engine.step(plan.slicing.arrange(batch), 0.1, metadata=metadata)
+        metadata = engine.step(plan.slicing.arrange(batch), 0.1, reads=["trace"]).tensors["trace"]
     sizes = {
         (node.node_name, output.slot): np.prod(
             [d.size for d in output.tensor_description.shape.dim]

@@ -14,6 +14,7 @@ from tests.engine_kit import (
     get_variable,
     plan_for,
     run_steps,
+    step_with_gradients,
 )
 from towers import Loss, Outputs, Stage
 from towers.engine.sessions import PredictEngine, TrainEngine
@@ -33,11 +34,10 @@ def test_gradients_and_twenty_steps_match_one_device(towers, mirrored):
     plan = plan_for(Everything(), BATCHES[0], STAGE, towers, mirrored)
     with TrainEngine(plan, {}) as engine:
         results = [
-            engine.step(plan.slicing.arrange(batch), 0.05, 0.4, extra=engine.graph.gradients)
-            for batch in BATCHES
+            step_with_gradients(engine, plan.slicing.arrange(batch), 0.05, 0.4) for batch in BATCHES
         ]
         states = [engine.state(home) for home in range(len(plan.placement.homes))]
-    assert_close(results[0].extra, one_tower(1)[0].extra, 1e-4)
+    assert_close(results[0].gradients, one_tower(1)[0].gradients, 1e-4)
     assert results[0].losses == pytest.approx(one_tower(1)[0].losses, rel=1e-5)
     assert_close(states[0], one_tower(20)[1], 1e-4)
     for copy in states[1:]:
@@ -124,7 +124,7 @@ def test_the_loss_is_the_global_mean_with_the_regulariser_counted_once(towers):
     result, _ = run_steps(Function(tower), [batch], towers=towers)
     slope = batch["weight"].mean() + np.average(batch["x"], weights=batch["weight"]) + 10
     assert result.losses["loss"] == pytest.approx(2 * slope)
-    assert result.extra["v"] == pytest.approx(slope)
+    assert result.gradients["v"] == pytest.approx(slope)
 
 
 def test_a_loss_whose_weights_are_all_zero_is_zero():
@@ -139,8 +139,8 @@ def test_one_metric_can_be_fetched_alone_and_training_goes_on(mirrored):
     rows = plan.slicing.arrange(BATCHES[0])
     with TrainEngine(plan, {}) as engine:
         graph = engine.graph
-        feed = {graph.inputs[name]: values for name, values in rows.items()} | {graph.stop: 0}
-        alone = engine.session.run(graph.report["size"], feed)
+        feed = {graph.inputs[name]: values for name, values in rows.items()}
+        alone = engine.session.run(graph.turns[0].report["size"], feed)
         assert engine.step(rows, 0.05).losses["size"] == alone
 
 
@@ -157,16 +157,15 @@ def test_predictions_do_not_depend_on_the_towers(towers):
 
 def test_xla_matches_the_plain_result():
     result, _ = run_steps(Everything(), BATCHES[:1], STAGE, towers=2, xla=True)
-    assert_close(result.extra, one_tower(1)[0].extra, 1e-4)
+    assert_close(result.gradients, one_tower(1)[0].gradients, 1e-4)
 
 
 def test_xla_compiles_on_every_tower():
-    plan, metadata = (
-        plan_for(Everything(), BATCHES[0], towers=2, xla=True),
-        tf.compat.v1.RunMetadata(),
-    )
+    plan = plan_for(Everything(), BATCHES[0], towers=2, xla=True)
     with TrainEngine(plan, {}) as engine:
-        engine.step(plan.slicing.arrange(BATCHES[0]), 0.1, metadata=metadata)
+        metadata = engine.step(plan.slicing.arrange(BATCHES[0]), 0.1, reads=["trace"]).tensors[
+            "trace"
+        ]
     nodes = (node for graph in metadata.partition_graphs for node in graph.node)
     assert {node.device[-5:] for node in nodes if node.op == "_XlaRun"} == {"CPU:1", "CPU:2"}
 
@@ -174,4 +173,4 @@ def test_xla_compiles_on_every_tower():
 def test_bfloat16_keeps_float32_weights_and_stays_near_float32():
     result, state = run_steps(Everything(), BATCHES[:1], STAGE, towers=2, precision="bfloat16")
     assert state["trunk/weights"].dtype == np.float32
-    assert_close(result.extra, one_tower(1)[0].extra, 0.05)
+    assert_close(result.gradients, one_tower(1)[0].gradients, 0.05)

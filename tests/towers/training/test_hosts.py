@@ -130,6 +130,15 @@ def test_hosts_train_and_validate_as_one_tower_does(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("placement", ["cpu", "mirrored"])
+def test_what_users_plug_in_works_across_hosts(tmp_path, trained, placement):
+    models = BATCH_NORM.rpartition(":")[0]
+    settings = {"model": f"{models}:Plugged", "hook": f"{models}:SlowsTheChief", "train_steps": 4}
+    processes.train(2, model_dir=tmp_path, num_gpus=2, placement=placement, **settings)
+    assert_within_rounding(tmp_path, trained(**settings))
+
+
+@pytest.mark.slow
 def test_hosts_that_disagree_say_what_differs(tmp_path):
     """Through train.py itself, so that the interpreter also has to shut down."""
     with contextlib.ExitStack() as stack:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from tensorflow.python.client import timeline
 
 from towers.console import log
+from towers.engine.readings import TRACE
 from towers.runs import storage
 from towers.training.hook import Hook, Step
 
@@ -16,11 +17,11 @@ class Profiler(Hook):
         self._folder, self._traced = folder, range(first_step + 3, first_step + 6)
 
     def reads(self, step: int) -> Collection[str]:
-        return ["trace"] if step in self._traced else []
+        return [TRACE] if step in self._traced else []
 
     def __call__(self, step: Step) -> None:
-        if step.step in self._traced and "trace" in step.tensors:
+        if step.step in self._traced and TRACE in step.tensors:
             path = os.path.join(self._folder, f"trace-{step.stage}-{step.step}.json")
-            trace = timeline.Timeline(step.tensors["trace"].step_stats)
+            trace = timeline.Timeline(step.tensors[TRACE].step_stats)
             storage.write_text(path, trace.generate_chrome_trace_format())
             log.info(f"Wrote {path}; Perfetto and chrome://tracing open it.")

@@ -30,14 +30,16 @@ class ProgressBar(Hook):
         )
 
     def __call__(self, step: Step) -> None:
-        self._losses += [] if step.skipped else [step.losses["loss"]]
+        self._losses += [] if step.skipped or not step.losses else [step.losses["loss"]]
         self._bar.update()
         elapsed = time.monotonic() - self._since
         due = elapsed >= (_SECONDS_PER_PLAIN_LINE if self._bar.disable else 0.5)
         if due or step.step == step.last_step:
             rate = (step.step - self._since_step) / elapsed
             loss = np.mean(self._losses or [math.nan])
-            text = f"loss {loss:.4g}, {rate * self._batch_size:.1f} images/s"
+            text = (
+                f"loss {loss:.4g}, " * bool(step.losses) + f"{rate * self._batch_size:.1f} images/s"
+            )
             self._bar.set_postfix_str(text)
             if self._bar.disable:
                 left = tqdm.format_interval((step.last_step - step.step) / rate)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import cv2
@@ -12,6 +14,7 @@ import tensorflow as tf
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
+from towers.engine.readings import NORMS, SUMMARIES
 from towers.runs import storage
 from towers.runs.storage import gfile
 from towers.training.hook import Hook, Step
@@ -19,7 +22,8 @@ from towers.training.hooks.metrics_log import SECONDS_PER_FLUSH, scalars_of
 
 
 class TensorBoard(Hook):
-    def __init__(self, folder: str, first_step: int) -> None:
+    def __init__(self, folder: str, first_step: int, every: int = 1) -> None:
+        self._every = every
         self._path = os.path.join(folder, f"events.out.tfevents.{time.time():.6f}")
         self._flushed = time.monotonic()
         with storage.writing(self._path):
@@ -30,6 +34,9 @@ class TensorBoard(Hook):
         # Tells TensorBoard to forget what an interrupted run logged from this step on.
         self._add(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
+    def reads(self, step: int) -> Collection[str]:
+        return () if step % self._every else (NORMS, SUMMARIES)
+
     def __call__(self, step: Step) -> None:
         if not step.is_logged:
             return
@@ -39,6 +46,11 @@ class TensorBoard(Hook):
             for name, value in scalars.items()
             if value is not None
         ]
+        values += _norms_by_scope(step.tensors.get(NORMS, {}))
+        for summary in step.tensors.get(SUMMARIES, ()):
+            for value in Summary.FromString(summary).value:
+                value.tag = value.tag.removeprefix("tower_0/")
+                values.append(value)
         for index, picture in enumerate(step.pictures):
             png = cv2.imencode(".png", picture[..., ::-1])[1].tobytes()
             height, width, _ = picture.shape
@@ -63,3 +75,14 @@ class TensorBoard(Hook):
     def _add(self, **fields: Any) -> None:
         with storage.writing(self._path):
             self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _norms_by_scope(norms: Mapping[str, tuple[float, float]]) -> list[Summary.Value]:
+    """For the scopes of the first two levels."""
+    squares: dict[str, float] = defaultdict(float)
+    for name, pair in norms.items():
+        scopes = name.split("/")[:-1] or [name]
+        for scope in {"/".join(scopes[:depth]) for depth in (1, 2)}:
+            for kind, norm in zip(("gradient_norm", "update_norm"), pair, strict=True):
+                squares[f"{kind}/{scope}"] += norm**2
+    return [Summary.Value(tag=tag, simple_value=total**0.5) for tag, total in squares.items()]

@@ -14,6 +14,7 @@ from towers.data.source import Dataset, Subset
 from towers.engine.sessions import PredictEngine
 from towers.engine.variables import State
 from towers.evaluation.evaluator import check_predictions, evaluate_source
+from towers.plain import plain
 from towers.runs.checkpoints import Marker, StageRecord
 from towers.runs.job import Job
 from towers.runs.ledger import Ledger
@@ -26,7 +27,7 @@ _PICTURES = 4
 class Validator:
     """Without a validation split it only draws, from a few training samples."""
 
-    def __init__(self, job: Job, stage: Stage, dataset: Dataset) -> None:
+    def __init__(self, job: Job, stage: Stage, dataset: Dataset, marker: Marker) -> None:
         self.task, self._target_recall, self._dataset = (
             job.task,
             job.settings.target_recall,
@@ -43,12 +44,13 @@ class Validator:
             source, self._drawn = Subset(source, self._drawn), list(range(len(self._drawn)))
         self._loader = job.loader(source)
         # In float32, like every later command that applies the threshold fitted here.
-        self._engine = PredictEngine(dataclasses.replace(job.plan(stage), precision="float32"))
+        plan = job.plan(stage, marker=marker)
+        self._engine = PredictEngine(dataclasses.replace(plan, precision="float32"))
         self.awaits_whole_images = bool(stage.window and stage.whole_share)
         check_predictions(self._engine.graph, job.task)
 
     def close(self) -> None:
-        self._engine.session.close()
+        self._engine.close()
 
     def run(
         self, state: Mapping[str, np.ndarray], record: StageRecord, is_last: bool
@@ -70,10 +72,10 @@ class Validator:
         for warning in dict.fromkeys(warnings) if is_last else ():
             log.warning(warning)
         if self._validates:
-            record.calibration = calibration
+            record.calibration = plain(calibration)
             record.validation = {
                 name: value
-                for name, value in figures.items()
+                for name, value in plain(figures).items()
                 if not isinstance(value, list | tuple)
                 and not (isinstance(value, float) and not math.isfinite(value))
             }
@@ -123,7 +125,9 @@ def recalibrate(job: Job, dataset: Dataset, resumed: Marker) -> None:
         if not marker.record.calibration:
             continue
         scratch, is_resumed = dataclasses.replace(marker.record), marker.number == resumed.number
-        with contextlib.closing(Validator(job, job.stages[marker.stage], dataset)) as validator:
+        with contextlib.closing(
+            Validator(job, job.stages[marker.stage], dataset, marker)
+        ) as validator:
             validator.run(state, scratch, is_last=is_resumed)
         for record in (marker.record, resumed.record)[: 1 + is_resumed]:
             record.calibration, record.validation = scratch.calibration, scratch.validation

@@ -1,0 +1,68 @@
+"""Holds a user's transform to the contract, and lets one of Albumentations' be one."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from towers.data.feeding.roles import spatial_names
+from towers.data.source import Sample
+from towers.errors import UserError
+
+Transform = Callable[[Sample, np.random.Generator], Sample]
+
+
+def own_transform(given: Any) -> Transform:
+    is_albumentations = any(c.__module__.startswith("albumentations") for c in type(given).__mro__)
+    transform = _Albumentations(given) if is_albumentations else given
+    name = getattr(given, "__name__", type(given).__name__)
+
+    def checked(sample: Sample, rng: np.random.Generator) -> Sample:
+        result = transform(
+            {key: np.asarray(value, order="C") for key, value in sample.items()}, rng
+        )
+        if not isinstance(result, Mapping) or set(result) != set(sample):
+            raise UserError(
+                f"The transform {name} must return the sample, with {', '.join(sample)}."
+            )
+        return {key: _like(old, result[key], f"{name} turned {key}") for key, old in sample.items()}
+
+    return checked
+
+
+def _like(old: np.ndarray, value: Any, what: str) -> np.ndarray:
+    """NumPy widens types freely, so that is undone. Floats are no bytes, whose scale differs."""
+    new = np.asarray(value, object if old.dtype == object else None)
+    new = new[..., None] if old.shape == (*new.shape, 1) else new  # OpenCV drops a lone channel.
+    if new.shape == old.shape and (old.dtype.kind == "f" or new.dtype.kind != "f"):
+        cast = new.astype(old.dtype, copy=False)
+        if old.dtype.kind == "f" or cast is new or (cast == new).all():
+            return cast
+    raise UserError(
+        f"The transform {what} from {old.dtype}{list(old.shape)} into "
+        f"{new.dtype}{list(new.shape)}. Keep each array's shape, and clip it to its type."
+    )
+
+
+class _Albumentations:
+    """It keeps its generator inside, so each thread seeds a copy of its own for every sample."""
+
+    def __init__(self, transform: Any) -> None:
+        self._transform, self._threads = transform, threading.local()
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        from albumentations import Compose
+
+        names = spatial_names(sample)
+        if not hasattr(self._threads, "transform"):
+            own = copy.deepcopy(self._transform)
+            self._threads.transform = own if isinstance(own, Compose) else Compose([own])
+            # As masks, the others move with the image but keep their values.
+            self._threads.transform.add_targets({name: "mask" for name in names if name != "image"})
+        self._threads.transform.set_random_seed(int(rng.integers(2**32)))
+        moved = self._threads.transform(**{name: sample[name] for name in names})
+        return sample | {name: moved[name] for name in names}

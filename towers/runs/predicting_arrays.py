@@ -1,0 +1,69 @@
+"""Predicts with a stored run on data in memory, and returns arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towers.data.from_python import as_source
+from towers.data.source import Sample, Source
+from towers.errors import UserError
+from towers.evaluation.evaluator import check_predictions, run_batches
+from towers.runs.job import Job
+from towers.runs.predicting import TARGETS, check_inputs_suffice
+from towers.runs.scoring import restored
+
+
+class _Filled(Source):
+    """What the samples lack of the run's inputs is blank."""
+
+    def __init__(self, source: Source, blanks: Sample) -> None:
+        super().__init__([0] * len(source))
+        self._source, self._blanks = source, blanks
+
+    def get(self, index: int) -> Sample:
+        return self._blanks | self._source.get(index)
+
+
+def predict_arrays(job: Job, data: Any, checkpoint: str) -> dict[str, np.ndarray]:
+    """The model's predictions, and what an export would make of them, with a row a sample."""
+    source = as_source(_named(job, data))
+    missing = sorted(set(job.facts.inputs) - set(source.get(0)))
+    if "image" in missing:
+        raise UserError(f"The model takes an 'image', but the data has {list(source.get(0))}.")
+    loader = job.loader(_Filled(source, {name: job.facts.blank(name) for name in missing}))
+    with restored(job, checkpoint) as (engine, marker):
+        check_predictions(engine.graph, job.task)
+        check_inputs_suffice(engine, loader, sorted(set(missing) - TARGETS), "the given arrays")
+        parts = [results["predictions"] for _, results in run_batches(engine, loader)]
+    predictions = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    calibration = {**job.task.default_calibration, **marker.record.calibration}
+    with tf.device("CPU"):
+        tensors = {name: tf.constant(rows) for name, rows in predictions.items()}
+        outputs = job.task.exported(tensors, calibration, job.facts.class_names)
+    arrays = predictions | {name: tensor.numpy() for name, tensor in outputs.items()}
+    return {
+        name: np.char.decode(rows.astype(bytes), errors="replace") if rows.dtype == object else rows
+        for name, rows in arrays.items()
+    }
+
+
+def _named(job: Job, data: Any) -> Any:
+    """Bare arrays are the run's first input."""
+    shape, inputs = (
+        job.facts.image_shape,
+        [name for name in job.facts.inputs if name not in TARGETS],
+    )
+    name = "image" if shape else inputs[0]
+    if isinstance(data, list) and all(isinstance(item, np.ndarray) for item in data):
+        return [{name: item} for item in data]
+    if not isinstance(data, np.ndarray):
+        return data
+    if shape and (data.ndim < 3 or (data.ndim == 3 and data.shape[2] in (1, 3))):
+        raise UserError(
+            f"An array of shape {data.shape} looks like one image, but predict takes a row a "
+            "sample. Pass [image]."
+        )
+    return {name: data}
