@@ -47,9 +47,9 @@ def _torch(function: str, arguments: dict[str, Any], calls: int = 1) -> dict[str
     return {"PyTorch": eager, "torch.compile": compiled}
 
 
-def _seg(shape: tuple[int, ...], precision: str, *targets: Any) -> Row:
+def _seg(shape: tuple[int, ...], precision: str, calls: int, *targets: Any) -> Row:
     net = {"model": "segdecnet", "shape": shape, "precision": precision}
-    return Row(Work("workloads:step", net, calls=3), _torch("step", net), *targets)
+    return Row(Work("workloads:step", net, calls), _torch("step", net, calls), *targets)
 
 
 def _net(model: str, shape: tuple[int, ...], batch_size: int, towers: int) -> dict[str, Any]:
@@ -89,12 +89,12 @@ def _decision_stage(cached: bool) -> Work:
 
 
 ROWS = {
-    "seg_640_float32": _seg(_SMALL, "float32", 5, 4, 2.0),
-    "seg_1280_float32": _seg(_LARGE, "float32", 5, 4),
-    "seg_640_bfloat16": _seg(_SMALL, "bfloat16", 2.5),
+    "seg_640_float32": _seg(_SMALL, "float32", 2, 5, 4, 2.0),
+    "seg_1280_float32": _seg(_LARGE, "float32", 1, 5, 4),
+    "seg_640_bfloat16": _seg(_SMALL, "bfloat16", 2, 2.5),
     "seg_inference": Row(
-        Work("workloads:inference", {"shape": _SMALL}, 5),
-        _torch("inference", {"shape": _SMALL}, 2),
+        Work("workloads:inference", {"shape": _SMALL}, 4),
+        _torch("inference", {"shape": _SMALL}, 4),
         3,
     ),
     "unet_keras": _against_keras(_net("unet", _PHOTOS, 8, 2), 3, 1.5),
@@ -171,7 +171,12 @@ def main() -> int:
         parser.error('PyTorch is missing: pip install ".[benchmarks]"')
     results = {}
     for name, row in rows.items():
-        results[name] = measure(row, flags.rounds)
+        try:
+            results[name] = measure(row, flags.rounds)
+        except EOFError:  # It has printed why, such as torch.compile finding no C++ compiler.
+            print(f"{name}: one side failed", file=sys.stderr)
+            results[name] = {"met": False}
+            continue
         print(describe(name, results[name]), file=sys.stderr if flags.json else None, flush=True)
     if flags.json:
         print(json.dumps(results))

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 CLASSES = 10
+torch.set_flush_denormal(True)  # As TensorFlow does. Threads inherit it when they start.
 
 
 class InstanceNorm(nn.BatchNorm2d):
@@ -151,7 +152,6 @@ def inference(shape: tuple[int, int, int], compiled: bool = False) -> Callable[[
 def _forward(
     net: Any, shape: tuple[int, int, int], batch_size: int, precision: str, compiled: bool
 ) -> Callable[[], torch.Tensor]:
-    torch.set_flush_denormal(True)  # As TensorFlow does.
     net.to(memory_format=torch.channels_last)
     images = torch.rand(batch_size, *shape).permute(0, 3, 1, 2)
     if compiled:

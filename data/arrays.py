@@ -42,12 +42,16 @@ def checksum(sample: Sample) -> str:
 
 def as_arrays(data: Any, sample_axes: int = 0) -> Sample:
     """Names a pair or a dictionary: one sample, or with `sample_axes` of 1, a row for each."""
-    if isinstance(data, tuple | list) and len(data) == 2:
-        inputs, targets = (_array(*pair) for pair in zip(("inputs", "targets"), data, strict=True))
+    is_pair = isinstance(data, tuple | list) and len(data) == 2
+    if is_pair and isinstance(data[0], Mapping):
         data = {
-            "image" if inputs.ndim >= 2 + sample_axes else "features": inputs,
-            "mask" if targets.ndim >= 2 + sample_axes else "label": targets,
+            **data[0],
+            **(data[1] if isinstance(data[1], Mapping) else _target(data[1], sample_axes)),
         }
+    elif is_pair:
+        inputs = _array("inputs", data[0])
+        name = "image" if inputs.ndim >= 2 + sample_axes else "features"
+        data = {name: inputs, **_target(data[1], sample_axes)}
     elif not isinstance(data, Mapping):
         if isinstance(data, tuple) or not hasattr(data, "__array__"):
             raise UserError(
@@ -67,6 +71,11 @@ def take_labels(arrays: Sample, sample_axes: int = 0) -> np.ndarray | None:
         raise UserError(f"Labels must be class indices or numbers, not {labels.dtype}.")
     is_class = labels.dtype.kind != "f" and labels.shape[sample_axes:] in ((), (1,))
     return arrays.pop("label").ravel() if is_class else None
+
+
+def _target(values: Any, sample_axes: int) -> Sample:
+    targets = _array("targets", values)
+    return {"mask" if targets.ndim >= 2 + sample_axes else "label": targets}
 
 
 def _array(name: str, values: Any) -> np.ndarray:

@@ -20,7 +20,7 @@ def as_source(data: Any, may_be_endless: bool = False) -> Source:
         return data
     if isinstance(data, tf.data.Dataset):
         return source_of_dataset(data, may_be_endless)
-    is_pair = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], Mapping)
+    is_pair = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[1], Mapping)
     if is_pair or isinstance(data, Mapping):
         arrays = as_arrays(data, sample_axes=1)
         labels = take_labels(arrays, sample_axes=1)

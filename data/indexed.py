@@ -13,6 +13,10 @@ from towers.errors import UserError
 _READ_TWICE = 16  # Samples, to tell whether reading is random.
 
 
+def has_channels_first(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[0] in (1, 3) and shape[2] > 4
+
+
 class IndexedSource(Source):
     """Reads every item once at the start, for its label."""
 
@@ -21,7 +25,7 @@ class IndexedSource(Source):
             raise UserError("The data has no samples.")
         self._items, self.notes = items, list[str]()
         shape = np.shape(as_arrays(items[0]).get("image", ()))
-        self._channels_first = len(shape) == 3 and shape[0] in (1, 3) and shape[2] > 4
+        self._channels_first = has_channels_first(shape)
         if self._channels_first:
             self.notes.append(f"Images of shape {shape} are taken to have their channels first.")
         labels, self._keys = [], []
@@ -46,11 +50,11 @@ class IndexedSource(Source):
 
     def _read(self, index: int) -> tuple[Sample, np.ndarray | None]:
         sample = as_arrays(self._items[index])
+        size = sample["image"].shape[1:] if self._channels_first else None
+        for name, values in sample.items():
+            if values.ndim == 3 and values.shape[1:] == size:
+                is_plane = name == "mask" and len(values) == 1
+                sample[name] = values[0] if is_plane else np.moveaxis(values, 0, 2)
         if "image" in sample:
-            image = sample["image"]
-            sample["image"] = (
-                np.moveaxis(image, 0, 2) if self._channels_first else np.atleast_3d(image)
-            )
-        if self._channels_first and "mask" in sample and sample["mask"].shape[:-2] == (1,):
-            sample["mask"] = sample["mask"][0]
+            sample["image"] = np.atleast_3d(sample["image"])
         return sample, take_labels(sample)

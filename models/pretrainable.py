@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -42,6 +43,12 @@ class Pretrainable(Classifier):
     def last_block(self, net: tf.Tensor, context: Context) -> tf.Tensor:
         """The feature map whose mean the head sees."""
         raise NotImplementedError
+
+    def _without_outer_norms(self, context: Context) -> contextlib.AbstractContextManager[Any]:
+        """Keeps out the normaliser of a scope around it, such as SegDecNet's around a backbone."""
+        if context.run_version == 1:  # Its weights were trained with them.
+            return contextlib.nullcontext()
+        return slim.arg_scope([slim.conv2d], normalizer_fn=None)
 
     @property
     def demo(self) -> Mapping[str, Any]:  # type: ignore[override]

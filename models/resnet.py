@@ -41,7 +41,8 @@ class ResNet(Pretrainable):
     }
 
     def trunk(self, image: tf.Tensor, context: Context) -> tf.Tensor:
-        net = _convolve(image, self.width, 7, 2, "conv1")
+        with self._without_outer_norms(context):
+            net = _convolve(image, self.width, 7, 2, "conv1")
         net = tf.nn.relu(layers.batch_norm(net, context, scope="bn1"))
         net = slim.max_pool2d(_pad(net, 3), 3, stride=2)  # After ReLU, a padded 0 never wins.
         for number in (1, 2, 3):
@@ -54,7 +55,10 @@ class ResNet(Pretrainable):
     def _layer(self, net: tf.Tensor, number: int, context: Context) -> tf.Tensor:
         for index in range(self.depths[number - 1]):
             stride = 2 if number > 1 and index == 0 else 1
-            with tf.compat.v1.variable_scope(f"layer{number}/{index}"):
+            with (
+                tf.compat.v1.variable_scope(f"layer{number}/{index}"),
+                self._without_outer_norms(context),
+            ):
                 net = self._block(net, self.width * 2 ** (number - 1), stride, context)
         return net
 
@@ -95,7 +99,6 @@ def _convolve(net: tf.Tensor, channels: int, kernel: int, stride: int, scope: st
         stride=stride,
         padding="SAME" if stride == 1 else "VALID",
         activation_fn=None,
-        normalizer_fn=None,  # Whatever scope surrounds it, as SegDecNet's does a backbone.
         weights_initializer=HE_NORMAL,
         biases_initializer=None,
         scope=scope,

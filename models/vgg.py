@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -50,32 +51,33 @@ class VGG16(Pretrainable):
         require_size(image, 2 ** len(_BLOCKS), "VGG16")
         net = image
         for block in _BLOCKS[:-1]:
-            net = self._block(net, *block)
+            net = self._block(net, *block, context)
         return net
 
     def last_block(self, net: tf.Tensor, context: Context) -> tf.Tensor:
-        net = _stretch(self._block(net, *_BLOCKS[-1]), _DENSE_KERNEL)
+        net = _stretch(self._block(net, *_BLOCKS[-1], context), _DENSE_KERNEL)
         channels = self.width * _DENSE_WIDENING
-        with slim.arg_scope(
-            [slim.conv2d], padding="VALID", weights_initializer=HE_NORMAL, **self._as_trained
+        with (
+            self._as_trained(context),
+            slim.arg_scope([slim.conv2d], padding="VALID", weights_initializer=HE_NORMAL),
         ):
             net = slim.conv2d(net, channels, _DENSE_KERNEL, scope="pre_logits/fc1")
             if context.trains("pre_logits"):  # Frozen features must stay the same to be cached.
                 net = layers.dropout(net, context, self.dropout)
             return slim.conv2d(net, channels, 1, scope="pre_logits/fc2")
 
-    @property
-    def _as_trained(self) -> dict[str, Any]:
-        """Pretrained layers take no normaliser from a scope around them, such as SegDecNet's."""
-        return {"normalizer_fn": None} if self.pretrained else {}
+    def _as_trained(self, context: Context) -> contextlib.AbstractContextManager[Any]:
+        """From scratch, a normaliser from a scope around it is the user's way to add one."""
+        return self._without_outer_norms(context) if self.pretrained else contextlib.nullcontext()
 
-    def _block(self, net: tf.Tensor, widening: int, numbers: tuple[int, ...]) -> tf.Tensor:
+    def _block(
+        self, net: tf.Tensor, widening: int, numbers: tuple[int, ...], context: Context
+    ) -> tf.Tensor:
         channels = self.width * widening
         for number in numbers:
             scope = f"features/{number}"
-            net = slim.conv2d(
-                net, channels, 3, weights_initializer=HE_NORMAL, scope=scope, **self._as_trained
-            )
+            with self._as_trained(context):
+                net = slim.conv2d(net, channels, 3, weights_initializer=HE_NORMAL, scope=scope)
         return slim.max_pool2d(net, 2)
 
 

@@ -20,7 +20,7 @@ from PIL import Image
 from towers.data.feeding.resizing import resize_image
 from towers.engine.graph import TowerGraph
 from towers.runs.checkpoints import Marker, StageRecord
-from towers.runs.job import given_layers, new_job
+from towers.runs.resolving import given_layers, new_job
 from towers.runs.settings import format_settings
 from towers.serving.options import Options
 

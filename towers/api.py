@@ -13,14 +13,14 @@ from towers.exporting.export import export_run
 from towers.fields import refuse_unknown
 from towers.reporting.report import report_on_job
 from towers.runs.inputs import is_path
-from towers.runs.job import ModelLike, given_layers, new_job, stored_job
 from towers.runs.loading import refuse_work_on_import
 from towers.runs.predicting import predict_job
 from towers.runs.predicting_arrays import predict_arrays
+from towers.runs.resolving import ModelLike, given_layers, new_job, stored_job
 from towers.runs.scoring import evaluate_job
 from towers.runs.settings import EVALUATION, HARDWARE
+from towers.training.chosen_hooks import HooksLike
 from towers.training.crossval import cross_validate
-from towers.training.own_hooks import HooksLike
 from towers.training.stages import Commands, train_job
 
 
@@ -91,16 +91,19 @@ def predict(
     refuse_unknown(settings, ("data_dir", "batch_size", *HARDWARE), "setting for prediction")
     if isinstance(images, Iterator | Set):
         images = list(images)
-    if not _are_paths(images):
-        if output_dir or settings.get("data_dir"):
+    data_dir = settings.pop("data_dir", None)
+    job = stored_job(model_dir, model, settings)
+    takes_text = job.facts.image_shape is None and any(
+        job.facts.spec(n).dtype == tf.string for n in job.facts.inputs
+    )
+    if (takes_text and not is_path(images)) or not _are_paths(images):
+        if output_dir or data_dir:
             raise UserError(
                 "Predictions on arrays are returned. Leave out output_dir and data_dir."
             )
-        return predict_arrays(stored_job(model_dir, model, settings), images, checkpoint)
+        return predict_arrays(job, images, checkpoint)
     paths = [images] if is_path(images) else list(images)
-    if data_dir := settings.pop("data_dir", None):
-        paths.append(data_dir)
-    job = stored_job(model_dir, model, settings)
+    paths += [data_dir] if data_dir else []
     return predict_job(job, paths, os.fspath(output_dir) if output_dir else None, checkpoint)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import inspect
 import math
 import numbers
 import operator
@@ -85,6 +86,17 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str], what: str) -> Non
     for name in given:
         if name not in known:
             raise UserError(f"{unknown(name, known, what)} Known: {', '.join(known) or 'none'}.")
+
+
+def takes(count: int, function: Any) -> bool:
+    """Whether it can be called with that many arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions do not say.
+        pass
+    return True
 
 
 def unknown(name: str, known: Iterable[str], what: str) -> str:

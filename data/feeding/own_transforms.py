@@ -29,7 +29,10 @@ def own_transform(given: Any) -> Transform:
             raise UserError(
                 f"The transform {name} must return the sample, with {', '.join(sample)}."
             )
-        return {key: _like(old, result[key], f"{name} turned {key}") for key, old in sample.items()}
+        new = {key: _like(old, result[key], f"{name} turned {key}") for key, old in sample.items()}
+        if "kind_mask" in new and ((new["kind_mask"] > 0) != (new["mask"] > 0)).any():
+            raise UserError(f"The transform {name} must change mask and kind_mask alike.")
+        return new
 
     return checked
 
@@ -57,12 +60,17 @@ class _Albumentations:
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         from albumentations import Compose
 
-        names = spatial_names(sample)
+        if not (names := spatial_names(sample)):
+            raise UserError(f"Albumentations needs an 'image', but a sample has {list(sample)}.")
         if not hasattr(self._threads, "transform"):
             own = copy.deepcopy(self._transform)
-            self._threads.transform = own if isinstance(own, Compose) else Compose([own])
+            own = self._threads.transform = own if isinstance(own, Compose) else Compose([own])
             # As masks, the others move with the image but keep their values.
-            self._threads.transform.add_targets({name: "mask" for name in names if name != "image"})
+            others = set(names) - {"image", *own.additional_targets}
+            own.add_targets(dict.fromkeys(others, "mask"))
         self._threads.transform.set_random_seed(int(rng.integers(2**32)))
-        moved = self._threads.transform(**{name: sample[name] for name in names})
+        given = {
+            n: sample[n].view(np.uint8) if sample[n].dtype == bool else sample[n] for n in names
+        }
+        moved = self._threads.transform(**given)
         return sample | {name: moved[name] for name in names}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,8 +30,16 @@ class TrainingBatches:
     """This host's rows of each step's global batch. It reads and decodes no others."""
 
     def __init__(
-        self, loader: Loader, stage: Stage, slicing: Slicing, seed: int, size: Size | None
+        self,
+        loader: Loader,
+        stage: Stage,
+        slicing: Slicing,
+        seed: int,
+        size: Size | None,
+        fixed: Collection[str] = (),
     ) -> None:
+        """No transform sees the arrays that are named in `fixed`."""
+        self._fixed = fixed
         self._sampler = Sampler(loader.source, stage, seed)
         self._loader, self._stage = loader, stage
         self._transforms = transforms_of(stage, size)
@@ -47,7 +55,8 @@ class TrainingBatches:
         return self._finished(self._loader.take(draw.indices), draw, real)
 
     def _finished(self, batch: Sample, draw: Draw, real: np.ndarray) -> Sample:
-        batch = transformed(batch, draw.view_keys, self._transforms)
+        free = {name: rows for name, rows in batch.items() if name not in self._fixed}
+        batch = batch | transformed(free, draw.view_keys, self._transforms)
         return batch | {"key": draw.keys, "view": draw.view_keys, "real": real.astype(np.float32)}
 
 

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from towers.data.feeding.roles import is_blended
+from towers.errors import UserError
 
 Size = tuple[int, int]
 
@@ -45,6 +46,11 @@ def resize_defects(mask: np.ndarray, size: Size) -> np.ndarray:
 def with_channels(image: np.ndarray, channels: int) -> np.ndarray:
     if image.shape[2] == channels:
         return image
+    if image.shape[2] != 1 and not (channels == 1 and image.shape[2] in (3, 4)):
+        raise UserError(
+            f"An image of shape {image.shape} cannot be given {channels} channels. Its axes must "
+            "be height, width and channels, in that order."
+        )
     if channels == 1:
         return cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
     return np.repeat(image, channels, axis=2)

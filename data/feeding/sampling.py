@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
-from towers.fields import setting
+from towers.fields import setting, takes
 
 AUGMENTATIONS = ("flip", "flip_vertical", "shift", "scale", "rotate", "crop", "contrast")
 
@@ -21,7 +22,7 @@ class Sampling:
         (),
         "a list, or 'none'",
         choices=AUGMENTATIONS,
-        objects=(callable, "a function of sample and rng"),
+        objects=(partial(takes, 2), "a function of sample and rng"),
     )
     mask_dilation: int = setting(0, "widen training masks by N pixels of the input", least=0)
     window: tuple[int, int] | None = setting(

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import TrainingBatches
-from towers.data.feeding.resizing import Size
 from towers.data.indexed import IndexedSource
 from towers.data.source import Sample
 from towers.data.tf_datasets import Stream
-from towers.engine.slicing import PADDING, Slicing
+from towers.engine.slicing import PADDING
 from towers.errors import UserError
 
 if TYPE_CHECKING:
@@ -22,10 +21,8 @@ if TYPE_CHECKING:
 class StreamedBatches(TrainingBatches):
     """Every host reads the whole global batch and keeps its rows, so slicing changes nothing."""
 
-    def __init__(
-        self, loader: Loader, stage: Stage, slicing: Slicing, seed: int, size: Size | None
-    ) -> None:
-        super().__init__(loader, stage, slicing, seed, size)
+    def __init__(self, loader: Loader, stage: Stage, *others: Any) -> None:
+        super().__init__(loader, stage, *others)
         assert isinstance(loader.source, Stream)
         self._reader = loader.source.reader(stage.batch_size)
         self._last_class = loader.source.labels.max()

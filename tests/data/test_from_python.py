@@ -121,3 +121,15 @@ def test_mistakes_are_named(make, settings, words, tmp_path):
 
 def test_unbatching_makes_samples_again():
     assert len(as_source(slices().batch(4).unbatch())) == 23
+
+
+def test_other_arrays_follow_an_image_whose_channels_are_first():
+    planes = np.moveaxis(IMAGES[0], 2, 0)
+    sample = as_source([{"image": planes, "depth": planes[:1], "mask": planes[:1]}]).get(0)
+    assert [values.shape for values in sample.values()] == [(8, 9, 3), (8, 9, 1), (8, 9)]
+
+
+@pytest.mark.parametrize("make", [slices, lambda pair: pair])
+def test_a_dictionary_of_inputs_takes_its_label_in(make):
+    source = as_source(make(({"a": IMAGES, "b": LABELS / 2}, LABELS)))
+    assert source.get(0).keys() == {"a", "b"} and source.labels.tolist() == LABELS.tolist()

@@ -15,6 +15,7 @@ from tests import serving_kit
 from tests.processes import read_tensors
 from tests.released.commands import TRAIN, outputs, run
 from tests.released.surface import required, surface
+from towers.runs.folder import RunFolder
 
 STORED = Path(__file__).with_name("version_1")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -65,6 +66,7 @@ def test_a_half_trained_run_ends_where_the_first_release_did():
     for name, value in wanted.items():
         assert np.linalg.norm(found[name] - value) <= 2e-3 * np.linalg.norm(value) + 1e-6, name
     assert_scores(run("evaluate", "--model_dir=half"))
+    assert RunFolder("half").checkpoints.load()[0].began_in == 1
 
 
 def test_an_export_is_served():

@@ -91,3 +91,17 @@ def test_a_missing_input_is_not_taken_for_zeros(tmp_path):
     train(tmp_path, hooks=stop_at(1))
     with pytest.raises(UserError, match=r"depends on \['x'\]"):
         towers.predict(tmp_path, {"y": POINTS["y"]}, model=Line)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({}, "same seeds"),
+        ({"seed": 5, "split_seed": 0, "data": POINTS | {"y": -POINTS["y"]}}, "data"),
+    ],
+)
+def test_compare_pools_only_repeats(runs, settings, words, tmp_path, capsys):
+    train(tmp_path, val_fraction=0.3, **settings)
+    assert main(["compare", runs[0], str(tmp_path), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert len(result["groups"]) == 2 and words in result["notes"][0]

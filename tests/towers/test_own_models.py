@@ -17,16 +17,18 @@ from towers.engine.train_graph import TrainGraph
 from towers.models.resnet import ResNet18
 from towers.models.segdecnet import SegDecNet
 from towers.runs import hardware
+from towers.runs.checkpoints import Marker
 from towers.runs.folder import RunFolder
+from towers.runs.resolving import given_layers, new_job
 from towers.tasks.scores import fit_threshold, flagged_at
 
 QUICK = {"device": "cpu", "train_steps": 1, "window": "none"}
 
 
-def variables_of(model):
+def variables_of(model, **plan):
     batch = {"image": np.zeros((1, 96, 32, 3), "uint8"), "mask": np.zeros((1, 96, 32), "uint8")}
     batch |= {"label": np.zeros(1, int), "has_mask": np.ones(1, "f"), "key": np.arange(1)}
-    return set(TrainGraph(plan_for(model, batch, model.stages()[0])).model_variables)
+    return set(TrainGraph(plan_for(model, batch, model.stages()[0], **plan)).model_variables)
 
 
 def test_a_trunk_gains_no_norms_as_a_backbone_but_plain_layers_keep_theirs():
@@ -36,6 +38,7 @@ def test_a_trunk_gains_no_norms_as_a_backbone_but_plain_layers_keep_theirs():
 
     norms = {name for name in variables_of(OnResNet()) if "Instance" in name and "segment" in name}
     assert norms == {"segment/own/InstanceNorm/gamma", "segment/own/InstanceNorm/beta"}
+    assert "segment/conv1/InstanceNorm/gamma" in variables_of(OnResNet(), run_version=1)
 
 
 def test_the_score_comes_from_what_has_been_trained(tmp_path):
@@ -91,6 +94,15 @@ def test_a_depth_map_is_resized_and_cropped_with_its_image(tmp_path):
     assert len(steps) == 3 and max(step.losses["gap"] for step in steps) < 1e-6
 
 
+def test_a_run_of_version_1_leaves_other_arrays_where_they_were(tmp_path):
+    depth = np.random.default_rng(0).random((1, 6, 6), np.float32)
+    given = given_layers(Line, None, {"model_dir": tmp_path, "augment": "flip,crop"})
+    job, dataset = new_job(Line, given, {"image": depth, "depth": depth})
+    marker = Marker(began_in=1)
+    batch = job.batches(dataset.train, job.plan(job.stages["train"], True, marker))(0)
+    assert (batch["depth"] == depth).all() and (batch["image"][..., 0] != depth).any()
+
+
 def test_a_task_may_return_numpy_values(tmp_path):
     class InNumPy(towers.Task):
         key_metric = "worst"
@@ -123,7 +135,7 @@ def test_text_is_an_input(tmp_path):
     texts = np.array(["a", "Größe", "", "裂纹", "scratch"] * 2, object)
     data = {"text": texts, "y": np.float32([1, 5, 0, 2, 7] * 2)}
     train(tmp_path / "run", Words, data, num_gpus=2, val_fraction=0.2)
-    guess = towers.predict(tmp_path / "run", {"text": ["a longer text", "é"]}, model=Words)["guess"]
+    guess = towers.predict(tmp_path / "run", ["a longer text", "é"], model=Words)["guess"]
     assert guess.tolist() == [13, 1]
     assert towers.export(tmp_path / "run", tmp_path / "export", model=Words)["version"] == 1
 

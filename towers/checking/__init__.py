@@ -17,8 +17,8 @@ from towers.errors import UserError
 from towers.runs.failures import explained
 from towers.runs.hardware import parse_tf_config
 from towers.runs.inputs import announce, is_path
-from towers.runs.job import ModelLike, given_layers, new_job
 from towers.runs.loading import refuse_work_on_import, short_name
+from towers.runs.resolving import ModelLike, given_layers, new_job
 from towers.runs.settings import Layer
 
 __all__ = ["Report", "check", "make_report"]

@@ -29,7 +29,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     if len(groups) < len(runs):
         table = format_table(list(map(_over_seeds, groups)))
         text += f"\n\nOver seeds, as mean +- standard deviation.\n\n{table}"
-    return Result(result, text)
+    return Result(result, "\n".join([text, *(f"Note: {note}" for note in result["notes"])]))
 
 
 def _over_seeds(group: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     hooks = values.pop("hook", [])
     Layer.of(values)  # A bad value is refused before TensorFlow loads.
     import_tensorflow_quietly()
-    from towers.runs.job import given_layers
+    from towers.runs.resolving import given_layers
     from towers.training.crossval import cross_validate
     from towers.training.stages import Commands
 

@@ -38,7 +38,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     import_tensorflow_quietly()
     from towers.exporting.export import export_run
     from towers.exporting.versions import check_folder
-    from towers.runs.job import given_layers, new_job
+    from towers.runs.resolving import given_layers, new_job
     from towers.training.stages import Commands, train_job
 
     job, dataset = new_job(None, given_layers(None, config, values))

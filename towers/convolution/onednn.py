@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -49,7 +50,9 @@ def in_fast_form(op: tf.Operation) -> tf.Tensor | None:
 def restate_saved_graph(graph: tf.compat.v1.GraphDef) -> None:
     """Does for a graph that only predicts what `in_fast_form` does while one is built."""
     library, made = graph.library, {}
-    for node in (*graph.node, *(node for body in library.function for node in body.node_def)):
+    compiled = _compiled_functions(library.function)
+    bodies = (body for body in library.function if body.signature.name not in compiled)
+    for node in (*graph.node, *(node for body in bodies for node in body.node_def)):
         if node.op == "Conv2D" and _is_slow_on_one_image(node):
             geometry = Geometry.of(node)
             if geometry not in made:
@@ -57,6 +60,22 @@ def restate_saved_graph(graph: tf.compat.v1.GraphDef) -> None:
             node.op = made[geometry][0].signature.name
             node.ClearField("attr")
     library.function.extend(body for bodies in made.values() for body in bodies)
+
+
+def _compiled_functions(functions: Sequence[Any]) -> set[str]:
+    """Those that XLA runs, as it does Keras's grouped convolutions. They never meet oneDNN."""
+    calls, pending = {}, set()
+    for body in functions:
+        name = body.signature.name
+        calls[name] = {a.func.name for node in body.node_def for a in node.attr.values()} - {""}
+        pending |= (
+            {name} if "_XlaMustCompile" in body.attr and body.attr["_XlaMustCompile"].b else set()
+        )
+    compiled: set[str] = set()
+    while pending:
+        compiled |= pending
+        pending = {called for name in pending for called in calls.get(name, ())} - compiled
+    return compiled
 
 
 def _function_like(conv2d: tf.compat.v1.NodeDef) -> list[Any]:

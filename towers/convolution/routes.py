@@ -65,7 +65,7 @@ def _replace(
     op, result = outputs[0].op, None
     if tf.DeviceSpec.from_string(op.device).device_type not in (None, "CPU"):
         return None
-    with tf.name_scope(f"{op.name}/"):
+    with tf.name_scope(f"{op.name}_routed/"):  # Not within its name, which an inlined call uses.
         if op_type == "Conv2D" and not _plain.get():
             context.context().invoking_op_callbacks = False  # Its products pass through here too.
             result = _as_matrix_products(op)

@@ -41,6 +41,7 @@ class Plan:
     seed: int = 0
     exact: frozenset[str] = frozenset()  # The float inputs that keep float32.
     has_trained: Callable[[str], bool | None] = field(default=lambda scope: None)
+    run_version: int | None = None
 
     @property
     def slicing(self) -> Slicing:
@@ -138,6 +139,7 @@ class TowerGraph:
             all_sum=functools.partial(self._all_sum, index),
             all_gather=functools.partial(self._all_gather, index, places, training),
             has_trained=plan.has_trained,
+            run_version=plan.run_version,
         )
         inputs = TowerBatch(batch, context.dtype, plan.exact)
         return Tower(plan.model, inputs, context, functools.partial(self._fetch, index), plan.seed)

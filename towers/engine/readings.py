@@ -28,7 +28,7 @@ class Readings:
         refuse_unknown((n for n in names if not n.startswith(kinds[3:])), kinds, "name to read")
         refuse_unknown(self._rows, graph.predictions, "prediction to read")
         variables = (*self._asked(GRADIENT), *self._asked(VARIABLE))
-        refuse_unknown(variables, graph.variables.specs, "variable to read")
+        refuse_unknown(variables, graph.model_variables, "variable to read")
 
     def of_pass(self) -> dict[str, Any]:
         names = self._rows if self._is_first_turn else ()

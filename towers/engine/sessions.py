@@ -68,7 +68,8 @@ class _Engine:
         graph.variables.load(self.session, state)
         self._fixed = {}  # Frees the old ones first.
         fixed = graph.variables.values(set(graph.model_variables) - set(changing))
-        spectra = [made for kernel, made in graph.graph.get_collection(SPECTRA) if kernel in fixed]
+        pairs = graph.graph.get_collection(SPECTRA)  # Also those inside a cond or a loop.
+        spectra = [made for kernel, made in pairs if made.graph is graph.graph and kernel in fixed]
         self._fixed = dict(zip(spectra, self.session.run(spectra), strict=True))
 
     def _feeds(self, batch: Batch, progress: float) -> list[dict[tf.Tensor, Any]]:

@@ -1,4 +1,4 @@
-"""A train op at one home: weight decay, finite check, transforms, the rule, averaging."""
+"""A train op at one home: weight decay, transforms, finite check, the rule, averaging."""
 
 from __future__ import annotations
 
@@ -43,15 +43,17 @@ class TrainOp:
         gradients = {name: self._with_decay(name, value) for name, value in gradients.items()}
         self._gradients = gradients
         self.norm = tf.linalg.global_norm(list(gradients.values()))
-        self.finite = tf.math.is_finite(
-            tf.add_n([self.norm, *(tf.reduce_sum(value) for value in updates.values())])
-        )
+        checked = [self.norm, *(tf.reduce_sum(value) for value in updates.values())]
+        gradients, memories = self._transformed(gradients)
+        if update.gradient_transforms:
+            checked.append(tf.linalg.global_norm(list(gradients.values())))
+        self.finite = tf.math.is_finite(tf.add_n(checked))
         with tf.control_dependencies(after):
             go = tf.identity(_if(self.finite, self.finite))
         with tf.control_dependencies([go]):
             counter = self._state(VariableSpec(f"{scope}updates", (), tf.int64))
             self._count = tf.cast(counter.assign_add(1), rate.dtype)
-            gradients, ops = self._transformed(gradients)
+            ops = [memory.written() for memory in memories]
             self._trained = {name: self._train(name, each) for name, each in gradients.items()}
             ops += self._trained.values()
             for name, new in updates.items():
@@ -74,16 +76,16 @@ class TrainOp:
         ]
         return tf.sqrt(2 * tf.stack(halves))
 
-    def _transformed(self, gradients: Gradients) -> tuple[Gradients, list[tf.Operation]]:
-        ops = []
+    def _transformed(self, gradients: Gradients) -> tuple[Gradients, list[Memory]]:
+        memories = []
         for number, transform in enumerate(transforms_of(self._update)):
             owner = VariableSpec(f"transform_{number}", (), self._rate.dtype)
             memory = Memory(functools.partial(self._slot, owner))
             names, gradients = set(gradients), transform(dict(gradients), memory)
             if not isinstance(gradients, Mapping) or set(gradients) != names:
                 raise UserError("A gradient transform must return a gradient for each name it got.")
-            ops.append(memory.written())
-        return gradients, ops
+            memories.append(memory)
+        return gradients, memories
 
     def _with_decay(self, name: str, gradient: tf.Tensor) -> tf.Tensor:
         if self._decay(name) and not self._rule.decouples_decay:
@@ -102,7 +104,8 @@ class TrainOp:
             shrunk = [subtract(variable, rate * self._decay(name), value)]
         with tf.control_dependencies(shrunk):
             value = variable.read_value() if shrunk else value
-            op = self._rule.apply(Weight(name, variable, value, gradient, rate, self._count, slot))
+            weight = Weight(name, variable, value, gradient, rate, self._count, slot)
+            op = self._rule.apply(weight) if scale else tf.no_op()  # Some rules divide by the rate.
         if not self._update.average_decay:
             return op
         average = self._state(VariableSpec(AVERAGE + name, spec.shape, spec.dtype))

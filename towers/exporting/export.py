@@ -20,8 +20,9 @@ from towers.exporting import preprocessing, probes, saved_model, versions
 from towers.exporting.network import Network, build_network
 from towers.exporting.saved_model import Arrays, quiet
 from towers.fields import refuse_unknown
-from towers.runs.job import Job, ModelLike, stored_job
+from towers.runs.job import Job
 from towers.runs.loading import short_name
+from towers.runs.resolving import ModelLike, stored_job
 from towers.runs.scoring import restored
 from towers.tasks.base import Tensors
 

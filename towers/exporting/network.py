@@ -71,6 +71,7 @@ def _build(plan: Plan, finish: Callable[[Tensors], Tensors], batch: int | None) 
             real=tf.ones(rows),
             all_sum=tf.identity,
             has_trained=plan.has_trained,
+            run_version=plan.run_version,
         )
         seen = TowerBatch(inputs, tf.float32)
         predictions = Tower(plan.model, seen, context, fetch, plan.seed).predictions

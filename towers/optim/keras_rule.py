@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import math
 from typing import Any
 
 import keras
@@ -45,6 +47,8 @@ class KerasRule(Rule):
                 raise UserError(
                     f"A Keras optimiser's {argument} is not supported. Use the setting {setting}."
                 )
+        if getattr(optimizer, "_exclude_from_weight_decay", None):
+            raise UserError("Give exclude_from_weight_decay var_names, not a var_list.")
         self._kind: Any = type(type(optimizer).__name__, (type(optimizer), _Stateless), {})
 
     def apply(self, weight: Weight) -> tf.Operation:
@@ -80,8 +84,19 @@ class KerasRule(Rule):
     def _built_for(self, weight: Weight) -> tuple[keras.optimizers.Optimizer, keras.Variable]:
         optimizer = self._kind.from_config(dict(self._config))
         if pattern := getattr(self._optimizer, "_exclude_from_weight_decay_pattern", None):
-            optimizer.exclude_from_weight_decay(var_names=[pattern.pattern])
+            optimizer.exclude_from_weight_decay(var_names=[pattern.pattern.replace("/", "_")])
         shape, dtype = tuple(weight.value.shape), weight.value.dtype.name
         stand_in = keras.Variable("zeros", shape, dtype, name=weight.name.replace("/", "_"))
         optimizer.build([stand_in])
         return optimizer, stand_in
+
+
+def has_own_rate(optimizer: keras.optimizers.Optimizer, peak: float) -> bool:
+    """Whether it was given a rate or a schedule, other than the stage's."""
+    rate = optimizer.get_config().get("learning_rate")
+    declared = inspect.signature(type(optimizer)).parameters.get("learning_rate")
+    usual = [
+        peak,
+        *([declared.default] if declared and isinstance(declared.default, float) else []),
+    ]
+    return not (isinstance(rate, float) and any(math.isclose(rate, r, rel_tol=1e-6) for r in usual))

@@ -6,10 +6,11 @@ import math
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from towers.errors import UserError
-from towers.fields import setting
+from towers.fields import setting, takes
 from towers.optim import schedules
 from towers.scopes import in_scopes
 
@@ -50,13 +51,16 @@ class Update:
     momentum: float = setting(0.9, "of the momentum optimiser", least=0, below=1)
     nesterov: bool = setting(False, "use Nesterov's momentum")
     schedule: Any = setting(
-        "cosine", "", choices=tuple(_SCHEDULES), objects=(callable, "a function of step and length")
+        "cosine",
+        "",
+        choices=tuple(_SCHEDULES),
+        objects=(partial(takes, 2), "a function of step and length"),
     )
     warmup: float = setting(0.05, "the share of the schedule spent warming up", least=0, below=1)
     weight_decay: float = setting(0.0, "on kernels, not on biases and norms", least=0)
     clip_norm: float = setting(0.0, "clip the global gradient norm; 0 is off", least=0)
     gradient_transforms: tuple[Any, ...] = setting(
-        (), "", choices=(), objects=(callable, "a function of gradients and memory")
+        (), "", choices=(), objects=(partial(takes, 2), "a function of gradients and memory")
     )
     average_decay: float = setting(
         0.0, "evaluate on a moving average of the weights; 0 is off", least=0, below=1

@@ -68,6 +68,7 @@ class Marker:
     defaults: dict[str, Any] = field(default_factory=dict)  # The model's, when the run began.
     fallback: int = 0  # The checkpoint to go back to if the stage diverges; 0 is a new start.
     hooks: dict[str, Any] = field(default_factory=dict)  # Their states, by class.
+    began_in: int = 1  # The version of the format when the run began.
 
     @property
     def record(self) -> StageRecord:

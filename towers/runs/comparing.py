@@ -9,8 +9,8 @@ from typing import Any
 
 from towers.errors import UserError
 from towers.runs.folder import RunFolder
-from towers.runs.job import stored_job
 from towers.runs.loading import short_name
+from towers.runs.resolving import stored_job
 from towers.runs.scoring import evaluate_job
 from towers.runs.settings import PACE, Settings, settings_of_run
 
@@ -36,12 +36,32 @@ def compare_runs(paths: Sequence[str], split: str | None = None) -> dict[str, An
         }
         for folder, own in zip(folders, settings, strict=True)
     ]
-    groups: dict[str, list[dict[str, Any]]] = {}
-    for run, own in zip(runs, settings, strict=True):
+    alike: dict[str, list[int]] = {}
+    for index, own in enumerate(settings):
         shared = {name: own.get(name) for name in differing if name not in _REPEATS}
-        groups.setdefault(json.dumps(shared), []).append(run)
-    summaries = [_summary(json.loads(shared), members) for shared, members in groups.items()]
-    return {"split": split or "val", "runs": runs, "groups": summaries}
+        alike.setdefault(json.dumps(shared), []).append(index)
+    groups, notes = [], []
+    for key, indices in alike.items():
+        members = [runs[index] for index in indices]
+        doubt = _doubt(
+            [folders[index] for index in indices], [settings[index] for index in indices]
+        )
+        pools = [[run] for run in members] if doubt else [members]
+        groups += [_summary(json.loads(key), pool) for pool in pools]
+        if doubt:
+            notes.append(
+                f"Not pooled, since {doubt}: {', '.join(r['model_dir'] for r in members)}."
+            )
+    return {"split": split or "val", "runs": runs, "groups": groups, "notes": notes}
+
+
+def _doubt(folders: Sequence[RunFolder], settings: Sequence[dict[str, Any]]) -> str:
+    """Why runs with equal settings may be no repeats. A run does not record its code."""
+    seeds = [(each["seed"], each["split_seed"]) for each in settings]
+    data = {(seed[1], f.facts().fingerprint) for seed, f in zip(seeds, folders, strict=True)}
+    if len(data) > len({split_seed for _, split_seed in seeds}):
+        return "their data differs"
+    return "some have the same seeds" if len(set(seeds)) < len(seeds) else ""
 
 
 def _settings(folder: RunFolder) -> dict[str, Any]:
@@ -50,6 +70,7 @@ def _settings(folder: RunFolder) -> dict[str, Any]:
     settings = settings_of_run(Settings(**layer.run), layer.options, trained)
     reached = ", ".join(f"{name} {record.step}" for name, record in marker.stages.items())
     about = {"model": short_name(settings["model"]), "data": folder.facts().name, "steps": reached}
+    about["hooks"] = ", ".join(marker.hooks) or "none"
     return settings | about | (folder.versions() or [{}])[-1]
 
 

@@ -18,7 +18,7 @@ from towers.data.feeding.resizing import Size, resize_by_role, with_channels
 from towers.data.feeding.roles import spatial_names
 from towers.data.few_masks import with_few_masks
 from towers.data.from_python import as_source
-from towers.data.indexed import IndexedSource
+from towers.data.indexed import IndexedSource, has_channels_first
 from towers.data.layouts import open_dataset
 from towers.data.source import IGNORE_INDEX, NO_LABEL, Dataset, Sample, Source, lacking_masks
 from towers.data.splits import TEST_FRACTION, image_keys, pooled, split_dataset
@@ -168,6 +168,11 @@ def survey(
         height, width = (int(side) for side in np.median(shapes[:, :2], axis=0))
         channels = source.channels or int(shapes[:, 2].max())
         image_shape = (*(size or model.image_size((height, width))), channels)
+        if has_channels_first(first["image"].shape):
+            log.warning(
+                f"The images are taken to have {channels} channels, since those come last. If they "
+                "come first, as in PyTorch, pass np.moveaxis(images, 1, 3)."
+            )
     spatial = known.spatial if known else spatial_names(first)
     example = make_loader(source, task_of(model), image_shape, spatial).example
     return DataFacts(

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 
+import numpy as np
+
 from towers.console import log
 from towers.engine.variables import OPTIMIZER, State
-from towers.errors import UserError
+from towers.errors import TrainingError, UserError
 from towers.runs.checkpoints import Checkpoints, Marker, StageRecord
 from towers.scopes import in_scopes, names_of
 from towers.stage import Stage
@@ -96,6 +98,13 @@ class Ledger:
 
     def save(self, state: State, log_lines: int, keep: int) -> None:
         self.state, marker, record = state, self.marker, self.record
+        # The built-in rules make finite weights of finite gradients, but another may not.
+        own = () if isinstance(self._stage.optimizer, str) else record.variables or ()
+        if ruined := [name for name in own if not np.isfinite(state[name]).all()]:
+            raise TrainingError(
+                f"The optimiser has made {ruined[0]} not finite by step {record.step}, so nothing "
+                "was saved. Check it for a division by 0, or lower the learning rate."
+            )
         if self._checkpoints:
             marker.number, marker.log_lines = self._checkpoints.next_number(), log_lines
             if record.best_step == record.step:

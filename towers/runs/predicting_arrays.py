@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def _named(job: Job, data: Any) -> Any:
         [name for name in job.facts.inputs if name not in TARGETS],
     )
     name = "image" if shape else inputs[0]
-    if isinstance(data, list) and all(isinstance(item, np.ndarray) for item in data):
+    if isinstance(data, list) and not any(isinstance(item, Mapping | tuple) for item in data):
         return [{name: item} for item in data]
     if not isinstance(data, np.ndarray):
         return data

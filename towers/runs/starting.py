@@ -18,8 +18,9 @@ from towers.engine.variables import State, VariableSpec
 from towers.errors import UserError
 from towers.runs.checkpoints import Marker
 from towers.runs.folder import RunFolder
-from towers.runs.job import Job, declared_stages
-from towers.runs.settings import Settings, settings_by_stage, stage_settings
+from towers.runs.job import Job
+from towers.runs.resolving import declared_stages
+from towers.runs.settings import FORMAT_VERSION, Settings, settings_by_stage, stage_settings
 from towers.scopes import in_scopes, names_of
 
 _FIXED = ("seed", "image_size", "fold", "val_fraction", "max_masks", "init_scopes")
@@ -45,7 +46,7 @@ def starting_point(job: Job) -> tuple[Marker, State]:
 
 def _new_start(job: Job) -> tuple[Marker, State]:
     log.info(f"Starting a run in {job.folder.path}.")
-    settings, marker = job.settings, Marker(defaults=_defaults(job))
+    settings, marker = job.settings, Marker(defaults=_defaults(job), began_in=FORMAT_VERSION)
     state: State = {}
     if weights := job.model.initial_weights():
         state |= _fitting(job, weights, job.model.options.get("pretrained") or "the model")

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from towers.data.feeding.resizing import Size, resize_classes, resize_image
 from towers.data.reading.problems import some
-from towers.data.source import Dataset, Sample
+from towers.data.source import NO_LABEL, Dataset, Sample
 from towers.errors import UserError
 from towers.tasks.drawing import class_overlay
 from towers.tasks.review import Case, Gallery, Headline, Histogram, Review, lowest
@@ -129,10 +129,11 @@ def check_classes(dataset: Dataset) -> list[str]:
 
 
 def check_labels(dataset: Dataset) -> None:
-    if not dataset.class_names:
+    if not dataset.class_names or (len(dataset.train) and (dataset.train.labels == NO_LABEL).all()):
         raise UserError(
             "This task needs one whole-number label a sample, but the labels are missing, floats "
-            "or one-hot rows. Pass class indices or, for regression, set task = towers.Task()."
+            'or one-hot rows. Pass class indices, as "label" if there are masks too; or, for '
+            "regression, set task = towers.Task()."
         )
     for split, source in dataset.splits.items():
         wrong = np.flatnonzero((source.labels < 0) | (source.labels >= len(dataset.class_names)))

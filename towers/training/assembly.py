@@ -12,6 +12,7 @@ from towers.runs.job import Job
 from towers.runs.ledger import Ledger
 from towers.runs.settings import settings_of_run, stage_settings
 from towers.stage import Stage
+from towers.training.chosen_hooks import states_of
 from towers.training.collecting_pass import CollectingPass
 from towers.training.gradient_steps import GradientSteps
 from towers.training.hook import AnyHook, Start
@@ -22,7 +23,6 @@ from towers.training.hooks.progress_bar import ProgressBar
 from towers.training.hooks.tensorboard import TensorBoard
 from towers.training.hooks.validation import Validation, Validator
 from towers.training.loop import run_steps
-from towers.training.own_hooks import states_of
 from towers.training.signals import StopRequest
 from towers.training.trainer import Timing, Trainer
 

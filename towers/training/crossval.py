@@ -22,12 +22,13 @@ from towers.evaluation.writing import created, csv_heading, csv_line
 from towers.model import Model
 from towers.runs import inputs, storage
 from towers.runs.folder import RunFolder
-from towers.runs.job import Job, ModelLike, default_model_dir, model_for, new_job, stored_job
+from towers.runs.job import Job
+from towers.runs.resolving import ModelLike, default_model_dir, model_for, new_job, stored_job
 from towers.runs.scoring import restored
 from towers.runs.settings import Layer
 from towers.tasks.base import Figures
+from towers.training.chosen_hooks import HooksLike, made_hooks
 from towers.training.hook import AnyHook, Hook
-from towers.training.own_hooks import HooksLike, made_hooks
 from towers.training.stages import Commands, train_job
 
 

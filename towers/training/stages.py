@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers.console import log
+from towers.data.feeding.roles import CLASS_MASKS
 from towers.data.feeding.sampler import left_out
 from towers.data.source import Dataset, Source
 from towers.data.tf_datasets import Stream
@@ -21,6 +22,7 @@ from towers.engine.hosts import gather_bytes
 from towers.engine.sessions import evaluation_weights
 from towers.engine.variables import checksum
 from towers.errors import TrainingError, UserError
+from towers.optim.keras_rule import has_own_rate
 from towers.optim.update import peak_rate
 from towers.runs import inputs
 from towers.runs.checkpoints import MAX_SKIPS_IN_A_ROW, Marker, StageRecord
@@ -34,9 +36,9 @@ from towers.runs.settings import PATHS, format_settings, settings_by_stage
 from towers.runs.starting import check_needs, starting_point
 from towers.stage import Stage
 from towers.training.assembly import train_part
+from towers.training.chosen_hooks import HooksLike, made_hooks, restore_hooks
 from towers.training.hooks.metrics_log import MetricsLog
 from towers.training.hooks.validation import recalibrate
-from towers.training.own_hooks import HooksLike, made_hooks, restore_hooks
 from towers.training.signals import Interrupted, stop_on_signals
 from towers.training.trainer import Timing
 
@@ -151,6 +153,11 @@ def _train_stage(
         return _summary(record), False
 
     ledger.begin(stage, last_step)
+    moved = [
+        name for name in job.moving(ledger.marker.began_in) if name not in ("image", *CLASS_MASKS)
+    ]
+    if moved and (stage.augment or stage.window):
+        log.info(f"These have the image's size, and so move with it: {', '.join(moved)}.")
     if job.placement.host.index == 0:
         job.folder.note_versions()
     _announce(stage, record, last_step, shape)
@@ -184,7 +191,9 @@ def _train_stage(
 def _last_step(stage: Stage, source: Source) -> int:
     if isinstance(source, Stream):
         is_endless = not source.is_whole
-        if stage.balance or stage.views or (stage.collect and is_endless):
+        if stage.collect and is_endless:
+            raise UserError(f"Stage {stage.name} collects over all the data, so the data must end.")
+        if stage.balance or stage.views:
             raise UserError(
                 f"Stage {stage.name} picks its samples, which a streamed tf.data.Dataset does not "
                 "allow. Set balance=False and views=0, or give a finite one that is not random."
@@ -208,6 +217,13 @@ def _announce(stage: Stage, record: StageRecord, last_step: int, shape: Any) -> 
         f"Stage {stage.name}: steps {record.step + 1} to {last_step}, global batch "
         f"{stage.batch_size}{size}, {'one pass without gradients' if stage.collect else how}."
     )
+    if hasattr(stage.optimizer, "update_step") and has_own_rate(
+        stage.optimizer, stage.learning_rate
+    ):
+        log.warning(
+            "The Keras optimiser's own learning rate is not used. Give it as the stage's "
+            "learning_rate and schedule."
+        )
     if last_step > record.length:
         log.info(
             f"Its schedule ends at step {record.length}; later steps use the final rate, "

@@ -116,3 +116,22 @@ def test_albumentations_is_seeded_by_the_key_and_moves_the_mask():
     assert (alone["image"][0] == among["image"][5]).all()
     assert ((among["image"][..., 0] > 107) == (among["mask"] > 0)).all()
     assert len({mask.tobytes() for mask in among["mask"]}) > 4
+
+
+def test_albumentations_keeps_declared_targets_and_moves_booleans():
+    library = pytest.importorskip("albumentations")
+    steps = [library.Rotate(p=1), library.InvertImg(p=1)]
+    stage = Stage("s", augment=library.Compose(steps, additional_targets={"other": "image"}))
+    image = np.zeros((1, *SIZE, 1), np.uint8)
+    batch = {"image": image, "other": image, "valid": image[..., 0] == 0}
+    moved = augment(batch, np.arange(1), stage, SIZE)
+    assert moved["other"].min() == 255 and moved["valid"].dtype == bool
+
+
+def test_a_mask_may_not_change_without_its_kinds():
+    mask = np.ones((1, *SIZE), np.uint8)
+    stage = Stage("s", augment=lambda sample, rng: sample | {"mask": 0 * sample["mask"]})
+    with pytest.raises(UserError, match="mask and kind_mask alike"):
+        augment(
+            {"image": mask[..., None], "mask": mask, "kind_mask": mask}, np.arange(1), stage, SIZE
+        )

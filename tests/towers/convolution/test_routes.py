@@ -7,11 +7,13 @@ import tf_slim as slim
 from hypothesis import given
 from hypothesis import strategies as st
 
+import towers
 from tests.engine_kit import Function, ops_behind, plan_for
-from towers import Outputs, Stage, cpu
+from towers import Model, Outputs, Stage, Task, cpu
 from towers.convolution import onednn
 from towers.convolution.routes import routed_convolutions
 from towers.engine.sessions import PredictEngine, TrainEngine
+from towers.exporting.saved_model import TENSOR, LoadedModel
 
 v1 = tf.compat.v1
 needs_onednn = pytest.mark.skipif(not onednn.is_on(), reason="oneDNN is off on this CPU")
@@ -182,3 +184,34 @@ def test_a_spectrum_that_is_computed_once_follows_the_weights():
             found = predictor.predict(rows)["predictions"]["outputs"]
             np.testing.assert_allclose(found, net, atol=1e-6)
             assert trainer.step(rows, 0.01).losses["loss"] == pytest.approx(np.mean(net**2), 1e-4)
+
+
+def large(images, kernel):
+    return tf.nn.conv2d(images, kernel, 1, "SAME")
+
+
+NESTINGS = {
+    "cond": lambda x, k: tf.cond(tf.reduce_max(x) > -9, lambda: large(x, k), lambda: x),
+    "loop": lambda x, k: tf.map_fn(lambda image: large(image[None], k)[0], x),
+    "function": lambda x, k: tf.function(large)(x, k),
+    "compiled": lambda x, k: tf.function(large, jit_compile=True)(x, k[:3, :3]),
+}
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_a_nested_convolution_trains_and_is_served_on_avx2(nesting, on_avx2, tmp_path):
+    class Nested(Model):
+        task = Task()
+
+        def tower(self, batch, context):
+            outputs = NESTINGS[nesting](batch["x"], v1.get_variable("kernel", [13, 13, 2, 2]))
+            return Outputs({"size": outputs**2}, {"outputs": outputs})
+
+    data = {"x": np.random.default_rng(0).normal(size=(2, 6, 5, 2)).astype(np.float32)}
+    settings = {"batch_size": 1, "train_steps": 1, "val_fraction": 0, "device": "cpu"}
+    towers.train(Nested, data, model_dir=tmp_path / "run", **settings)
+    path = towers.export(tmp_path / "run", tmp_path / "export", model=Nested)["path"]
+    kernel = tf.train.load_variable(str(tmp_path / "run"), "kernel")
+    wanted = large(data["x"], kernel[:3, :3] if nesting == "compiled" else kernel)[:1]
+    served = LoadedModel(path).run(TENSOR, {"x": data["x"][:1]})
+    np.testing.assert_allclose(served["outputs"], wanted, atol=1e-5)

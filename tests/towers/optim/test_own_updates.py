@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import towers
 from tests.engine_kit import Function, assert_close, get_variable, run_steps
 from tests.own_kit import Line, assert_same_bits, line_with, stop_at, train
-from towers import Outputs, Stage, UserError
+from towers import Outputs, Stage, TrainingError, UserError
 
 RNG = np.random.default_rng(0)
 START = {"a/w": RNG.normal(size=(4, 2)).astype("f"), "b/bias": RNG.normal(size=2).astype("f")}
@@ -91,6 +91,8 @@ def test_a_run_refuses_another_optimiser_and_opens_without_its_own(tmp_path):
     for other in ({}, {"optimizer": keras.optimizers.Lion(beta_1=0.7)}):
         with pytest.raises(UserError, match=r"optimizer of train: was <Lion .*beta_1=0\.8"):
             train(tmp_path, **other)
+    with pytest.raises(UserError, match="Those now give adam"):
+        train(tmp_path / "other", config=tmp_path / "settings.toml")
     assert towers.predict(tmp_path, np.zeros((2, 3), "f"), model=Line)["y"].shape == (2,)
 
 
@@ -130,6 +132,7 @@ def test_a_schedule_is_a_share_of_the_peak_after_the_warm_up():
     [
         ({"optimizer": keras.optimizers.Lion}, "a name or a Keras optimiser"),
         ({"optimizer": keras.optimizers.SGD(use_ema=True)}, "average_decay"),
+        ({"schedule": keras.optimizers.schedules.CosineDecay(1.0, 9)}, "step and length"),
         ({"schedule": 0.5}, "function of step and length"),
         ({"rate_scales": "a=fast"}, "rate_scales of a must be a number"),
         ({"rate_scales": {"a": -1}}, "at least 0"),
@@ -152,3 +155,37 @@ def test_tensorboard_gets_gradient_and_update_norms_by_scope(tmp_path):
     for scope, rate in (("body", 0.05), ("body/layer", 0.05), ("head", 0.1)):
         wanted = rate * norm[f"gradient_norm/{scope}"]
         assert norm[f"update_norm/{scope}"] == pytest.approx(wanted, 1e-4)
+
+
+def test_a_transform_that_is_not_finite_skips_the_step():
+    result, state = after(1, gradient_transforms=lambda g, _: {k: v / 0 for k, v in g.items()})
+    assert not result.applied and (state["a/w"] == START["a/w"]).all()
+
+
+def test_a_scale_of_zero_spares_a_rule_that_divides_by_the_rate():
+    _, state = after(2, optimizer=keras.optimizers.Ftrl(), rate_scales={"a": 0})
+    assert (state["a/w"] == START["a/w"]).all() and (state["b/bias"] != START["b/bias"]).all()
+
+
+def test_weights_that_a_rule_has_ruined_are_never_saved(tmp_path):
+    class Ruins(towers.Rule):
+        def update(self, weight, slots):
+            return {"value": weight.value / 0}
+
+    with pytest.raises(TrainingError, match="not finite by step 1"):
+        train(tmp_path, optimizer=Ruins(), train_steps=1)
+    assert not (tmp_path / "checkpoint").exists()
+
+
+def test_keras_leaves_named_variables_undecayed():
+    spared, decayed = (keras.optimizers.SGD(weight_decay=1.0) for _ in range(2))
+    spared.exclude_from_weight_decay(var_names=["a/w"])
+    states = [after(1, optimizer=each)[1] for each in (spared, decayed, "sgd")]
+    assert_close({"w": states[0]["a/w"]}, {"w": states[2]["a/w"]}, 1e-6)
+    assert (states[0]["b/bias"] == states[1]["b/bias"]).all()
+
+
+@pytest.mark.parametrize(("rate", "warns"), [(0.01, False), (0.05, False), (0.5, True)])
+def test_a_keras_rate_that_is_not_used_is_pointed_out(rate, warns, tmp_path, capsys):
+    train(tmp_path, optimizer=keras.optimizers.SGD(rate), train_steps=1)
+    assert ("own learning rate is not used" in capsys.readouterr().err) == warns

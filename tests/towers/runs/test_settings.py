@@ -1,7 +1,7 @@
 import pytest
 
 from towers import Stage, UserError
-from towers.runs.job import given_layers, new_job
+from towers.runs.resolving import given_layers, new_job
 from towers.runs.settings import Settings, format_settings, parse_settings, stage_settings
 
 TEXT = """

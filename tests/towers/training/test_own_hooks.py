@@ -70,6 +70,8 @@ def test_a_hook_reads_named_tensors(options, tmp_path):
     [
         (Reads("variable/head/bias"), "Did you mean 'head/biases'"),
         (Reads("y"), "Unknown name to read 'y'"),
+        (type("Keyed", (towers.Hook,), {"state": lambda _: {"by_step": {1: 2}}}), "not all text"),
+        (type("Needy", (towers.Hook,), {"__init__": lambda _, patience: None}), "no arguments"),
         ("mlfow", "Did you mean 'mlflow'"),
         ("missing.py:hook", "no hook file"),
         (f"{__file__}:absent", "is no function"),

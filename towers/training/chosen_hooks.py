@@ -1,4 +1,4 @@
-"""Finds the user's hooks, and keeps their state with the run."""
+"""Finds the hooks that the user has chosen, and keeps their state with the run."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 from towers.console import log
 from towers.errors import UserError
+from towers.fields import takes
 from towers.plain import plain
 from towers.runs.loading import find
 from towers.training.hook import AnyHook, Hook
@@ -23,9 +24,12 @@ def made_hooks(given: HooksLike) -> list[AnyHook]:
     hooks = []
     for each in given if isinstance(given, Sequence) and not isinstance(given, str) else [given]:
         hook = find(each, _BUILT_IN, "hook") if isinstance(each, str) else each
-        hook = hook() if isinstance(hook, type) else hook
-        if not callable(hook):
-            raise UserError(f"The hook {each!r} is no function, towers.Hook or class of one.")
+        hook = hook() if isinstance(hook, type) and takes(0, hook) else hook
+        if isinstance(hook, type) or not takes(1, hook):
+            raise UserError(
+                f"The hook {each!r} is no function of a step, towers.Hook, or class of one that "
+                "needs no arguments."
+            )
         hooks.append(hook)
     return hooks
 
@@ -34,6 +38,7 @@ def states_of(hooks: Sequence[AnyHook]) -> dict[str, Any]:
     """As they will be read back, so that a state which cannot be stored fails at once."""
     states = {name: state for name, hook in _named(hooks).items() if (state := hook.state())}
     try:
+        _refuse_other_keys(states)
         return dict(json.loads(json.dumps(plain(states))))
     except TypeError as error:
         raise UserError(
@@ -49,6 +54,15 @@ def restore_hooks(hooks: Sequence[AnyHook], states: Mapping[str, Any]) -> None:
         else:
             log.warning(f"This run had the hook {name}, and now goes on without it.")
     states_of(hooks)
+
+
+def _refuse_other_keys(state: Any) -> None:
+    """JSON would turn them into text without a word."""
+    if isinstance(state, Mapping) and not all(isinstance(key, str) for key in state):
+        raise TypeError(f"the keys {list(state)} are not all text")
+    if isinstance(state, Mapping | list | tuple):
+        for inner in state.values() if isinstance(state, Mapping) else state:
+            _refuse_other_keys(inner)
 
 
 def _named(hooks: Sequence[AnyHook]) -> dict[str, Hook]:

@@ -1,0 +1,204 @@
+"""Makes a job from what the caller said, what the run has saved, and the model's defaults."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from towers.console import log
+from towers.data.source import Dataset
+from towers.errors import UserError
+from towers.fields import refuse_unknown
+from towers.model import Model
+from towers.runs import inputs, storage
+from towers.runs.descriptions import described, is_description
+from towers.runs.folder import RUNS, RunFolder
+from towers.runs.hardware import join_cluster, local_placement
+from towers.runs.job import Job, running_names
+from towers.runs.loading import load_model_class, reference_to, short_name
+from towers.runs.settings import HARDWARE, PATHS, Layer, Settings, merge_settings, parse_settings
+from towers.scopes import names_of
+from towers.stage import Stage
+from towers.tasks import task_of
+
+ModelLike = str | Model | type[Model] | None
+
+
+def given_layers(model: ModelLike, config: Any, values: Mapping[str, Any]) -> list[Layer]:
+    """What the caller said, weakest first: a settings file, a model object, then flags."""
+    layers = []
+    if config is not None:
+        layers.append(parse_settings(storage.read_bytes(os.fspath(config)), os.fspath(config)))
+    if isinstance(model, str):
+        layers.append(Layer.of({"model": model}))
+    elif isinstance(model, Model):
+        layers.append(Layer({"model": reference_to(type(model))}, model.options))
+    elif isinstance(model, type) and issubclass(model, Model):
+        layers.append(Layer({"model": reference_to(model)}))
+    elif model is not None:
+        raise UserError(
+            f"A model is a name or a towers.Model, not {type(model).__name__}. Wrap a Keras model "
+            "in towers.KerasModel."
+        )
+    return [*layers, Layer.of(values)]
+
+
+def new_job(
+    model: ModelLike, given: Sequence[Layer], data: Any = None, val_data: Any = None
+) -> tuple[Job, Dataset]:
+    """A job to train. If its folder holds a run, that run's settings fill in what is not given."""
+    model_dir = merge_settings(given).model_dir
+    saved = _saved_layers(RunFolder(model_dir), given, data) if model_dir else []
+    origin = [] if saved else _layers_of_origin(model, given)
+    settings, instance = model_for(model, [*origin, *saved, *given])
+    dataset = inputs.read_data(instance, settings.data_dir, data, val_data)
+    folder = RunFolder(model_dir or default_model_dir(settings, dataset))
+    saved = saved if model_dir else _saved_layers(folder, given, data)
+
+    defaults = [*([Layer.of(instance.demo)] if dataset.synthetic else []), *origin, *saved]
+    if _options(defaults, given) != _options(origin, given) and not isinstance(model, Model):
+        earlier, (settings, instance) = instance, model_for(model, [*defaults, *given])
+        has_reader = type(instance).read_data is not Model.read_data
+        if has_reader and instance.options != earlier.options:  # It may depend on them.
+            dataset = inputs.read_data(instance, settings.data_dir, data, val_data)
+    layers = [*(_for_stages_of(instance, layer) for layer in defaults), *given]
+    settings = dataclasses.replace(merge_settings(layers), model=settings.model)
+    dataset = inputs.complete_splits(dataset, settings, task_of(instance), data is not None)
+    known = folder.facts() if saved else None
+    facts = inputs.survey(dataset, instance, settings.image_size, data is not None, known)
+    paths: dict[str, Any] = {
+        name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))
+    }
+    size = facts.image_shape and facts.image_shape[:2]
+    settings = dataclasses.replace(settings, image_size=size, **paths)
+    placement = join_cluster(local_placement(settings))
+    stages = _stages(instance, settings, layers, placement.host.count)
+    if unmet := list(_missing_objects(settings, stages, given)):
+        raise UserError("\n".join(unmet))
+    for text in _missing_objects(settings, stages, layers):  # A stage that has begun refuses it.
+        log.warning(text)
+    job = Job(
+        settings=settings,
+        model=instance,
+        stages=stages,
+        facts=facts,
+        folder=folder,
+        placement=placement,
+    )
+    return job, dataset
+
+
+def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> Job:
+    """The job of a trained run. It runs on the hardware given now, not on that of its training."""
+    folder = RunFolder.existing(model_dir and os.fspath(model_dir))
+    saved = folder.settings()
+    run = {name: value for name, value in saved.run.items() if name not in HARDWARE}
+    layers = [dataclasses.replace(saved, run=run), *given_layers(model, None, values)]
+    settings, instance = model_for(model, layers)
+    return Job(
+        settings=settings,
+        model=instance,
+        stages=_stages(instance, settings, layers, hosts=1),
+        facts=folder.facts(),
+        folder=folder,
+        placement=local_placement(settings),
+    )
+
+
+def _saved_layers(folder: RunFolder, given: Sequence[Layer], data: Any) -> list[Layer]:
+    if not folder.has_progress:
+        return []
+    saved = folder.settings()
+    old, new = (short_name(merge_settings(layers).model) for layers in ([saved], [saved, *given]))
+    if old.lower() != new.lower():
+        raise UserError(f"{folder.path} holds a run of {old}, not {new}. Use another --model_dir.")
+    if folder.facts().from_python and data is None:
+        raise UserError(f"{folder.path} was trained on data from Python. Pass the same data again.")
+    return [saved]
+
+
+def _layers_of_origin(model: ModelLike, given: Sequence[Layer]) -> list[Layer]:
+    """The model and options of --init_from's run, which its weights fit. Given ones win."""
+    path = merge_settings(given).init_from
+    if not path or isinstance(model, Model) or not RunFolder(path).has_progress:
+        return []
+    origin = RunFolder(path).settings()
+    layer = Layer({"model": origin.run["model"]}, origin.options)
+    cls = (
+        model
+        if isinstance(model, type)
+        else load_model_class(merge_settings([layer, *given]).model)
+    )
+    kin = [each.__name__.lower() for each in cls.__mro__]
+    return [layer] if short_name(origin.run["model"]).lower() in kin else []
+
+
+def _missing_objects(
+    settings: Settings, stages: Mapping[str, Stage], layers: Sequence[Layer]
+) -> Iterator[str]:
+    for name in running_names(settings, list(stages.values())):
+        values = {k: v for layer in layers for k, v in layer.for_stage(name, True).items()}
+        for key, noted in values.items():
+            if is_description(noted) and noted != (now := described(getattr(stages[name], key))):
+                yield (
+                    f"The settings give {key} of {name} as {noted}, which only the model's code "
+                    f"or a keyword of towers.train can supply. Those now give {now}."
+                )
+
+
+def _for_stages_of(model: Model, layer: Layer) -> Layer:
+    """A subclass or an option may have dropped stages that `demo` or a saved run names."""
+    names = {stage.name for stage in declared_stages(model)}
+    kept = {name: values for name, values in layer.named_stages.items() if name in names}
+    return dataclasses.replace(layer, named_stages=kept)
+
+
+def declared_stages(model: Model) -> list[Stage]:
+    stages = model.stages()
+    return [stages] if isinstance(stages, Stage) else list(stages)
+
+
+def _options(*groups: Sequence[Layer]) -> dict[str, Any]:
+    return {k: v for layers in groups for layer in layers for k, v in layer.options.items()}
+
+
+def default_model_dir(settings: Settings, dataset: Dataset) -> str:
+    name = re.sub(r"[^\w.-]+", "-", f"{short_name(settings.model)}-{dataset.name}")
+    return os.path.join(RUNS, name)
+
+
+def model_for(model: ModelLike, layers: Sequence[Layer]) -> tuple[Settings, Model]:
+    settings = merge_settings(layers)
+    if isinstance(model, Model):
+        if layers[-1].options:
+            raise UserError("Pass options to the model's constructor, or give its class instead.")
+        return settings, model
+    cls = model if isinstance(model, type) else load_model_class(settings.model)
+    return dataclasses.replace(settings, model=reference_to(cls)), cls(**_options(layers))
+
+
+def _stages(
+    model: Model, settings: Settings, layers: Sequence[Layer], hosts: int
+) -> dict[str, Stage]:
+    declared = declared_stages(model)
+    names = [stage.name for stage in declared]
+    for index, stage in enumerate(declared):
+        if stage.name in (*names[:index], "all") or not re.fullmatch(r"[\w-]+", stage.name):
+            raise UserError(f"Give the stage {stage.name!r} a one-word name of its own.")
+        refuse_unknown(names_of(stage.needs), names[:index], f"stage before {stage.name}")
+    for layer in layers:
+        refuse_unknown(layer.named_stages, names, "stage")
+    running, stages = running_names(settings, declared), {}
+    for stage in declared:
+        values: dict[str, Any] = {}
+        for layer in layers:
+            values |= layer.for_stage(stage.name, stage.name in running)
+        values = {name: value for name, value in values.items() if not is_description(value)}
+        if settings.batch_size_per_gpu and stage.name in running:
+            towers = settings.num_gpus * hosts
+            values["batch_size"] = settings.batch_size_per_gpu * towers * settings.accumulate
+        stages[stage.name] = dataclasses.replace(stage, **values)
+    return stages
