@@ -51,11 +51,11 @@ class VGG16(Pretrainable):
         require_size(image, 2 ** len(_BLOCKS), "VGG16")
         net = image
         for block in _BLOCKS[:-1]:
-            net = self._block(net, *block, context)
+            net = self._block(net, context, *block)
         return net
 
     def last_block(self, net: tf.Tensor, context: Context) -> tf.Tensor:
-        net = _stretch(self._block(net, *_BLOCKS[-1], context), _DENSE_KERNEL)
+        net = _stretch(self._block(net, context, *_BLOCKS[-1]), _DENSE_KERNEL)
         channels = self.width * _DENSE_WIDENING
         with (
             self._as_trained(context),
@@ -71,7 +71,7 @@ class VGG16(Pretrainable):
         return self._without_outer_norms(context) if self.pretrained else contextlib.nullcontext()
 
     def _block(
-        self, net: tf.Tensor, widening: int, numbers: tuple[int, ...], context: Context
+        self, net: tf.Tensor, context: Context, widening: int, numbers: tuple[int, ...]
     ) -> tf.Tensor:
         channels = self.width * widening
         for number in numbers:

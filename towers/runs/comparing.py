@@ -28,7 +28,7 @@ def compare_runs(paths: Sequence[str], split: str | None = None) -> dict[str, An
     differing = [
         n for n in names if len({json.dumps(each[n]) for each in settings if n in each}) > 1
     ]
-    runs = [
+    runs: list[dict[str, Any]] = [
         {
             "model_dir": folder.path,
             "settings": {name: own.get(name) for name in differing},

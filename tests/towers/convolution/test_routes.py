@@ -215,3 +215,24 @@ def test_a_nested_convolution_trains_and_is_served_on_avx2(nesting, on_avx2, tmp
     wanted = large(data["x"], kernel[:3, :3] if nesting == "compiled" else kernel)[:1]
     served = LoadedModel(path).run(TENSOR, {"x": data["x"][:1]})
     np.testing.assert_allclose(served["outputs"], wanted, atol=1e-5)
+
+
+@needs_onednn
+@pytest.mark.parametrize(
+    ("convolve", "shape", "kernel"),
+    [
+        (
+            lambda x, k: tf.nn.depthwise_conv2d(x, k, [1, 4, 4, 1], "SAME"),
+            (2, 18, 9, 8),
+            (7, 14, 8, 2),
+        ),
+        (lambda x, k: tf.nn.conv2d(x, k, (2, 3), "VALID"), (2, 8, 13, 1), (3, 5, 1, 4)),
+        (
+            lambda x, k: tf.nn.conv3d(x, k, [1, 2, 2, 2, 1], "SAME"),
+            (2, 5, 4, 6, 2),
+            (3, 3, 3, 2, 1),
+        ),
+    ],
+)
+def test_a_strided_input_gradient_of_lone_channels(convolve, shape, kernel):
+    assert "GatherV2" in compare(convolve, shape, kernel, tf.float32)
