@@ -3,10 +3,11 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import tensorflow as tf
 import tf_slim as slim
 
-from towers import Loss, Model, Outputs, Stage, layers
+from towers import Loss, Model, Outputs, Stage, cpu, layers
 from towers.engine.graph import Plan
 from towers.engine.placement import Placement
 from towers.engine.sessions import TrainEngine
@@ -104,3 +105,9 @@ def ops_behind(*tensors):
         seen |= pending
         pending = {tensor.op for op in pending for tensor in op.inputs} - seen
     return {op.type for op in seen}
+
+
+runs_bfloat16 = pytest.mark.skipif(
+    "avx512f" in cpu._flags() and cpu.is_x86_without_avx512(),
+    reason="TensorFlow goes by the real CPU, and hands bfloat16 to a oneDNN that may not use it",
+)

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import towers
+from tests.engine_kit import runs_bfloat16
 from tests.models.harness import plan_for, predict, random_batch
 from towers import Context, UserError
 from towers.data.source import IGNORE_INDEX
@@ -95,6 +96,7 @@ def test_uneven_towers_take_the_steps_of_one(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TINY)
+@runs_bfloat16
 def test_bfloat16_gives_nearly_the_loss_and_gradient_of_float32(name):
     model, batch, steps = make(name, **TINY[name]), random_batch(8, (64, 64, 3)), []
     for precision in ("float32", "bfloat16"):

@@ -14,6 +14,7 @@ from tests.engine_kit import (
     get_variable,
     plan_for,
     run_steps,
+    runs_bfloat16,
     step_with_gradients,
 )
 from towers import Loss, Outputs, Stage
@@ -170,6 +171,7 @@ def test_xla_compiles_on_every_tower():
     assert {node.device[-5:] for node in nodes if node.op == "_XlaRun"} == {"CPU:1", "CPU:2"}
 
 
+@runs_bfloat16
 def test_bfloat16_keeps_float32_weights_and_stays_near_float32():
     result, state = run_steps(Everything(), BATCHES[:1], STAGE, towers=2, precision="bfloat16")
     assert state["trunk/weights"].dtype == np.float32

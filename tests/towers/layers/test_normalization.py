@@ -3,13 +3,18 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
+from tests.engine_kit import runs_bfloat16
 from towers import layers
 from towers.context import Context
 from towers.errors import UserError
 from towers.stage import Stage
 
 v1 = tf.compat.v1
-PRECISIONS = [(tf.float64, 1e-10), (tf.float32, 2e-5), (tf.bfloat16, 1e-2)]
+PRECISIONS = [
+    (tf.float64, 1e-10),
+    (tf.float32, 2e-5),
+    pytest.param(tf.bfloat16, 1e-2, marks=runs_bfloat16),
+]
 GAMMA = np.array([0.5, -1.0, 2.0, 1.5])
 
 
