@@ -51,6 +51,10 @@ class Model:
         """The default input height and width, given those typical of the data."""
         return typical
 
+    def settings_for(self, dataset: Dataset) -> Mapping[str, Any]:
+        """Defaults of a new run that follow from its data, as in a settings file."""
+        return {}
+
     def read_data(self, data_dir: str | None) -> Dataset | None:
         """The model's own data reader. None leaves it to the built-in ones."""
         return None

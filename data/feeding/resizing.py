@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import cv2
 import numpy as np
 
@@ -9,6 +11,36 @@ from towers.data.feeding.roles import is_blended
 from towers.errors import UserError
 
 Size = tuple[int, int]
+
+
+def covered_size(original: Size, size: Size, scale: float | None) -> Size:
+    """How much of an input of `size` a picture covers, from the top left. A mirror fills the rest.
+
+    Without a scale, the picture is stretched over all of it. With one it keeps its shape, and is
+    shrunk further only if it would not fit.
+    """
+    if scale is None:
+        return size
+    factor = min(scale, size[0] / original[0], size[1] / original[1])
+    height, width = (
+        min(max(math.floor(side * factor + 0.5), 1), most)
+        for side, most in zip(original, size, strict=True)
+    )
+    return height, width
+
+
+def mirror_to(values: np.ndarray, size: Size) -> np.ndarray:
+    """A blank margin would have an edge of its own, and would shift a normaliser's statistics."""
+    margins = [(0, size[0] - values.shape[0]), (0, size[1] - values.shape[1])]
+    return np.pad(values, margins + [(0, 0)] * (values.ndim - 2), "symmetric")
+
+
+def on_original(heat: np.ndarray, original: Size, size: Size, scale: float | None) -> np.ndarray:
+    """A map that spans the model's input, brought onto the pixels of the original picture."""
+    height, width = covered_size(original, size, scale)
+    if (height, width) != size:
+        heat = resize_image(heat, size)[:height, :width]
+    return resize_image(heat, original)
 
 
 def resize_image(image: np.ndarray, size: Size) -> np.ndarray:

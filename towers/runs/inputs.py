@@ -14,7 +14,13 @@ import tensorflow as tf
 
 from towers.console import log
 from towers.data.feeding.loader import Loader
-from towers.data.feeding.resizing import Size, resize_by_role, with_channels
+from towers.data.feeding.resizing import (
+    Size,
+    covered_size,
+    mirror_to,
+    resize_by_role,
+    with_channels,
+)
 from towers.data.feeding.roles import spatial_names
 from towers.data.few_masks import with_few_masks
 from towers.data.from_python import as_source
@@ -138,16 +144,22 @@ def make_loader(
     image_shape: tuple[int, int, int] | None,
     spatial: Collection[str] = (),
     cache_gb: float = 0,
+    scale: float | None = None,
 ) -> Loader:
     """`spatial` names the arrays that are resized with the image, unless the task does so."""
 
     def prepare(sample: Sample) -> Sample:
         if image_shape is None:
             return sample
-        image, size = with_channels(np.atleast_3d(sample["image"]), image_shape[2]), image_shape[:2]
+        image = with_channels(np.atleast_3d(sample["image"]), image_shape[2])
+        size = covered_size(image.shape[:2], image_shape[:2], scale)
         sample = task.prepare(sample | {"image": image}, size)
         others = [name for name in spatial if name in sample and sample[name].shape[:2] != size]
-        return sample | {name: resize_by_role(name, sample[name], size) for name in others}
+        sample = sample | {name: resize_by_role(name, sample[name], size) for name in others}
+        if scale is None:
+            return sample
+        filled = {name: mirror_to(sample[name], image_shape[:2]) for name in spatial_names(sample)}
+        return sample | filled | {"covered": np.array(size, np.int32)}
 
     return Loader(source, prepare, cache_gb * 2**30)
 
@@ -158,6 +170,7 @@ def survey(
     size: Size | None,
     from_python: bool,
     known: DataFacts | None = None,
+    scale: float | None = None,
 ) -> DataFacts:
     """`known` are the facts of a run that is resumed, whose arrays keep their sizes."""
     source, image_shape = dataset.train, None
@@ -174,7 +187,7 @@ def survey(
                 "come first, as in PyTorch, pass np.moveaxis(images, 1, 3)."
             )
     spatial = known.spatial if known else spatial_names(first)
-    example = make_loader(source, task_of(model), image_shape, spatial).example
+    example = make_loader(source, task_of(model), image_shape, spatial, scale=scale).example
     return DataFacts(
         name=dataset.name,
         synthetic=dataset.synthetic,

@@ -77,7 +77,8 @@ class Job:
         ]
 
     def loader(self, source: Source) -> Loader:
-        loader = inputs.make_loader(source, self.task, self.facts.image_shape, self.facts.spatial)
+        shape, scale = self.facts.image_shape, self.settings.scale
+        loader = inputs.make_loader(source, self.task, shape, self.facts.spatial, scale=scale)
         self.facts.check_fits(loader.example)
         return loader
 
@@ -85,7 +86,10 @@ class Job:
         stage, shape, budget = plan.stage, self.facts.image_shape, self.settings.cache_gb
         loaded = shape and (*load_size(shape[:2], stage), shape[2])
         moving = self.moving(plan.run_version)
-        loader = inputs.make_loader(source, self.task, loaded, moving, budget)
+        scale = self.settings.scale
+        if scale and shape and loaded:
+            scale *= loaded[0] / shape[0]
+        loader = inputs.make_loader(source, self.task, loaded, moving, budget, scale=scale)
         kind = StreamedBatches if isinstance(source, Stream) else TrainingBatches
         fixed = set(self.facts.spatial) - set(moving)
         return kind(loader, stage, plan.slicing, plan.seed, shape and shape[:2], fixed)

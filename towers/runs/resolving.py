@@ -68,7 +68,9 @@ def new_job(
     settings = dataclasses.replace(merge_settings(layers), model=settings.model)
     dataset = inputs.complete_splits(dataset, settings, task_of(instance), data is not None)
     known = folder.facts() if saved else None
-    facts = inputs.survey(dataset, instance, settings.image_size, data is not None, known)
+    facts = inputs.survey(
+        dataset, instance, settings.image_size, data is not None, known, settings.scale
+    )
     paths: dict[str, Any] = {
         name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))
     }

@@ -32,6 +32,9 @@ class Settings:
         None, "of splits, folds and --max_masks; by default --seed", least=0, below=2**31
     )
     image_size: tuple[int, int] | None = setting(None, "HxW; by default it follows the data")
+    scale: float | None = setting(
+        None, "resize images by this factor, keeping their shapes", above=0, most=16
+    )
     folds_file: str | None = setting(None, "a CSV of group and fold")
     fold: int | None = setting(None, "test on this fold, and train on the rest", least=0)
     val_fraction: float = setting(
@@ -39,6 +42,9 @@ class Settings:
     )
     target_recall: float | None = setting(
         None, "fit the threshold for this recall instead of the best F1", above=0, most=1
+    )
+    false_alarm_rate: float | None = setting(
+        None, "fit the threshold to flag this share of good images", above=0, below=1
     )
     max_masks: int | None = setting(
         None, "train with the masks of only N defects, to see what more are worth", least=0
@@ -72,6 +78,11 @@ class Settings:
         check_fields(self)
         if (self.folds_file is None) != (self.fold is None):
             raise UserError("--folds_file and --fold go together. Give both, or neither.")
+        if self.target_recall and self.false_alarm_rate:
+            raise UserError(
+                "--target_recall and --false_alarm_rate each set the threshold. Give one, and "
+                "'none' for the other if the run has saved it."
+            )
 
     @property
     def seed_of_splits(self) -> int:
