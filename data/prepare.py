@@ -15,12 +15,16 @@ import numpy as np
 
 from towers.data.layouts import guess_kind, open_dataset, records
 from towers.data.reading import storage
-from towers.data.reading.images import check_image, encode_png
+from towers.data.reading.images import encode_png, inspect_image
+from towers.data.reading.options import Reading
 from towers.data.reading.tfrecord import write_record
-from towers.data.scan import StoredSource, in_threads
-from towers.data.source import NO_LABEL, Dataset, Source
+from towers.data.reading.tiff import encode_tiff
+from towers.data.scan import in_threads
+from towers.data.source import IGNORE_INDEX, NO_LABEL, Dataset, Sample, Source
+from towers.data.stored import StoredSource
 from towers.errors import UserError
 
+_FORMATS = {b"\x89P": "PNG", b"\xff\xd8": "JPEG"}
 _PREFIXES = {"train": "train", "val": "validation", "test": "test"}
 
 
@@ -42,6 +46,9 @@ def prepare(
     shard_size: int = 256,
     runner: str | None = None,
     beam_args: Sequence[str] = (),
+    layout: str | None = None,
+    encoding: str | None = None,
+    skip_bad: bool = False,
 ) -> dict[str, Any]:
     """Writes the records into a new or empty folder, and returns their manifest.
 
@@ -55,14 +62,17 @@ def prepare(
         raise UserError(f"Unknown options: {' '.join(beam_args)}. Beam's options need --runner.")
     run = _beam_runner(runner, beam_args) if runner else _run_on_threads
     _check_output(data_dir, output)
-    kind = kind or guess_kind(data_dir)
-    dataset = open_dataset(data_dir, kind)
+    # With good_only, MVTec's published split is written as it is.
+    reading = Reading(layout=layout, encoding=encoding, skip_bad=skip_bad, good_only=True)
+    kind = kind or guess_kind(data_dir, reading)
+    dataset = open_dataset(data_dir, kind, reading=reading)
     shards = _plan(dataset, shard_size)
     manifest = {
         "version": records.MANIFEST_VERSION,
         "kind": kind,
         "layout": dataset.layout,
         "class_names": list(dataset.class_names),
+        "kind_names": list(dataset.kind_names),
         "palette": [list(colour) for colour in dataset.palette],
         "notes": list(dataset.notes),
         "samples": {split: len(source) for split, source in dataset.splits.items()},
@@ -120,19 +130,17 @@ def _write_shard(dataset: Dataset, output: str, shard: _Shard) -> None:
     source = dataset.splits[shard.split]
     with storage.open_file(_staged(output, shard.name), "wb") as file:
         for index in shard.indices:
-            write_record(file, _features(source, index, dataset.class_names))
+            write_record(file, _features(source, index, dataset))
 
 
-def _features(
-    source: Source, index: int, class_names: Sequence[str]
-) -> Mapping[str, bytes | str | int]:
+def _features(source: Source, index: int, dataset: Dataset) -> Mapping[str, bytes | str | int]:
     sample = source.get(index)
-    image = _portable_bytes(source, index) or encode_png(sample["image"])
+    image = _portable_bytes(source, index) or _encoded(sample["image"])
     height, width, channels = sample["image"].shape
     features: dict[str, bytes | str | int] = {
         records.IMAGE: image,
         records.FILENAME: source.names[index],
-        "image/format": "PNG" if image.startswith(b"\x89PNG") else "JPEG",
+        "image/format": _FORMATS.get(image[:2], "TIFF"),
         "image/colorspace": "RGB" if channels == 3 else "GRAY",
         "image/height": height,
         "image/width": width,
@@ -142,17 +150,31 @@ def _features(
         features[records.GROUP] = source.groups[index]
     if (label := int(source.labels[index])) != NO_LABEL:
         features[records.LABEL] = label + 1
-        features[records.SYNSET] = features[records.TEXT] = class_names[label]
+        features[records.SYNSET] = features[records.TEXT] = dataset.class_names[label]
     if "mask" in sample:
-        features[records.MASK] = encode_png(sample["mask"])
+        features[records.MASK] = encode_png(_marks(sample, len(dataset.kind_names)))
+    if (kind := source.known(index).kind) >= 0:
+        features[records.KIND] = dataset.kind_names[kind]
     return features
+
+
+def _encoded(image: np.ndarray) -> bytes:
+    return encode_png(image) if image.dtype in (np.uint8, np.uint16) else encode_tiff(image)
+
+
+def _marks(sample: Sample, kinds: int) -> np.ndarray:
+    """A defect's pixels hold its kind from 1 on, or the next number if that is not known."""
+    marks = sample["mask"]
+    if "kind_mask" in sample:
+        marks = np.where(sample["kind_mask"], sample["kind_mask"], marks * np.uint8(kinds + 1))
+    return np.where(sample.get("ignored", False), np.uint8(IGNORE_INDEX), marks)
 
 
 def _portable_bytes(source: Source, index: int) -> bytes | None:
     """The image's own file, if every decoder reads it alike: no EXIF turn, CMYK or alpha."""
     if not isinstance(source, StoredSource):
         return None
-    header = check_image(data := source.encoded_image(index))
+    header = inspect_image(data := source.encoded_image(index))[0]
     plain = header.format in ("JPEG", "PNG") and header.mode in ("L", "RGB")
     return data if plain and header.orientation == 1 else None
 

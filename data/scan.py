@@ -9,17 +9,21 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
 
+from towers.data.labelling import Surveyed, label_classes, label_defects
+from towers.data.listing import Entry, Listing, Store
 from towers.data.reading.classes import DEFECT_CLASSES, Classes
-from towers.data.reading.images import check_image, decode_image, opened
-from towers.data.reading.mask_values import MaskDecoder, MaskSurvey, interpret_masks
+from towers.data.reading.defect_values import Codes, survey_codes
+from towers.data.reading.files import Files
+from towers.data.reading.images import Header, decode_pixels, inspect_image
 from towers.data.reading.masks import align, decode_class_mask, decode_defect_mask
-from towers.data.reading.problems import Problems, naming
-from towers.data.source import NO_LABEL, SPLITS, Dataset, Sample, Source, Subset
+from towers.data.reading.problems import BadFile, naming, some
+from towers.data.source import SPLITS, Dataset, Known, Source, Subset
+from towers.data.stored import Checked, Decoding, StoredSource, read_marks
 from towers.errors import UserError
 
 Item = TypeVar("Item")
@@ -28,106 +32,36 @@ Result = TypeVar("Result")
 _CHUNK = 16  # Items a task. A small file costs less than handing it to a thread.
 
 
-class Store(Protocol):
-    """Encoded images by name: a folder, a zip or TFRecords."""
-
-    def read(self, name: str) -> bytes: ...
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """One sample as a layout describes it. A defect label that is left out comes from the mask."""
-
-    image: str
-    mask: str | None = None
-    label: int = NO_LABEL
-    group: str = ""
-    split: str = "train"
-    where: str = ""  # The list and line that name it.
-    key: str = ""  # The scan fills in this and the next.
-    channels: int = 0
-
-
-class StoredSource(Source):
-    """Samples that are read and decoded each time they are asked for."""
-
-    def __init__(
-        self, store: Store, entries: Sequence[Entry], kind: str, decode_mask: MaskDecoder
-    ) -> None:
-        super().__init__(
-            [entry.label for entry in entries],
-            [entry.image for entry in entries],
-            [entry.group or entry.image for entry in entries],
-        )
-        self._store, self._kind, self._decode_mask = store, kind, decode_mask
-        self._masks = [entry.mask for entry in entries]
-        self._keys = [entry.key for entry in entries]
-        self.channels = max((entry.channels for entry in entries), default=0) or None
-
-    def encoded_image(self, index: int) -> bytes:
-        return self._store.read(self.names[index])
-
-    def get(self, index: int) -> Sample:
-        image = self.encoded_image(index)
-        with naming(self.names[index]):
-            sample = {"image": decode_image(image)}
-            if self._kind == "defect" and self.labels[index] == 0:
-                sample["mask"] = np.zeros(sample["image"].shape[:2], np.uint8)
-            elif name := self._masks[index]:
-                mask = self._decode_mask(self._store.read(name))
-                with opened(image) as (_, header):
-                    sample["mask"] = align(mask, header)
-        return sample
-
-    def content_key(self, index: int) -> str:
-        """Checksums as "image:mask", so that copies of an image can be found by the first."""
-        return self._keys[index]
-
-    def lacks_mask(self, index: int) -> bool:
-        return self._kind == "defect" and self.labels[index] == 1 and not self._masks[index]
-
-
-def scan(
-    store: Store,
-    entries: Sequence[Entry],
-    kind: str,
-    problems: Problems,
-    classes: Classes,
-    notes: Sequence[str] = (),
-) -> Dataset:
+def scan(files: Files, listing: Listing) -> Dataset:
     """The entries as a data set, or one error with their problems and those found earlier."""
-    entries = sorted(entries, key=lambda entry: entry.image)
-    checked, deep, survey = [], [], MaskSurvey()
-    results = in_threads(partial(_check, store, kind, classes), entries)
-    for entry, result in zip(entries, results, strict=True):
+    entries = sorted(listing.entries, key=lambda entry: entry.image)
+    inspector = _Inspector(listing.store, listing.kind, listing.classes, files.rule(inspect_image))
+    surveyed = []
+    for entry, result in zip(entries, in_threads(inspector, entries), strict=True):
         if isinstance(result, UserError):
-            problems.add(entry.where, str(result))
-            continue
-        entry, is_deep, mask = result
-        checked.append(entry)
-        if is_deep:
-            deep.append(entry.image)
-        if mask:
-            survey.add(f"{entry.where}: {entry.mask}" if entry.where else str(entry.mask), *mask)
-
-    notes = list(notes)
-    decode_mask: MaskDecoder = decode_defect_mask
-    if kind == "segmentation":
-        classes, decode_mask = interpret_masks(classes, survey, problems)
-    elif kind == "defect":
+            listing.problems.record(entry.where, result)
+        else:
+            surveyed.append(result)
+    kinds: tuple[str, ...] = ()
+    if listing.kind == "defect":
         classes = Classes(DEFECT_CLASSES)
-        if masked := [entry.mask is not None for entry in checked if entry.label == 1]:
-            rest = "" if all(masked) else "; the others train the decision only"
-            notes.append(f"{sum(masked)} of {len(masked)} defective images have a mask{rest}.")
-    problems.raise_if_any()
-    if deep and all(decode_image(store.read(name)).max() < 16 for name in deep):
-        notes.append(
-            "The 16-bit images use 12 bits or fewer, so they are read as nearly black. "
-            "Scale them to the full range."
+        samples, decoding, kinds = label_defects(files, listing, surveyed)
+    else:
+        samples, decoding, classes = label_classes(files, listing, surveyed)
+    listing.problems.raise_if_any()
+    if resized := [one.sample.entry.image for one in surveyed if one.is_resized]:
+        listing.notes.append(
+            f"The masks of {len(resized)} images have another size, and are resized to fit: "
+            f"{some(resized, 2)}."
         )
-    parts = {split: [entry for entry in checked if entry.split == split] for split in SPLITS}
-    sources = {s: StoredSource(store, part, kind, decode_mask) for s, part in parts.items() if part}
-    return gather(sources, classes, notes)
+    if several := [one.entry.image for one in samples if len(one.entry.masks) > 1]:
+        listing.notes.append(f"Several masks of one image are joined: {some(several, 2)}.")
+    decoding = replace(decoding, decode_image=files.rule(decode_pixels))
+    parts = {split: [one for one in samples if one.entry.split == split] for split in SPLITS}
+    sources = {s: StoredSource(listing.store, part, decoding) for s, part in parts.items() if part}
+    if not sources and listing.problems.skipped:
+        raise UserError(f"No file can be read: {some(listing.problems.skipped, 3)}")
+    return replace(gather(sources, classes, listing.notes), kind_names=kinds)
 
 
 def gather(sources: Mapping[str, Source], classes: Classes, notes: Sequence[str] = ()) -> Dataset:
@@ -149,37 +83,66 @@ def gather(sources: Mapping[str, Source], classes: Classes, notes: Sequence[str]
     )
 
 
-def _check(
-    store: Store, kind: str, classes: Classes, entry: Entry
-) -> tuple[Entry, bool, tuple[np.ndarray, bool] | None]:
-    """The completed entry, whether it is 16-bit, and a class mask's counts and if it is a JPEG."""
-    image = store.read(entry.image)
-    with naming(entry.image):
-        header = check_image(image)
-    key, surveyed, label = hashlib.sha256(image).hexdigest()[:16], None, entry.label
-    if entry.mask:
-        mask = store.read(entry.mask)
-        key += f":{zlib.crc32(mask):08x}"
-        with naming(entry.mask):
-            if kind == "defect":
-                label = _verdict(align(decode_defect_mask(mask), header), entry)
-            else:
-                pixels = align(decode_class_mask(mask, classes.palette), header)
-                counts = cv2.calcHist([pixels], [0], None, [256], [0, 256]).ravel().astype(np.int64)
-                surveyed = counts, mask.startswith(b"\xff\xd8")
-    entry = replace(entry, label=label, key=key, channels=header.channels)
-    return entry, header.mode[0] == "I", surveyed
+@dataclass(frozen=True)
+class _Inspector:
+    store: Store
+    kind: str
+    classes: Classes
+    inspect: Callable[[bytes], tuple[Header, Known]]
+
+    def __call__(self, entry: Entry) -> Surveyed:
+        try:
+            return self._survey(entry)
+        except UserError as error:
+            raise BadFile(str(error)) from None
+
+    def _survey(self, entry: Entry) -> Surveyed:
+        image = self.store.read(entry.image)
+        with naming(entry.image):
+            header, known = self.inspect(image)
+        known = replace(known, has_mask=bool(entry.masks or entry.drawing))
+        key = hashlib.sha256(image).hexdigest()[:16]
+        sample = Checked(entry, key, header.channels, header.orientation, known)
+        if entry.drawing:
+            return self._drawn(sample)
+        found: list[Any] = []
+        is_marked = is_resized = False
+        for name in entry.masks:
+            data = self.store.read(name)
+            key += f":{zlib.crc32(data):08x}"
+            with naming(name):
+                if self.kind == "defect":
+                    mask = decode_defect_mask(data)
+                    found.append(survey_codes(data, mask, self.classes))
+                else:
+                    mask = decode_class_mask(data, self.classes.palette)
+                    found.append((_counts(mask), data.startswith(b"\xff\xd8")))
+                is_marked |= bool(align(mask, header.shape, header.orientation).any())
+            is_resized |= mask.shape not in (header.shape, header.stored_shape)
+        return Surveyed(replace(sample, key=key), tuple(found), is_marked, is_resized)
+
+    def _drawn(self, sample: Checked) -> Surveyed:
+        """A drawing is surveyed as the mask of class indices that it gives."""
+        drawing, decoding = sample.entry.drawing, self._decoding
+        with naming(sample.entry.image):
+            mask = read_marks(self.store, sample, decoding)
+            assert drawing and mask is not None
+            if any(decoding.drawn[shape.name] for shape in drawing.shapes) and not mask.any():
+                raise UserError("its shapes lie outside it. Correct or remove them.")
+        counts = _counts(mask)
+        areas = {int(value) + 1: int(counts[value + 1]) for value in np.flatnonzero(counts[1:])}
+        found = Codes(areas) if self.kind == "defect" else (counts, False)
+        key = f"{sample.key}:{zlib.crc32(np.ascontiguousarray(mask).data):08x}"
+        is_resized = sorted(drawing.size or mask.shape) != sorted(mask.shape)
+        return Surveyed(replace(sample, key=key), (found,), bool(areas), is_resized)
+
+    @property
+    def _decoding(self) -> Decoding:
+        return Decoding(self.kind, partial(decode_class_mask, palette=()), self.classes.drawn)
 
 
-def _verdict(mask: np.ndarray, entry: Entry) -> int:
-    label = int(mask.any())
-    if entry.label in (NO_LABEL, label):
-        return label
-    found, filed = ("marks a defect", "good") if label else ("is empty", "defective")
-    raise UserError(
-        f"the mask {found}, but {entry.image} is filed as {filed}. "
-        "Correct the label, or correct or remove the mask."
-    )
+def _counts(mask: np.ndarray) -> np.ndarray:
+    return cv2.calcHist([mask], [0], None, [256], [0, 256]).ravel().astype(np.int64)
 
 
 def in_threads(
@@ -191,7 +154,7 @@ def in_threads(
         try:
             return work(item)
         except UserError as error:
-            return UserError(str(error))  # Its traceback would keep the file's bytes alive.
+            return type(error)(str(error))  # Its traceback would keep the file's bytes alive.
 
     chunks = [items[start : start + chunk] for start in range(0, len(items), chunk)]
     pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))

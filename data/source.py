@@ -5,14 +5,36 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from towers.data.reading.options import Reading
+
+if TYPE_CHECKING:
+    from towers.data.reading.pixels import PixelScale
+
 Sample = dict[str, np.ndarray]
 
-NO_LABEL = -1
+NO_LABEL = NO_KIND = -1
 IGNORE_INDEX = 255
 SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True, slots=True)
+class Known:
+    """What is known of a sample without reading it. Readers of files fill it in."""
+
+    size: tuple[int, int] | None = None  # Height and width.
+    pixel_type: str = ""  # Of the file, such as "uint16".
+    span: tuple[float, float] | None = None  # Its lowest and highest value, unless it is 8-bit.
+    fits_bytes: bool = True  # Whether it can stand among 8-bit images.
+    has_mask: bool = False  # Whether a file or an annotation gives it one.
+    kind: int = NO_KIND  # Of its defect; the largest, if it has several.
+    classes: tuple[int, ...] = ()  # Those in its segmentation mask.
+
+
+_NOTHING_KNOWN, _AS_USUAL = Known(), Reading()
 
 
 class Source(ABC):
@@ -45,6 +67,9 @@ class Source(ABC):
         0 or 1 for defects, class indices or IGNORE_INDEX for segmentation. A defective image
         without a mask leaves "mask" out. The pipeline adds "label" from `labels`, and passes
         any other array to the model unchanged.
+
+        Defect data with several kinds adds "kind", the image's kind or NO_KIND, and "kind_mask",
+        which holds k + 1 on defects of kind k. "ignored" is 1 on pixels that are not labelled.
         """
 
     def content_key(self, index: int) -> str:
@@ -54,6 +79,9 @@ class Source(ABC):
     def lacks_mask(self, index: int) -> bool:
         """Whether this is a defect without a mask, where that is known without reading it."""
         return False
+
+    def known(self, index: int) -> Known:
+        return _NOTHING_KNOWN
 
 
 def lacking_masks(source: Source) -> np.ndarray:
@@ -81,6 +109,19 @@ class Subset(Source):
     def lacks_mask(self, index: int) -> bool:
         return self._source.lacks_mask(int(self._indices[index]))
 
+    def known(self, index: int) -> Known:
+        return self._source.known(int(self._indices[index]))
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What reading a folder found out, beside its samples."""
+
+    layout: str  # As --layout names it.
+    reason: str
+    unused: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()  # What was wrong with each file that --skip_bad left out.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
@@ -95,6 +136,10 @@ class Dataset:
     palette: tuple[tuple[int, int, int], ...] = ()
     synthetic: bool = False
     notes: tuple[str, ...] = ()  # Shown to the user before training, and beside every figure.
+    kind_names: tuple[str, ...] = ()  # Of defects. Empty where there is only one kind.
+    reading: Reading = _AS_USUAL  # What was said of how to read and split it.
+    pixel_scale: PixelScale | None = None  # That which its image files have been given.
+    findings: Findings | None = None  # None unless a layout has read it from files.
 
     @property
     def splits(self) -> Mapping[str, Source]:

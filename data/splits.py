@@ -8,18 +8,22 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 
 import numpy as np
 
+from towers.data.balancing import balanced
+from towers.data.layouts.folders import folder_of
+from towers.data.pooling import pooled
 from towers.data.reading.folds import read_folds
 from towers.data.reading.problems import some
-from towers.data.source import Dataset, Sample, Source, Subset, lacking_masks
+from towers.data.source import NO_LABEL, Dataset, Source, Subset, lacking_masks
 from towers.errors import UserError
 
-__all__ = ["make_folds", "read_folds", "split_dataset"]
+__all__ = ["make_folds", "pooled", "read_folds", "split_dataset"]
 
 TEST_FRACTION = 0.2
 
@@ -38,27 +42,32 @@ def split_dataset(
         raise UserError(f"--val_fraction must be at least 0 and below 1, not {val_fraction}.")
     if (folds_file is None) != (fold is None):
         raise UserError("--folds_file and --fold go together. Give both or neither.")
-    train, notes = dataset.train, list(dataset.notes)
+    reading, train, notes = dataset.reading, dataset.train, list(dataset.notes)
     val, test = dataset.splits.get("val"), dataset.splits.get("test")
+    hold_out = partial(_hold_out, reading.rule(balanced), dataset.class_names)
     if folds_file is not None and fold is not None:
-        folds = folds_file if isinstance(folds_file, Mapping) else read_folds(folds_file)
-        train, test = _take_fold(pooled(dataset), folds, fold, notes)
+        folds = folds_file if isinstance(folds_file, Mapping) else read_folds(folds_file, reading)
+        train, test = take_fold(pooled(dataset), folds, fold, notes)
         val = None
     elif val is None and test is None and test_fraction:
-        train, test = _hold_out(train, test_fraction, f"test {seed}")
+        later = bool(val_fraction)
+        train, test = hold_out(train, test_fraction, f"test {seed}", later, reading.good_only)
         notes.append(
             f"The data has no test split, so {len(test)} samples were set aside by seed {seed}."
             if test
             else "The data has too few samples or groups to set a test split aside."
         )
+    if reading.good_only and (defects := int(np.sum(train.labels > 0))):
+        train = Subset(train, np.flatnonzero(train.labels <= 0))
+        notes.append(f"The model learns from good parts, so {defects} training defects are unused.")
     if val is None and val_fraction:
-        train, val = _hold_out(train, val_fraction, f"val {seed}")
+        train, val = hold_out(train, val_fraction, f"val {seed}")
         if val is None:
             notes.append("The data has too few samples or groups to set a validation split aside.")
     if not len(train):
         raise UserError("The data has no training samples. Add a train split, or use other folds.")
     result = replace(dataset, train=train, val=val, test=test)
-    return replace(result, notes=(*notes, *_leaks(result)))
+    return replace(result, notes=(*notes, *split_warnings(result)))
 
 
 def make_folds(dataset: Dataset, count: int, seed: int) -> dict[str, int]:
@@ -85,51 +94,14 @@ def make_folds(dataset: Dataset, count: int, seed: int) -> dict[str, int]:
     return dict(sorted(folds.items()))
 
 
-class _Pool(Source):
-    """Several splits as one source."""
-
-    def __init__(self, splits: Mapping[str, Source]) -> None:
-        self._places = [(source, i) for source in splits.values() for i in range(len(source))]
-        names: list[str] = []
-        groups: list[str] = []
-        for split, source in splits.items():
-            # Samples that are merely numbered would share their names with another split's.
-            prefix = f"{split}/" if _is_numbered(source) else ""
-            names += [prefix + name for name in source.names]
-            groups += [prefix + group for group in source.groups]
-        super().__init__(np.concatenate([s.labels for s in splits.values()]), names, groups)
-        channels = [source.channels or 0 for source in splits.values()]
-        self.channels = max(channels) if all(channels) else None
-
-    def get(self, index: int) -> Sample:
-        source, position = self._places[index]
-        return source.get(position)
-
-    def content_key(self, index: int) -> str:
-        source, position = self._places[index]
-        return source.content_key(position)
-
-    def lacks_mask(self, index: int) -> bool:
-        source, position = self._places[index]
-        return source.lacks_mask(position)
-
-
-def _is_numbered(source: Source) -> bool:
-    return source.groups == source.names and all(name.isdigit() for name in source.names)
-
-
-def pooled(dataset: Dataset) -> Source:
-    splits = dataset.splits
-    return _Pool(splits) if len(splits) > 1 else next(iter(splits.values()), dataset.train)
-
-
 def image_keys(source: Source) -> list[str]:
     return [source.content_key(index).partition(":")[0] for index in range(len(source))]
 
 
 def _kinds(source: Source) -> np.ndarray:
-    """Labels, with defects that lack a mask apart, so that no split takes all the masks."""
-    return 2 * source.labels + lacking_masks(source)
+    """Labels, with each kind of defect apart, and so those without a mask: no split takes all."""
+    kinds = np.array([source.known(index).kind + 1 for index in range(len(source))], np.int64)
+    return 2 * (256 * source.labels + kinds) + lacking_masks(source)
 
 
 def _strata(source: Source, salt: str) -> dict[int, list[list[int]]]:
@@ -164,10 +136,18 @@ def _strata(source: Source, salt: str) -> dict[int, list[list[int]]]:
     return {label: members for label, members in strata.items() if members}
 
 
-def _hold_out(source: Source, fraction: float, salt: str) -> tuple[Source, Source | None]:
+def _hold_out(
+    balance: Callable[..., np.ndarray],
+    class_names: Sequence[str],
+    source: Source,
+    fraction: float,
+    salt: str,
+    another_follows: bool = False,
+    takes_all_defects: bool = False,
+) -> tuple[Source, Source | None]:
     """The rest, and about `fraction` of each stratum: at least one unit, but never all."""
-    held = np.zeros(len(source), bool)
-    for units in _strata(source, salt).values():
+    held, strata = np.zeros(len(source), bool), _strata(source, salt)
+    for units in strata.values():
         wanted, taken = fraction * sum(map(len, units)), 0
         kept = max(reversed(units), key=len)  # One outsize group must not become the test set.
         others = [unit for unit in units if unit is not kept]
@@ -178,6 +158,12 @@ def _hold_out(source: Source, fraction: float, salt: str) -> tuple[Source, Sourc
                 taken += len(unit)
         for unit in chosen or sorted(others, key=len)[:1]:
             held[unit] = True
+    units = [unit for members in strata.values() for unit in members]
+    if takes_all_defects:  # Training has no use for them.
+        for unit in (unit for unit in units if (source.labels[unit] > 0).all()):
+            held[unit] = True
+    else:
+        held = balance(source, held, units, 1 + another_follows, class_names)
     return _divide(source, held) if held.any() else (source, None)
 
 
@@ -185,24 +171,44 @@ def _divide(source: Source, held: np.ndarray) -> tuple[Source, Source]:
     return Subset(source, np.flatnonzero(~held)), Subset(source, np.flatnonzero(held))
 
 
-def _take_fold(
+def take_fold(
     source: Source, folds: Mapping[str, int], fold: int, notes: list[str]
 ) -> tuple[Source, Source]:
     if fold not in folds.values():
         raise UserError(
             f"There is no fold {fold}. Choose from {some(sorted({*folds.values()}), 20)}."
         )
-    held = np.array([folds.get(group) == fold for group in source.groups], bool)
+    groups = [_listed_as(group, folds) for group in source.groups]
+    held = np.array([folds.get(group) == fold for group in groups], bool)
     if not held.any():
         raise UserError(
             f"Fold {fold} names {some(g for g in folds if folds[g] == fold)}, but the data's "
             f"groups are {some(sorted(set(source.groups)))}. Use those names in the folds file."
         )
-    if unlisted := sorted(set(source.groups) - set(folds)):
+    if unlisted := sorted(set(groups) - set(folds)):
         notes.append(f"Groups that the folds file leaves out are never tested: {some(unlisted)}.")
-    if absent := sorted(set(folds) - set(source.groups)):
+    if absent := sorted(set(folds) - set(groups)):
         notes.append(f"The folds file names groups that the data lacks: {some(absent)}.")
     return _divide(source, held)
+
+
+def _listed_as(group: str, folds: Mapping[str, int]) -> str:
+    """A folds file may name a folder, also where folders are not taken as parts."""
+    return group if group in folds or folder_of(group) not in folds else folder_of(group)
+
+
+def split_warnings(dataset: Dataset) -> list[str]:
+    """On classes that a split lacks, and on what lies on two sides of one."""
+    labels = {split: set(source.labels.tolist()) for split, source in dataset.splits.items()}
+    notes = []
+    for split in ("test",) if dataset.reading.good_only else ("val", "test"):
+        lacking = sorted(set().union(*labels.values()) - labels.get(split, set()) - {NO_LABEL})
+        if split in labels and lacking and dataset.class_names[lacking[-1] :]:
+            names = some(repr(dataset.class_names[index]) for index in lacking)
+            notes.append(
+                f"Warning: {split} has no sample of class {names}, so it cannot measure it."
+            )
+    return [*notes, *_leaks(dataset)]
 
 
 def _leaks(dataset: Dataset) -> list[str]:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from towers.console import log
-from towers.data.layouts.folders import pair_masks
+from towers.data.layouts.pairing import pair_masks
 from towers.data.reading.files import Files
-from towers.data.reading.images import IMAGE_SUFFIXES, decode_image, is_image
+from towers.data.reading.images import IMAGE_SUFFIXES, decode_first_picture, decode_image, is_image
 from towers.data.reading.problems import naming, some
 from towers.errors import UserError
 
@@ -29,16 +29,22 @@ class ImageFile:
     path: str
     _files: Files = field(repr=False)
     _entry: str = field(repr=False)
+    _decode: Callable[[bytes], np.ndarray] = field(repr=False)
 
     def read(self) -> np.ndarray:
         """The decoded image, or a UserError that names the file."""
         data = self._files.read(self._entry)
         with naming(self.path):
-            return decode_image(data)
+            return self._decode(data)
 
 
-def list_images(paths: Iterable[str | os.PathLike[str]]) -> list[ImageFile]:
-    """Each image once, without the masks that a labelled folder holds."""
+def list_images(
+    paths: Iterable[str | os.PathLike[str]], decode: Callable[[bytes], np.ndarray] = decode_image
+) -> list[ImageFile]:
+    """Each image once, without the masks that a labelled folder holds.
+
+    `decode` brings a file to the scale of the run that scores it.
+    """
     images: dict[str, ImageFile] = {}
     taken: set[str] = set()
     for files in (Files(os.path.expanduser(path)) for path in paths):
@@ -51,7 +57,7 @@ def list_images(paths: Iterable[str | os.PathLike[str]]) -> list[ImageFile]:
                 copy += 1
                 name = "{1} ({0}){2}".format(copy, *posixpath.splitext(entry))
             taken.add(name.casefold())
-            images[path] = ImageFile(name, path, files, entry)
+            images[path] = ImageFile(name, path, files, entry, decode)
     return list(images.values())
 
 
@@ -61,10 +67,9 @@ def _entries(files: Files) -> list[str]:
     # A PNG that only shares a JPEG's stem may well be another photo, so it stays.
     masks = {
         mask
-        for image, mask in pair_masks(files).mask_of.items()
-        if mask
-        and posixpath.splitext(mask)[0] != posixpath.splitext(image)[0]
-        and _looks_drawn(files, mask)
+        for image, own in pair_masks(files).masks_of.items()
+        for mask in own
+        if posixpath.splitext(mask)[0] != posixpath.splitext(image)[0] and _looks_drawn(files, mask)
     }
     if masks:
         log.info(f"Passing over {len(masks)} masks in {files.path}: {some(sorted(masks), 2)}.")
@@ -83,7 +88,7 @@ def _entries(files: Files) -> list[str]:
 def _looks_drawn(files: Files, name: str) -> bool:
     """A mask is flat but for its outlines, unlike the photo of a bottle's label in 1_label.jpg."""
     try:
-        pixels = decode_image(files.read(name))
+        pixels = decode_first_picture(files.read(name))
     except UserError:
         return False
     return bool(np.sum(pixels[:, 1:] != pixels[:, :-1]) < _MOST_OUTLINE * pixels.size)

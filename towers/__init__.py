@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from towers.api import crossval, evaluate, export, predict, train
     from towers.checking import check
     from towers.context import Context
+    from towers.data.layouts.layout import Layout
     from towers.data.source import Dataset, Source
     from towers.engine.devices import assign_to_device
     from towers.engine.gradients import average_gradients
@@ -45,6 +46,7 @@ __all__ = [
     "Dataset",
     "Hook",
     "KerasModel",
+    "Layout",
     "Loss",
     "Model",
     "Outputs",
@@ -70,6 +72,7 @@ _MODULES = {
     "api": ("train", "evaluate", "predict", "crossval", "export"),
     "checking": ("check",),
     "context": ("Context",),
+    "data.layouts.layout": ("Layout",),
     "data.source": ("Dataset", "Source"),
     "engine.devices": ("assign_to_device",),
     "errors": ("TrainingError", "UserError"),

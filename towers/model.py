@@ -28,6 +28,8 @@ class Model:
 
     # "classification", "segmentation", "defect", or a Task of your own.
     task: ClassVar[Any] = "classification"
+    # Such a model trains and validates on good parts. It keeps a split that has no training defect.
+    learns_from_good_only: ClassVar[bool] = False
     # Settings, as in a settings file, that replace the defaults on the built-in synthetic data.
     demo: ClassVar[Mapping[str, Any]] = {}
 

@@ -30,11 +30,16 @@ def own_transform(given: Any) -> Transform:
                 f"The transform {name} must return the sample, with {', '.join(sample)}."
             )
         new = {key: _like(old, result[key], f"{name} turned {key}") for key, old in sample.items()}
-        if "kind_mask" in new and ((new["kind_mask"] > 0) != (new["mask"] > 0)).any():
+        if "kind_mask" in new and _masks_agree(sample) and not _masks_agree(new):
             raise UserError(f"The transform {name} must change mask and kind_mask alike.")
         return new
 
     return checked
+
+
+def _masks_agree(sample: Sample) -> bool:
+    """They differ from the start where a defect's kind is unknown."""
+    return np.array_equal(sample["kind_mask"] > 0, sample["mask"] > 0)
 
 
 def _like(old: np.ndarray, value: Any, what: str) -> np.ndarray:

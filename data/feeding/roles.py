@@ -7,6 +7,7 @@ import numpy as np
 from towers.data.source import Sample
 
 CLASS_MASKS = ("mask", "kind_mask")
+DEFECT_EXTRAS = ("kind_mask", "ignored")  # Beside "mask", where defect data has them.
 
 
 def spatial_names(sample: Sample) -> list[str]:

@@ -1,4 +1,4 @@
-"""Recognises how a data set is laid out, and reads it."""
+"""Finds out how a data set is laid out, and reads it."""
 
 from __future__ import annotations
 
@@ -6,118 +6,70 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from towers.data.layouts import class_folders, listed, packed, paired, records, verdicts
+import numpy as np
+
+from towers.data.layouts import (
+    annotated,
+    class_folders,
+    coco,
+    cvat,
+    labelme,
+    listed,
+    packed,
+    paired,
+    records,
+    verdicts,
+    voc,
+    yolo,
+)
+from towers.data.layouts.folders import verdict_of
+from towers.data.layouts.layout import FOLDERS, KINDS, WRITTEN, Layout
+from towers.data.listing import Listing
 from towers.data.reading import storage
 from towers.data.reading.class_lists import read_classes
-from towers.data.reading.classes import Classes
 from towers.data.reading.files import Files
 from towers.data.reading.images import IMAGE_SUFFIXES, is_image
-from towers.data.reading.problems import some
-from towers.data.source import Dataset
+from towers.data.reading.lists import keyword
+from towers.data.reading.options import Reading
+from towers.data.reading.problems import Problems, some
+from towers.data.scan import scan
+from towers.data.source import Dataset, Findings
 from towers.errors import UserError
+from towers.fields import refuse_unknown
+from towers.references import find
 
-KINDS = ("defect", "classification", "segmentation")
-
-
-@dataclass(frozen=True)
-class Layout:
-    name: str
-    example: str
-    kinds: tuple[str, ...]  # The likeliest first.
-    matches: Callable[[Files, str], bool]
-    read: Callable[[Files, str, Classes], Dataset]
-
-
-# The first match wins, so layouts that say more about themselves come first.
 LAYOUTS = (
-    Layout(
-        "TFRecords",
-        "train-00000-of-00013, validation-00000-of-00002, as `towers prepare` writes them",
-        KINDS,
-        records.matches,
-        records.read,
-    ),
-    Layout(
-        "a list per split",
-        "train.txt and val.txt, or train_set.csv and eval_set.csv, with rows of `image label` "
-        "or `image mask`",
-        ("classification", "segmentation", "defect"),
-        listed.per_split,
-        listed.read,
-    ),
-    Layout(
-        "one CSV",
-        "columns image, label or mask or both, and optionally group and split",
-        KINDS,
-        listed.single,
-        listed.read,
-    ),
-    Layout(
-        "IDX files",
-        "train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not",
-        ("classification",),
-        packed.has_idx,
-        packed.read_idx,
-    ),
-    Layout(
-        "MVTec",
-        "train/good/, test/good/, test/<defect>/ and ground_truth/<defect>/",
-        ("defect",),
-        verdicts.is_mvtec,
-        verdicts.read,
-    ),
-    Layout(
-        "good and defect folders",
-        "good/a.jpg and defect/b.jpg, and masks/b.png for any that have a mask",
-        ("defect",),
-        verdicts.matches,
-        verdicts.read,
-    ),
-    Layout(
-        "a folder per class",
-        "cat/a.jpg and dog/b.jpg, with or without train/, val/ and test/ above",
-        ("classification",),
-        class_folders.matches,
-        class_folders.read,
-    ),
-    Layout(
-        "image and mask folders",
-        "images/a.jpg with masks/a.png",
-        ("segmentation", "defect"),
-        paired.masks_apart,
-        paired.read,
-    ),
-    Layout(
-        "masks beside images",
-        "a.jpg with a_label.bmp, a_GT.png, a_mask.png or a.png, at any depth",
-        ("defect", "segmentation"),
-        paired.masks_beside,
-        paired.read,
-    ),
-    Layout(
-        "NumPy archive",
-        "an .npz with x_train, y_train, x_test and y_test",
-        ("classification",),
-        packed.has_npz,
-        packed.read_npz,
-    ),
+    records.LAYOUT,
+    listed.PER_SPLIT,
+    listed.SINGLE,
+    coco.LAYOUT,
+    yolo.LAYOUT,
+    labelme.LAYOUT,
+    cvat.LAYOUT,
+    voc.LAYOUT,
+    packed.IDX,
+    verdicts.MVTEC,
+    verdicts.LAYOUT,
+    class_folders.LAYOUT,
+    paired.APART,
+    paired.BESIDE,
+    packed.NPZ,
 )
-# Enough to evaluate on, though not to train on.
-_ONE_CLASS = Layout(
-    "one class's folder",
-    "cat/a.jpg",
-    ("classification",),
-    class_folders.has_one_class,
-    class_folders.read_one_class,
-)
+
+_SAME_MASKS = 0.9  # The IoU from which two layouts agree on an image.
+
+Fit = tuple[Layout, str]  # With the reason why it fits.
 
 
 def open_dataset(
-    path: str | os.PathLike[str], kind: str, classes: Sequence[str] | None = None
+    path: str | os.PathLike[str],
+    kind: str,
+    classes: Sequence[str] | None = None,
+    reading: Reading | None = None,
 ) -> Dataset:
     """Reads a folder or zip as data of one of the KINDS, and checks every file in it.
 
@@ -126,55 +78,188 @@ def open_dataset(
     """
     if kind not in KINDS:
         raise UserError(f"No reader knows {kind!r} data. The kinds are {', '.join(KINDS)}.")
-    files = _open_files(path, [kind])
-    for layout in (*LAYOUTS, _ONE_CLASS) if classes else LAYOUTS:
-        if kind in layout.kinds and layout.matches(files, kind):
-            files.opened.clear()  # Recognising a layout reads files that it may not use.
-            known = replace(read_classes(files, kind), expected=tuple(classes or ()))
-            dataset = layout.read(files, kind, known)
-            notes = tuple(dict.fromkeys([*dataset.notes, *_unused(files)]))
-            return replace(dataset, name=_short_name(files.path), layout=layout.name, notes=notes)
-    found = _contents(files)
-    if guess := _guess(files):
-        found = f"It looks like {guess[0]} data ({guess[1].name}), which needs another --model."
-    found = " ".join([found, *listed.passed_over(files)])
-    raise UserError(f"No {kind} data was found in {files.path!r}. {found} {_understood([kind])}")
+    reading = replace(reading or Reading(), classes=tuple(classes or ()))
+    files = _open_files(path, [kind], reading)
+    fitting = [_named(files, kind)] if reading.layout else files.rule(detect)(files, kind)
+    if not fitting:
+        found = _contents(files)
+        if guess := _guess(files):
+            found = (
+                f"It looks like {guess[0]} data ({guess[1].title}), which needs another --model."
+            )
+        found = " ".join([found, *listed.passed_over(files), *files.remarks.values()])
+        raise UserError(f"No {kind} data was found in {files.path!r}. {found} {_shown([kind])}")
+    (layout, reason), *others = fitting
+    rivals = [fit for fit in others if fit[0].rank == layout.rank]
+    dataset = _read_agreed(files, kind, (layout, reason), rivals)
+    # A list of masks only repeats what their folders say.
+    has_shapes = layout.kinds == annotated.KINDS
+    outranked = [o for o, _ in others if o.rank < WRITTEN and (has_shapes or len(o.kinds) == 1)]
+    if layout.rank == WRITTEN and outranked:
+        note = (
+            f"The labels come from the layout {layout.name}, not from the folders' names. "
+            f"To go by those, give --layout {outranked[0].name}."
+        )
+        dataset = replace(dataset, notes=(*dataset.notes, note))
+    return dataset
 
 
-def guess_kind(path: str | os.PathLike[str]) -> str:
+def detect(files: Files, kind: str) -> list[Fit]:
+    """The layouts that fit, the highest rank first."""
+    fitting: list[Fit] = []
+    for layout in (*LAYOUTS, class_folders.ONE_CLASS) if files.reading.classes else LAYOUTS:
+        if fitting and layout.rank < fitting[0][0].rank != WRITTEN:
+            break
+        if kind in layout.kinds and (reason := layout.fits(files, kind)):
+            fitting.append((layout, reason))
+    return fitting
+
+
+def guess_kind(path: str | os.PathLike[str], reading: Reading | None = None) -> str:
     """The kind of data that a folder or zip most likely holds."""
-    files = _open_files(path, KINDS)
+    files = _open_files(path, KINDS, reading or Reading())
     if guess := _guess(files):
         return guess[0]
-    raise UserError(f"No data was found in {files.path!r}. {_contents(files)} {_understood(KINDS)}")
+    if files.reading.layout:
+        return layout_named(files.reading.layout).kinds[0]  # Reading it says what is missing.
+    raise UserError(f"No data was found in {files.path!r}. {_contents(files)} {_shown(KINDS)}")
 
 
-def _open_files(path: str | os.PathLike[str], kinds: Sequence[str]) -> Files:
+def layout_named(name: str) -> Layout:
+    if ":" in name:
+        if not isinstance(layout := find(name, {}, "layout"), Layout):
+            raise UserError(f"{name} is no towers.Layout. Name one at the top level of its file.")
+        return replace(layout, title=layout.title or layout.name)
+    known = {keyword(word): one for one in LAYOUTS for word in (one.title, one.name)}
+    if keyword(name) not in known:
+        refuse_unknown([name], [*(one.name for one in LAYOUTS), "file.py:NAME"], "layout")
+    return known[keyword(name)]
+
+
+def _named(files: Files, kind: str) -> Fit:
+    layout = layout_named(str(files.reading.layout))
+    if kind not in layout.kinds:
+        raise UserError(
+            f"The layout {layout.name} holds {' or '.join(layout.kinds)} data, not {kind} data. "
+            "Give another --layout or --model."
+        )
+    if not layout.fits(files, kind):
+        fitting = some(one.name for one, _ in detect(files, kind)) or "none"
+        raise UserError(
+            f"{files.path} is not in the layout {layout.name} ({layout.example}). "
+            f"{_contents(files)} Layouts that fit: {fitting}. Give another --layout, or auto."
+        )
+    return layout, "--layout names it"
+
+
+def _read_agreed(files: Files, kind: str, chosen: Fit, rivals: Sequence[Fit]) -> Dataset:
+    """The data in the chosen layout, if all others of its rank read it alike."""
+    if not rivals:
+        return _read(files, kind, *chosen)
+    try:
+        dataset, *others = (_read(files, kind, *fit) for fit in (chosen, *rivals))
+        difference = next(filter(None, (_difference(dataset, other) for other in others)), "")
+    except UserError as error:
+        difference = f"One of them cannot be read: {error}"
+    if difference:
+        lines = [f"  --layout {one.name}, since {reason}" for one, reason in (chosen, *rivals)]
+        heading = f"{files.path} fits several layouts, which disagree. Choose one:"
+        raise UserError("\n".join([heading, *lines, difference]))
+    note = f"The layout {some(one.name for one, _ in rivals)} fits too, and gives the same samples."
+    return replace(dataset, notes=(*dataset.notes, note))
+
+
+def _difference(one: Dataset, other: Dataset) -> str:
+    first, second = (
+        {
+            name: (split, data.class_names[label] if label >= 0 else "", source, index)
+            for split, source in data.splits.items()
+            for index, (name, label) in enumerate(zip(source.names, source.labels, strict=True))
+        }
+        for data in (one, other)
+    )
+    if lone := sorted(first.keys() ^ second.keys()):
+        return f"Only one of them lists {some(lone, 2)}."
+    for name, (split, label, source, index) in first.items():
+        if (split, label) != second[name][:2]:
+            return f"They give {name} different labels or splits."
+        rival, place = second[name][2:]
+        if label == "good" or not (source.known(index).has_mask or rival.known(place).has_mask):
+            continue
+        mine, theirs = source.get(index).get("mask"), rival.get(place).get("mask")
+        if mine is None or theirs is None:
+            return f"Only one of them gives {name} a mask."
+        marked = (mine > 0) | (theirs > 0)
+        if np.sum((mine == theirs) & marked) < _SAME_MASKS * marked.sum():
+            return f"They give {name} different masks."
+    is_alike = (one.class_names, one.kind_names) == (other.class_names, other.kind_names)
+    return "" if is_alike else "They name different classes."
+
+
+def _read(files: Files, kind: str, layout: Layout, reason: str) -> Dataset:
+    files.opened.clear()  # Recognising a layout reads files that it may not use.
+    classes = replace(read_classes(files, kind), expected=files.reading.classes)
+    listing = Listing(kind, files, classes, Problems(files.path, files.reading.skip_bad))
+    dataset = layout.read(files, listing) or scan(files, _with_labels(listing))
+    unused = [name for name in files.names if name not in files.opened]
+    notes = [remark for name, remark in files.remarks.items() if name in files.opened]
+    notes += [*dataset.notes, *_on_unused(unused)]
+    if skipped := listing.problems.skipped:
+        notes.append("\n    ".join([f"--skip_bad leaves out {len(skipped)}:", *skipped]))
+    return replace(
+        dataset,
+        name=_short_name(files.path),
+        layout=layout.title,
+        notes=tuple(dict.fromkeys(notes)),
+        reading=files.reading,
+        findings=Findings(layout.name, reason, tuple(unused), tuple(skipped)),
+    )
+
+
+def _with_labels(listing: Listing) -> Listing:
+    """Turns the labels that `add` was given into indices, and checks that none is lacking."""
+    if listing.kind == "classification" and listing.labels:
+        listing.classes = listing.classes.or_named_by(listing.labels.values())
+    index = listing.classes.index if listing.kind == "classification" else verdict_of
+    for number, entry in enumerate(listing.entries):
+        with listing.problems.at(entry.where or entry.image):
+            if listing.kind == "segmentation":
+                if not (entry.masks or entry.drawing):
+                    raise UserError("the image has no mask. Add it, or remove the image.")
+            elif number in listing.labels:
+                listing.entries[number] = replace(entry, label=index(listing.labels[number]))
+            elif listing.kind == "classification" and entry.label < 0:
+                raise UserError("the image has no label. Give it one.")
+    return listing
+
+
+def _open_files(path: str | os.PathLike[str], kinds: Sequence[str], reading: Reading) -> Files:
     path = os.path.expanduser(path)
     if not storage.exists(path):
-        raise UserError(f"The data path {path!r} does not exist. {_understood(kinds)}")
-    files = Files(path)
+        raise UserError(f"The data path {path!r} does not exist. {_shown(kinds)}")
+    files = Files(path, reading)
     if not files.names:
-        raise UserError(f"The data path {path!r} holds no files. {_understood(kinds)}")
+        raise UserError(f"The data path {path!r} holds no files. {_shown(kinds)}")
     return files
 
 
 def _guess(files: Files) -> tuple[str, Layout] | None:
-    fits = ((kind, one) for one in LAYOUTS for kind in one.kinds if one.matches(files, kind))
+    layouts = [layout_named(files.reading.layout)] if files.reading.layout else LAYOUTS
+    fits = ((kind, one) for one in layouts for kind in one.kinds if one.fits(files, kind))
     kind, layout = next(fits, ("", None))
-    if layout and kind == "defect" and "segmentation" in layout.kinds:
+    takes_masks = layout and (layout.rank <= FOLDERS or "classification" in layout.kinds)
+    if layout and takes_masks and kind == "defect" and "segmentation" in layout.kinds:
         with suppress(UserError):  # A verdict has two classes, so a longer list means otherwise.
             many = len(read_classes(files, "segmentation").names) > 2
-            kind = "segmentation" if many and layout.matches(files, "segmentation") else kind
+            kind = "segmentation" if many and layout.fits(files, "segmentation") else kind
     return (kind, layout) if layout else None
 
 
-def _unused(files: Files) -> list[str]:
+def _on_unused(names: Sequence[str]) -> list[str]:
     """A note on every file that the layout did not read, so that none is dropped silently."""
     by_suffix = defaultdict(list)
-    for name in files.names:
-        if name not in files.opened:
-            by_suffix[posixpath.splitext(name)[1].lower() or "without a suffix"].append(name)
+    for name in names:
+        by_suffix[posixpath.splitext(name)[1].lower() or "without a suffix"].append(name)
     parts = [f"{len(names)} {suffix} ({some(names, 2)})" for suffix, names in by_suffix.items()]
     return [f"Files that are not used: {'; '.join(parts)}."] if parts else []
 
@@ -185,8 +270,9 @@ def _contents(files: Files) -> str:
     return f"It holds {some(sorted({''.join(name.partition('/')[:2]) for name in files.names}))}."
 
 
-def _understood(kinds: Sequence[str]) -> str:
-    lines = [f"  {one.name}: {one.example}" for one in LAYOUTS if set(kinds) & set(one.kinds)]
+def _shown(kinds: Sequence[str]) -> str:
+    layouts = [one for one in LAYOUTS if set(kinds) & set(one.kinds)]
+    lines = [f"  {one.title} (--layout {one.name}): {one.example}" for one in layouts]
     images = f"Images are files that end in {' '.join(IMAGE_SUFFIXES)}."
     return "\n".join(["Give a folder or zip in one of these layouts:", *lines, images])
 

@@ -4,72 +4,73 @@ from __future__ import annotations
 
 import posixpath
 from collections import defaultdict
-from contextlib import suppress
 
-import numpy as np
-
-from towers.data.layouts.folders import pair_masks, place_of, split_named, split_within
+from towers.data.layouts.folders import place_of, split_named, split_within
+from towers.data.layouts.layout import FOLDERS, Layout
+from towers.data.layouts.pairing import is_photo, pair_masks
+from towers.data.listing import Entry, Listing
 from towers.data.reading.classes import Classes
 from towers.data.reading.files import Files, shared_folder
-from towers.data.reading.images import IMAGE_SUFFIXES, decode_image, is_image
-from towers.data.reading.problems import Problems, some
-from towers.data.scan import Entry, scan
-from towers.data.source import Dataset
+from towers.data.reading.images import IMAGE_SUFFIXES, is_image
+from towers.data.reading.problems import some
 from towers.errors import UserError
 
 # A folder of nothing else is no class.
 _NO_PICTURES = (".txt", ".csv", ".tsv", ".json", ".xml", ".yaml", ".md", ".py", ".ipynb", ".npz")
 
 
-def matches(files: Files, kind: str) -> bool:
+def _fits(files: Files, kind: str) -> str:
     # Folders of parts, or images/ and masks/, are not classes. A photo in mask/ is no mask, though.
     masks = [mask for mask in pair_masks(files).masks if not mask.lower().endswith(("jpg", "jpeg"))]
-    count = sum(map(is_image, _filed(files)))
-    return bool(count) and (20 * len(masks) < count or _is_photo(files, masks[0]))
+    labels = [label for name, (_, label) in _filed(files).items() if is_image(name)]
+    if all(_wraps(label, "") for label in set(labels)):
+        return ""
+    fits = 20 * len(masks) < len(labels) or is_photo(files, masks[0])
+    return f"the images lie in the folders {some(sorted(set(labels)))}" * fits
 
 
-def read(files: Files, kind: str, classes: Classes) -> Dataset:
-    filed, problems = _filed(files), Problems(files.path)
+def _read_classes(files: Files, listing: Listing) -> None:
+    filed = _filed(files)
     images = {name: place for name, place in filed.items() if is_image(name)}
     readable = set(images.values())
     for (split, label), name in {place: name for name, place in filed.items()}.items():
         if (split, label) not in readable:
-            problems.add(
+            listing.problems.add(
                 f"the {split} folder {label}",
                 f"it holds files such as {name}, but no image ({' '.join(IMAGE_SUFFIXES)}). "
                 "Convert or rename them, or move the folder away.",
             )
-    return _read(files, images, classes, problems)
+    _read(files, images, listing)
 
 
-def has_one_class(files: Files, kind: str) -> bool:
+def _has_one(files: Files, kind: str) -> str:
     names = [name for name in files.names if not name.lower().endswith(_NO_PICTURES)]
     folders = set(map(posixpath.dirname, names))
-    return len(folders) == 1 and any(map(is_image, names)) and not pair_masks(files).masks
+    fits = len(folders) == 1 and any(map(is_image, names)) and not pair_masks(files).masks
+    return "all images lie in one folder" * fits
 
 
-def read_one_class(files: Files, kind: str, classes: Classes) -> Dataset:
+def _read_one(files: Files, listing: Listing) -> None:
     images = [name for name in files.names if is_image(name)]
     label = posixpath.basename(posixpath.dirname(images[0])) or files.root_name
-    return _read(files, dict.fromkeys(images, ("train", label)), classes, Problems(files.path))
+    _read(files, dict.fromkeys(images, ("train", label)), listing)
 
 
-def _read(
-    files: Files, filed: dict[str, tuple[str, str]], classes: Classes, problems: Problems
-) -> Dataset:
+def _read(files: Files, filed: dict[str, tuple[str, str]], listing: Listing) -> None:
     _refuse_parallel_folders(files, filed)
     train = [label for split, label in filed.values() if split == "train"]
-    classes = classes.or_named_by(train or [label for _, label in filed.values()])
+    every = {label for _, label in filed.values()}
+    files.rule(Classes.refuse_title)(listing.classes, *listing.classes.used_by(every))
+    classes = listing.classes = listing.classes.or_named_by(train or every)
     indices = {}
     for split, label in dict.fromkeys(filed.values()):
-        with problems.at(f"the {split} folder {label}"):
+        with listing.problems.at(f"the {split} folder {label}"):
             indices[label] = classes.index(label)
-    entries = [
+    listing.entries = [
         Entry(image, label=indices[label], split=split)
         for image, (split, label) in filed.items()
         if label in indices
     ]
-    return scan(files, entries, "classification", problems, classes)
 
 
 def _filed(files: Files) -> dict[str, tuple[str, str]]:
@@ -128,9 +129,16 @@ def _refuse_parallel_folders(files: Files, filed: dict[str, tuple[str, str]]) ->
         )
 
 
-def _is_photo(files: Files, name: str) -> bool:
-    """A mask has few values, or one that fills much of it."""
-    with suppress(UserError):
-        counts = np.bincount(decode_image(files.read(name)).ravel())
-        return bool(np.count_nonzero(counts) > 64 and 4 * counts.max() < counts.sum())
-    return False
+LAYOUT = Layout(
+    "class_folders",
+    _read_classes,
+    ("classification",),
+    "a folder per class",
+    "cat/a.jpg and dog/b.jpg, with or without train/, val/ and test/ above",
+    _fits,
+    FOLDERS - 2,
+)
+# Enough to evaluate on, though not to train on.
+ONE_CLASS = Layout(
+    "one_class", _read_one, ("classification",), "one class's folder", "cat/a.jpg", _has_one, 0
+)

@@ -4,78 +4,70 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import partial
 
-from towers.data.layouts import class_folders
-from towers.data.layouts.folders import pair_masks, split_named, verdict_named
+from towers.data.layouts import class_folders, columns
+from towers.data.layouts.columns import Cells
+from towers.data.layouts.folders import (
+    split_named,
+    split_within,
+    verdict_in,
+    verdict_named,
+    verdict_of,
+)
+from towers.data.layouts.layout import KINDS, WRITTEN, Layout
 from towers.data.layouts.locating import locate, with_suffix
-from towers.data.reading.classes import Classes
+from towers.data.layouts.pairing import pair_masks
+from towers.data.listing import Entry, Listing
+from towers.data.reading.classes import Classes, is_background
 from towers.data.reading.files import Files
 from towers.data.reading.images import is_image
-from towers.data.reading.lists import Row, Table, keyword, read_table, whole_number
-from towers.data.reading.problems import Problems, some
-from towers.data.scan import Entry, scan
-from towers.data.source import NO_LABEL, Dataset
+from towers.data.reading.lists import Row, Table, read_table
+from towers.data.reading.problems import some
+from towers.data.source import NO_LABEL
 from towers.errors import UserError
 
-_HEADINGS = {
-    "image": (
-        *("image", "imagepath", "imagefile", "path", "filepath", "filename", "file", "img"),
-        *("imgpath", "imagename", "imageid", "images"),
-    ),
-    "mask": ("mask", "maskpath", "maskfile", "masks", "annotation", "groundtruth", "gt"),
-    "label": (
-        *("label", "labels", "class", "classname", "category", "target", "classid"),
-        *("defect", "defective", "isdefect", "isdefective"),
-    ),
-    "group": ("group", "groupid", "part", "partid"),
-    "split": ("split", "subset", "set", "partition"),
-}
-_ID_HEADINGS = _HEADINGS | {"image": (*_HEADINGS["image"], "id", "idcode", "imgid", "name")}
 _RESULTS = re.compile(r"prediction|submission", re.IGNORECASE)
-_NOTHING = ("", "none", "null", "nan", "na")  # How scripts and spreadsheets write an empty cell.
-_FLAGS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 
 
 @dataclass(frozen=True)
 class _List:
     name: str
     split: str | None
-    rows: list[tuple[Row, dict[str, str]]]
+    table: Table
+    rows: list[tuple[Row, Cells]]
     guessed: bool  # It has a header, which does not say that it holds labels or masks.
 
     def column(self, name: str) -> list[str]:
         return [cells[name] for _, cells in self.rows if name in cells]
 
     def suits(self, kind: str) -> bool:
-        labels, masks = self.column("label"), self.column("mask")
+        labels, masks, classes = self.column("label"), self.column("mask"), self.column("class")
         if self.split and self.column("unclear") and not labels and not masks:
             return True  # Reading it names the cause; passing it over would lose the split.
         if kind != "defect":
-            return bool(labels if kind == "classification" else masks)
-        verdicts = [_verdict(label) for label in labels]
-        return bool(masks) or 2 * verdicts.count(None) < len(verdicts)
+            return bool(labels or (classes and not masks) if kind == "classification" else masks)
+        verdicts = [verdict_in(label) for label in self.column("good") or labels]
+        return (
+            bool(masks) or 2 * verdicts.count(None) < len(verdicts) or any(map(_is_good, classes))
+        )
 
 
-def per_split(files: Files, kind: str) -> bool:
-    return any(one.split and one.suits(kind) for one in _lists(files))
-
-
-def single(files: Files, kind: str) -> bool:
-    return any(not one.split and one.suits(kind) for one in _lists(files))
+def _fits(per_split: bool, files: Files, kind: str) -> str:
+    names = [one.name for one in _lists(files, per_split) if one.suits(kind)]
+    return f"images with labels or masks are listed in {some(names)}" * bool(names)
 
 
 def passed_over(files: Files) -> list[str]:
     """A remark on files that are named like a split's list but are none."""
-    taken = {one.name for one in _lists(files)}
+    taken = {one.name for one in _lists(files, per_split=True)}
     unused = [name for name in _candidates(files) if _split_of(name) and name not in taken]
     return [f"Not read, for want of images with labels or masks: {some(unused)}."] if unused else []
 
 
-def read(files: Files, kind: str, classes: Classes) -> Dataset:
-    lists = _lists(files)
+def _read(per_split: bool, files: Files, listing: Listing) -> None:
+    lists = _lists(files, per_split)
     for split in dict.fromkeys(one.split for one in lists):
         if len(rivals := [one.name for one in lists if one.split == split]) > 1:
             raise UserError(
@@ -83,50 +75,98 @@ def read(files: Files, kind: str, classes: Classes) -> Dataset:
                 "Keep one, or give that file itself as --data_dir."
             )
     files.opened.update(one.name for one in lists)
-    if kind == "classification":
-        rows = [(cells, one.split) for one in lists for _, cells in one.rows if "label" in cells]
-        train = [c for c, split in rows if (split_named(c.get("split", "")) or split) == "train"]
-        classes = classes.or_named_by(c["label"] for c in train or [c for c, _ in rows])
-    problems, entries = Problems(files.path), []
+    listing.notes.append(f"The samples are those listed in {some(one.name for one in lists)}.")
+    # A class may well be called NA, if the class list says so.
+    lists = [_without_voids(files, one, listing.classes) for one in lists]
+    if listing.kind == "classification":
+        listing.classes = _classes(files, lists, listing.classes)
     first_seen: dict[str, Entry] = {}
     for one in lists:
+        listing.notes += columns.remarks(one.table, one.rows, listing.kind)
+        for where, what in files.rule(columns.gaps)(one.rows, bool(one.split)):
+            listing.problems.add(where, what)
         for row, cells in one.rows:
-            with problems.at(row.where):
-                entry = _entry(files, row, cells, one, kind, classes)
+            with listing.problems.at(row.where):
+                entry = _entry(files, row, cells, one, listing)
                 earlier = first_seen.setdefault(entry.image, entry)
-                if (earlier.label, earlier.mask) != (entry.label, entry.mask):
+                if earlier.label != entry.label or (
+                    earlier.masks != entry.masks and earlier.split != entry.split
+                ):
                     raise UserError(f"{earlier.where} says otherwise of {entry.image}. Keep one.")
-                entries.append(entry)
-    note = f"The samples are those listed in {some(one.name for one in lists)}."
-    return scan(files, entries, kind, problems, classes, [note])
+                listing.entries.append(entry)
+    listing.entries = _with_masks_joined(listing.entries)
 
 
-def _entry(
-    files: Files, row: Row, cells: dict[str, str], one: _List, kind: str, classes: Classes
-) -> Entry:
-    split = one.split
+def _with_masks_joined(entries: list[Entry]) -> list[Entry]:
+    """Rows that give one image different masks are one sample."""
+    masks: dict[str, dict[str, None]] = {}
+    for entry in entries:
+        masks.setdefault(entry.image, {}).update(dict.fromkeys(entry.masks))
+    several = {entry.image for entry in entries if entry.masks != tuple(masks[entry.image])}
+    joined = {
+        e.image: replace(e, masks=tuple(masks[e.image])) for e in entries if e.image in several
+    }
+    return [*(entry for entry in entries if entry.image not in several), *joined.values()]
+
+
+def _without_voids(files: Files, one: _List, classes: Classes) -> _List:
+    is_void = files.rule(columns.has_no_value)
+    cells = {cell for _, row in one.rows for cell in row.values()}
+    voids = set(filter(is_void, cells)) - {*classes.names, *classes.expected}
+    rows = [(row, {k: v for k, v in cells.items() if v not in voids}) for row, cells in one.rows]
+    return replace(one, rows=rows)
+
+
+def _classes(files: Files, lists: list[_List], listed: Classes) -> Classes:
+    labels = [
+        (label, split_named(cells.get("split", "")) or one.split)
+        for one in lists
+        for _, cells in one.rows
+        if (label := cells.get("label", cells.get("class")))
+    ]
+    train = {label for label, split in labels if split == "train"}
+    every = {label for label, _ in labels}
+    files.rule(Classes.refuse_title)(listed, *listed.used_by(every))
+    return listed.or_named_by(train or every)
+
+
+def _entry(files: Files, row: Row, cells: Cells, one: _List, listing: Listing) -> Entry:
+    split, kind = one.split, listing.kind
     wanted = {"classification": ["label"], "segmentation": ["mask"]}.get(kind, ["label", "mask"])
+    if "class" in cells and "mask" not in one.table.columns:
+        verdict = "good" if _is_good(cells["class"]) else "defect"
+        cells = {"label": verdict if kind == "defect" else cells["class"]} | cells
+    if kind == "defect" and "good" in cells:
+        cells = _by_good_column(cells)
     if "image" not in cells or not any(column in cells for column in wanted):
         raise UserError(
-            f"expected an image and its {' or '.join(wanted)}, not {list(row.cells)}. "
-            "Put quotes around cells with commas or spaces, and name further columns in a header."
+            f"expected an image and its {' or '.join(wanted)}, not {list(row.cells)}. Fill in what "
+            "is missing, quote cells with commas or spaces, and name further columns in a header."
         )
     if "split" in cells and not (split := split_named(cells["split"])):
         raise UserError(f"unknown split {cells['split']!r}. Write train, val or test.")
-    label: int | None = NO_LABEL
+    label = NO_LABEL
     if "label" in wanted and "label" in cells:
-        label = _verdict(cells["label"]) if kind == "defect" else classes.index(cells["label"])
-    if label is None:
-        raise UserError(f"unknown label {cells['label']!r}. Write good or defect, or 0 or 1.")
+        label = (verdict_of if kind == "defect" else listing.classes.index)(cells["label"])
     image = locate(files, cells["image"], one.name, split, mask=False)
     has_mask = "mask" in wanted and "mask" in cells
-    mask = locate(files, cells["mask"], one.name, split, mask=True) if has_mask else None
-    return Entry(image, mask, label, cells.get("group", ""), split or "train", row.where)
+    masks = (locate(files, cells["mask"], one.name, split, mask=True),) if has_mask else ()
+    group, defect = cells.get("group", ""), cells.get("kind", "")
+    return Entry(image, masks, label, group, split or "train", row.where, defect)
 
 
-def _verdict(label: str) -> int | None:
-    number = whole_number(label)
-    return _FLAGS.get(keyword(label) if number is None else str(number), verdict_named(label))
+def _by_good_column(cells: Cells) -> Cells:
+    """Beside it, a label is the kind of defect, or else must agree."""
+    label = cells.get("label", cells["good"])
+    if verdict_in(label) is None:
+        return {"kind": label} | cells | {"label": cells["good"]}
+    if verdict_in(label) != verdict_of(cells["good"]):
+        raise UserError(f"one column says {cells['good']}, and the label {label!r}. Correct one.")
+    return cells | {"label": label}
+
+
+def _is_good(kind: str) -> bool:
+    return verdict_named(kind) == 0 or is_background(kind)
 
 
 def _split_of(name: str) -> str | None:
@@ -138,50 +178,65 @@ def _candidates(files: Files) -> list[str]:
     return [name for name in names if name.lower().endswith((".csv", ".tsv", ".txt"))]
 
 
-@lru_cache(maxsize=1)  # Asked several times while one data set is being recognised.
-def _lists(files: Files) -> list[_List]:
-    """The splits' lists or, failing those, the lists at the root that name labels or masks."""
-    names = _candidates(files)
-    per_split = [name for name in names if _split_of(name)]
-    others = [
+def _lists(files: Files, per_split: bool) -> list[_List]:
+    return files.once(lists_of_splits if per_split else _lists_at_the_root)
+
+
+def lists_of_splits(files: Files) -> list[_List]:
+    return _labelling(files, [name for name in _candidates(files) if _split_of(name)])
+
+
+def _lists_at_the_root(files: Files) -> list[_List]:
+    """A table of scores or credits gives way to whatever else labels the images."""
+    names = [name for name in _candidates(files) if not _split_of(name)]
+    if files.chosen:
+        return _labelling(files, names)
+    names = [
         name
         for name in names
-        if "/" not in name and name not in per_split
-        if files.chosen or name.lower() == "labels.txt" or not name.lower().endswith(".txt")
-        if files.chosen or not _RESULTS.search(name)
+        if "/" not in name and not _RESULTS.search(name)
+        if name.lower() == "labels.txt" or not name.lower().endswith(".txt")
     ]
-    for group in (per_split, others):
-        lists = [_read_list(files, name) for name in group]
-        if lists := [one for one in lists if any(map(one.suits, ("classification", "defect")))]:
-            return lists if files.chosen or group is per_split else _without_strays(files, lists)
-    return []
-
-
-def _without_strays(files: Files, lists: list[_List]) -> list[_List]:
-    """A table of scores or credits gives way to whatever else labels the images."""
-    half = sum(map(is_image, files.names)) / 2
+    if files.once(lists_of_splits):  # Then val_old.csv is another of those, and no list of all.
+        names = [name for name in names if not split_within(name)]
+    lists, half = _labelling(files, names), sum(map(is_image, files.names)) / 2
     sure = [
         one
         for one in lists
         if not one.guessed or ("label" in one.name.lower() and len(one.rows) > half)
     ]
-    if sure or pair_masks(files).masks or class_folders.matches(files, "classification"):
+    if sure or not lists or files.once(lists_of_splits):
         return sure
-    return lists
+    has_labels = pair_masks(files).masks or class_folders.LAYOUT.fits(files, "classification")
+    return [] if has_labels else lists
+
+
+def _labelling(files: Files, names: list[str]) -> list[_List]:
+    lists = [_read_list(files, name) for name in names]
+    return [one for one in lists if any(map(one.suits, ("classification", "defect")))]
 
 
 def _read_list(files: Files, name: str) -> _List:
-    data, split = files.read(name), _split_of(name)
-    table = read_table(data, name, _HEADINGS, lambda cells: any(map(is_image, cells)))
+    text, split, headings = files.text(name), _split_of(name), files.rule(columns.headings)()
+    table = read_table(text, name, headings, lambda cells: any(map(is_image, cells)))
     headed = table.columns.keys()
     if not any(is_image(cell) for row in table.rows for cell in row.cells):
-        table = _with_suffixes(files, read_table(data, name, _ID_HEADINGS, lambda _: False), split)
-    rows = [(row, _cells(table, row)) for row in table.rows]
+        table = _with_suffixes(files, _table_of_ids(text, name, headings), split)
+    rows = [(row, columns.cells_of(table, row)) for row in table.rows]
     if not any(is_image(cells.get("image", "")) for _, cells in rows):
         rows = []
     sure = "image" in headed and any("mask" in cells for _, cells in rows)
-    sure |= "label" in headed and (not table.columns.keys() - headed)
-    return _List(name, split, rows, guessed=bool(table.columns) and not sure)
+    sure |= bool(headed & {"label", "good"}) and (not table.columns.keys() - headed)
+    return _List(name, split, table, rows, guessed=bool(table.columns) and not sure)
+
+
+def _table_of_ids(text: str, name: str, headings: columns.Headings) -> Table:
+    """No row shows where the data begins, and one such as `7,good` must not pass for a header."""
+    for known in (headings, columns.PLAIN_HEADINGS):
+        known = {**known, "image": (*known["image"], *columns.ID_HEADINGS)}
+        if "image" in (table := read_table(text, name, known, lambda _: False)).columns:
+            break
+    return table
 
 
 def _with_suffixes(files: Files, table: Table, split: str | None) -> Table:
@@ -196,26 +251,22 @@ def _with_suffixes(files: Files, table: Table, split: str | None) -> Table:
     return replace(table, rows=rows)
 
 
-def _cells(table: Table, row: Row) -> dict[str, str]:
-    """A row's cells by column: as the header says, or else by what they look like."""
-    cells = table.named(row)
-    if "image" not in table.columns or len(table.columns) == 1:
-        cells |= _recognise(row.cells, taken=cells)
-    if is_image(cells.get("label", "")):  # Segmentation lists often head their masks "label".
-        cells.setdefault("mask", cells.pop("label"))
-    blank = [key for key in ("mask", "group") if keyword(cells.get(key, "")) in _NOTHING]
-    return {key: cell for key, cell in cells.items() if key not in blank}
-
-
-def _recognise(cells: Sequence[str], taken: dict[str, str]) -> dict[str, str]:
-    found = dict(zip(("image", "mask"), filter(is_image, cells), strict=False))
-    rest = [cell for cell in cells if cell and cell not in (*found.values(), *taken.values())]
-    splits = [cell for cell in rest if split_named(cell)]
-    if splits and (len(rest) > 1 or "mask" in found):  # Alone, "train" is a class.
-        found["split"] = splits[-1]
-        rest.remove(splits[-1])
-    if len(rest) == 1:
-        found["label"] = rest[0]
-    elif rest:
-        found["unclear"] = rest[0]
-    return found | taken
+PER_SPLIT = Layout(
+    "lists",
+    partial(_read, True),
+    ("classification", "segmentation", "defect"),
+    "a list per split",
+    "train.txt and val.txt, or train_set.csv and eval_set.csv, with rows of `image label` or "
+    "`image mask`",
+    partial(_fits, True),
+    WRITTEN,
+)
+SINGLE = Layout(
+    "csv",
+    partial(_read, False),
+    KINDS,
+    "one CSV",
+    "columns image, label or mask or both, and optionally kind, group and split",
+    partial(_fits, False),
+    WRITTEN,
+)

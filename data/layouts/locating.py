@@ -14,7 +14,7 @@ from towers.errors import UserError
 
 
 def locate(files: Files, written: str, list_name: str, split: str | None, mask: bool) -> str:
-    """Paths start beside the list, at the root, or in images/, masks/ or the split's folder.
+    """Paths start beside or above the list, at the root, in images/, masks/ or a split's folder.
 
     Failing that, a bare name is looked for in every folder.
     """
@@ -41,14 +41,15 @@ def with_suffix(files: Files, identifier: str, split: str | None) -> str:
 
 def _with_stem(files: Files, stem: str, split: str | None, mask: bool) -> list[str]:
     """Those in the split's folder, else in no split's, else in train/. Never another split's."""
-    names = [n for n in _by_stem(files).get(stem.lower(), []) if place_of(n).holds_masks == mask]
+    names = [
+        n for n in files.once(_by_stem).get(stem.lower(), []) if place_of(n).holds_masks == mask
+    ]
     for wanted in (split, None, "train"):
         if found := [name for name in names if split_within(posixpath.dirname(name)) == wanted]:
             return found
     return []
 
 
-@lru_cache(maxsize=1)
 def _by_stem(files: Files) -> dict[str, list[str]]:
     names = defaultdict(list)
     for name in filter(is_image, files.names):
@@ -62,6 +63,7 @@ def _start_folders(files: Files, list_name: str, split: str | None, masks: bool)
     return [
         posixpath.dirname(list_name),
         "",
+        posixpath.dirname(posixpath.dirname(list_name)),
         *(
             top
             for top in tops

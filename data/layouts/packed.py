@@ -16,6 +16,8 @@ import numpy as np
 
 from towers.data.arrays import ArraySource
 from towers.data.layouts.folders import split_within, words
+from towers.data.layouts.layout import FOLDERS, WRITTEN, Layout
+from towers.data.listing import Listing
 from towers.data.reading.classes import Classes
 from towers.data.reading.files import MAX_FILE_BYTES, Files
 from towers.data.reading.problems import Problems, naming, some
@@ -33,22 +35,22 @@ _ROLES = {
 _TOO_LARGE = f"it unpacks past the limit of {MAX_FILE_BYTES >> 30} GiB. Use a folder per class."
 
 
-def has_idx(files: Files, kind: str) -> bool:
-    return any(map(_IDX_NAME.search, files.names))
+def _has_idx(files: Files, kind: str) -> str:
+    return next((f"{name} is an IDX file" for name in files.names if _IDX_NAME.search(name)), "")
 
 
-def has_npz(files: Files, kind: str) -> bool:
-    return any(name.lower().endswith(".npz") for name in files.names)
+def _has_npz(files: Files, kind: str) -> str:
+    return next((f"{n} holds arrays" for n in files.names if n.lower().endswith(".npz")), "")
 
 
-def read_idx(files: Files, kind: str, classes: Classes) -> Dataset:
+def _read_idx(files: Files, listing: Listing) -> Dataset:
     # Download tools leave each file beside its gzipped twin.
     names = [n for n in files.names if _IDX_NAME.search(n) and f"{n}.gz" not in files.names]
     arrays = {(name, ""): _idx_array(files.read(name), name) for name in names}
-    return _dataset(files, arrays, classes)
+    return _dataset(files, arrays, listing.classes)
 
 
-def read_npz(files: Files, kind: str, classes: Classes) -> Dataset:
+def _read_npz(files: Files, listing: Listing) -> Dataset:
     arrays: dict[tuple[str, str], np.ndarray] = {}
     names = [name for name in files.names if name.lower().endswith(".npz")]
     for name in names:
@@ -60,7 +62,7 @@ def read_npz(files: Files, kind: str, classes: Classes) -> Dataset:
             f"No images or labels are in {some(names)}. "
             "Name the arrays x_train, y_train, x_test and y_test."
         )
-    return _dataset(files, arrays, classes)
+    return _dataset(files, arrays, listing.classes)
 
 
 def _idx_array(data: bytes, name: str) -> np.ndarray:
@@ -181,3 +183,23 @@ def _as_labels(array: np.ndarray, count: int) -> tuple[list[str], np.ndarray]:
         array = array.astype(np.int64)
     values, codes = np.unique(array.ravel(), return_inverse=True)
     return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values], codes
+
+
+IDX = Layout(
+    "idx",
+    _read_idx,
+    ("classification",),
+    "IDX files",
+    "train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not",
+    _has_idx,
+    WRITTEN - 1,
+)
+NPZ = Layout(
+    "npz",
+    _read_npz,
+    ("classification",),
+    "NumPy archive",
+    "an .npz with x_train, y_train, x_test and y_test",
+    _has_npz,
+    FOLDERS - 4,
+)

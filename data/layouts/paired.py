@@ -1,66 +1,66 @@
-"""Every image has a mask, beside it or in a parallel folder. KolektorSDD and KolektorSDD2."""
+"""Images with masks, beside them or in a parallel folder. KolektorSDD and KolektorSDD2."""
 
 from __future__ import annotations
 
 import posixpath
+from collections.abc import Sequence
 
-from towers.data.layouts.folders import Pairs, pair_masks, part_groups, place_of, split_named
-from towers.data.reading.classes import Classes
+from towers.data.layouts.folders import folder_of, may_be_parts, place_of, split_named
+from towers.data.layouts.layout import FOLDERS, Layout
+from towers.data.layouts.pairing import pair_masks
+from towers.data.listing import Entry, Listing
 from towers.data.reading.files import Files
-from towers.data.reading.lists import decode_text
-from towers.data.reading.problems import Problems
-from towers.data.scan import Entry, scan
-from towers.data.source import Dataset
+from towers.data.reading.lists import unquote
+from towers.data.reading.problems import BadFile, Problems
 
 
-def masks_beside(files: Files, kind: str) -> bool:
-    masks = pair_masks(files).masks
-    return bool(masks) and not any(place_of(mask).holds_masks for mask in masks)
+def _beside(files: Files, kind: str) -> str:
+    return "" if pair_masks(files).apart else _first_pair(files)
 
 
-def masks_apart(files: Files, kind: str) -> bool:
-    return any(place_of(mask).holds_masks for mask in pair_masks(files).masks)
+def _apart(files: Files, kind: str) -> str:
+    return _first_pair(files) if pair_masks(files).apart else ""
 
 
-def read(files: Files, kind: str, classes: Classes) -> Dataset:
+def _first_pair(files: Files) -> str:
+    pairs = pair_masks(files).masks_of.items()
+    return next((f"{masks[0]} is the mask of {image}" for image, masks in pairs if masks), "")
+
+
+def read(files: Files, listing: Listing) -> None:
     pairs = pair_masks(files)
-    problems = pairs.problems(files)
-    groups, notes = part_groups(list(pairs.mask_of))
-    remedy = "Add it, or remove the image."
-    if kind == "defect":
-        remedy = "Add it (all black if good), or sort the images into good/ and defect/."
-    entries = []
-    listed = _listed_splits(files, pairs, problems)
-    for image, mask in pairs.mask_of.items():
+    pairs.report(listing.problems)
+    listing.folders_may_be_parts = may_be_parts(list(pairs.masks_of))
+    masked = [image for image, masks in pairs.masks_of.items() if masks]
+    listed = listed_splits(files, masked, listing.problems)
+    for image, masks in pairs.masks_of.items():
         split = listed.get(image) if listed else place_of(image).split or "train"
-        if split is None:
-            continue
-        if mask is None:
-            problems.add(image, f"the image has no mask. {remedy}")
-        entries.append(Entry(image, mask, group=groups.get(image, ""), split=split))
-    return scan(files, entries, kind, problems, classes, notes)
+        if split and not masks and listing.kind != "defect":
+            missing = BadFile("the image has no mask. Add it, or remove the image.")
+            listing.problems.record(image, missing)
+        elif split:
+            listing.entries.append(Entry(image, masks, split=split, folder=folder_of(image)))
 
 
-def _listed_splits(files: Files, pairs: Pairs, problems: Problems) -> dict[str, str]:
+def listed_splits(files: Files, images: Sequence[str], problems: Problems) -> dict[str, str]:
     """Each image's split, where train.txt and val.txt hold bare names, as in Pascal VOC."""
     lists = {n: s for n in files.names if n.endswith(".txt") and (s := split_named(_stem(n)))}
     lists = {n: s for n, s in lists.items() if "segmentation" in n.lower()} or lists
-    masked = [image for image, mask in pairs.mask_of.items() if mask]
-    by_stem = {_stem(image): image for image in masked}
-    if "train" not in lists.values() or len(by_stem) < len(masked):
+    by_stem = {_stem(image): image for image in images}
+    if "train" not in lists.values() or len(by_stem) < len(images):
         return {}
     splits: dict[str, str] = {}
     for name, split in lists.items():
-        lines = enumerate(decode_text(files.read(name), name).split("\n"), 1)
-        rows = {number: line.strip() for number, line in lines if line.strip()}
-        images = {n: by_stem.get(row) or by_stem.get(_stem(row)) for n, row in rows.items()}
-        if not any(images.values()):  # Such as a test list, whose masks are not public.
+        lines = enumerate((line.strip(",; \t") for line in files.text(name).split("\n")), 1)
+        rows = {number: unquote(line).replace("\\", "/") for number, line in lines if line}
+        found = {n: by_stem.get(row) or by_stem.get(_stem(row)) for n, row in rows.items()}
+        if not any(found.values()):  # Such as a test list, whose masks are not public.
             files.opened.discard(name)
             continue
-        for number, image in images.items():
+        for number, image in found.items():
             if image is None:
                 what = f"{rows[number]} is no image with a mask. Add them, or remove the line."
-                problems.add(f"{name}, line {number}", what)
+                problems.record(f"{name}, line {number}", BadFile(what))
             elif splits.setdefault(image, split) != split:
                 problems.add(f"{name}, line {number}", f"{image} is in two splits. Keep one.")
     return splits
@@ -68,3 +68,23 @@ def _listed_splits(files: Files, pairs: Pairs, problems: Problems) -> dict[str, 
 
 def _stem(name: str) -> str:
     return posixpath.splitext(posixpath.basename(name))[0]
+
+
+APART = Layout(
+    "mask_folders",
+    read,
+    ("segmentation", "defect"),
+    "image and mask folders",
+    "images/a.jpg with masks/a.png",
+    _apart,
+    FOLDERS - 3,
+)
+BESIDE = Layout(
+    "masks_beside",
+    read,
+    ("defect", "segmentation"),
+    "masks beside images",
+    "a.jpg with a_label.bmp, a_GT.png, a_mask.png or a.png, at any depth",
+    _beside,
+    FOLDERS - 3,
+)

@@ -12,18 +12,21 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
+from towers.data.layouts import verdicts
 from towers.data.layouts.folders import split_within
+from towers.data.layouts.layout import KINDS, RECORDS, Layout
+from towers.data.listing import Entry, Listing
 from towers.data.reading import storage
 from towers.data.reading.classes import Classes
 from towers.data.reading.files import Files
-from towers.data.reading.problems import Problems, naming, some
+from towers.data.reading.problems import BadFile, naming, some
 from towers.data.reading.tfrecord import Features, is_header, read_records
-from towers.data.scan import Entry, in_threads, scan
-from towers.data.source import NO_LABEL, Dataset
+from towers.data.scan import in_threads
+from towers.data.source import NO_LABEL
 from towers.errors import UserError
 
 MANIFEST = "towers_manifest.json"
-MANIFEST_VERSION = 1
+MANIFEST_VERSION = 2  # Adds kinds of defect, ignored pixels in defect masks, and deep images.
 UNFINISHED = "unfinished_"
 
 IMAGE = "image/encoded"
@@ -33,6 +36,7 @@ SYNSET = "image/class/synset"
 TEXT = "image/class/text"
 FILENAME = "image/filename"
 GROUP = "image/group"
+KIND = "image/defect/kind"
 
 _SHARD = re.compile(r"(?P<stem>.*\D)(?P<number>\d+)-of-(?P<count>\d{1,6})(\.tfrecords?|\.gz)*$")
 _RECORDS = re.compile(r"\.(tfrecords?|tfrec|record)(\.gz)?$", re.IGNORECASE)
@@ -46,6 +50,7 @@ class _Record:
     class_name: str
     filename: str
     group: str
+    kind: str
     has_mask: bool
 
 
@@ -81,19 +86,21 @@ class _RecordStore:
             return copy.name
 
 
-def matches(files: Files, kind: str) -> bool:
+def _fits(files: Files, kind: str) -> str:
     if UNFINISHED + MANIFEST in files.names:
         raise UserError(
             f"{files.path} is the output of a `towers prepare` that has not finished. "
             "Wait for it, or delete the folder and run it again."
         )
     if manifest := _manifest(files):
-        return manifest["kind"] == kind
-    return kind == "classification" and bool(_shards(files))
+        return f"{MANIFEST} says so" * (manifest["kind"] == kind)
+    shards = _shards(files) if kind == "classification" else []
+    return f"{shards[0]} is named like a shard" if shards else ""
 
 
-def read(files: Files, kind: str, classes: Classes) -> Dataset:
-    manifest, store, problems = _manifest(files), _RecordStore(), Problems(files.path)
+def _read(files: Files, listing: Listing) -> None:
+    manifest, store = _manifest(files), _RecordStore()
+    kind, classes, problems = listing.kind, listing.classes, listing.problems
     shards = _shards(files)
     if missing := _missing(shards, manifest):
         problems.add("", f"shards are missing: {some(missing)}. Copy them again.")
@@ -101,7 +108,7 @@ def read(files: Files, kind: str, classes: Classes) -> Dataset:
     indexed = in_threads(lambda shard: store.index(files, shard), shards, chunk=1)
     for shard, found in zip(shards, indexed, strict=True):
         if isinstance(found, UserError):
-            problems.add(shard, str(found))
+            problems.record(shard, BadFile(str(found)))
             continue
         records += [(shard, number, record) for number, record in enumerate(found, 1)]
         if manifest and manifest["shards"].get(shard) != len(found):
@@ -113,7 +120,6 @@ def read(files: Files, kind: str, classes: Classes) -> Dataset:
         classes = Classes(names, palette, MANIFEST, 1, ignores=True, expected=classes.expected)
     else:
         classes = _foreign_classes(classes, [record for _, _, record in records])
-    entries = []
     splits = {shard: split_within(shard) or "train" for shard in shards}
     for shard, number, record in records:
         where = f"{shard}, record {number}"
@@ -129,8 +135,15 @@ def read(files: Files, kind: str, classes: Classes) -> Dataset:
         mask = f"{name} (mask)" if record.has_mask and kind != "classification" else None
         if mask:
             store.places[mask] = shard, record.offset, MASK
-        entries.append(Entry(name, mask, label, record.group, splits[shard], where))
-    return scan(store, entries, kind, problems, classes, manifest.get("notes", ()))
+        masks, split = (mask,) if mask else (), splits[shard]
+        listing.entries.append(Entry(name, masks, label, record.group, split, where, record.kind))
+    if kind == "defect":  # Its masks number the kinds.
+        classes = Classes(("background", *manifest["kind_names"]), ignores=True)
+    listing.store, listing.classes = store, classes
+    listing.notes += manifest.get("notes", ())
+    has_test = any(entry.split == "test" for entry in listing.entries)
+    if manifest.get("layout") == verdicts.MVTEC.title and has_test and not files.reading.good_only:
+        verdicts.split_anew(listing)
 
 
 def _shards(files: Files) -> list[str]:
@@ -160,7 +173,9 @@ def _manifest(files: Files) -> dict[str, Any]:
                 f"{files.path} was prepared in format {manifest['version']}, and this version "
                 f"reads up to {MANIFEST_VERSION}. Upgrade towergrad, or prepare the data again."
             )
-        return {key: manifest[key] for key in ("kind", "class_names", "palette", "notes", "shards")}
+        keys = ("kind", "class_names", "palette", "notes", "shards")
+        added = {"kind_names": manifest.get("kind_names", []), "layout": manifest.get("layout")}
+        return {key: manifest[key] for key in keys} | added
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{files.locate(MANIFEST)} is damaged. Prepare the data again.") from error
 
@@ -175,7 +190,7 @@ def _summary(offset: int, features: Features) -> _Record:
     label = features.get(LABEL)
     number = label if isinstance(label, int) else None
     name = text(SYNSET) or text(TEXT)
-    return _Record(offset, number, name, text(FILENAME), text(GROUP), MASK in features)
+    return _Record(offset, number, name, text(FILENAME), text(GROUP), text(KIND), MASK in features)
 
 
 def _foreign_classes(listed: Classes, records: list[_Record]) -> Classes:
@@ -193,3 +208,14 @@ def _foreign_classes(listed: Classes, records: list[_Record]) -> Classes:
     names = tuple(named.get(i + first) or name for i, name in enumerate(names))
     notes = () if first else ("Some records have the label 0, so labels count from 0, not 1.",)
     return replace(listed, names=names, first_number=first, notes=notes)
+
+
+LAYOUT = Layout(
+    "tfrecords",
+    _read,
+    KINDS,
+    "TFRecords",
+    "train-00000-of-00013, validation-00000-of-00002, as `towers prepare` writes them",
+    _fits,
+    RECORDS,
+)

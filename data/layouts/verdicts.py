@@ -4,55 +4,81 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from towers.data.layouts.folders import pair_masks, part_groups, place_of, verdict_named
-from towers.data.reading.classes import Classes
+from towers.data.layouts.folders import folder_of, may_be_parts, place_of, verdict_named
+from towers.data.layouts.layout import FOLDERS, Layout
+from towers.data.layouts.pairing import pair_masks
+from towers.data.listing import Entry, Listing
 from towers.data.reading.files import Files
 from towers.data.reading.problems import some
-from towers.data.scan import Entry, scan
-from towers.data.source import NO_LABEL, Dataset
+from towers.data.source import NO_LABEL
 
 
-def matches(files: Files, kind: str) -> bool:
-    return any(verdict is not None for verdict in _verdicts(files).values())
+def _fits(files: Files, kind: str) -> str:
+    filed = ((image, v) for image, v in _verdicts(files).items() if v is not None)
+    return next((f"{image} is filed as {('good', 'defective')[v]}" for image, v in filed), "")
 
 
-def is_mvtec(files: Files, kind: str) -> bool:
-    """Whether all training images are good and the defects lie in other splits."""
+def _is_mvtec(files: Files, kind: str) -> str:
     good = {(place_of(image).split, verdict == 0) for image, verdict in _verdicts(files).items()}
-    return ("train", True) in good and ("train", False) not in good and ("test", False) in good
+    fits = ("train", True) in good and ("train", False) not in good and ("test", False) in good
+    return "train/ holds only good images, and test/ holds the defects" * fits
 
 
-def read(files: Files, kind: str, classes: Classes) -> Dataset:
+def _read(files: Files, listing: Listing) -> None:
     pairs, verdicts = pair_masks(files), _verdicts(files)
-    problems = pairs.problems(files)
-    groups, notes = part_groups(list(verdicts))
+    pairs.report(listing.problems)
+    listing.folders_may_be_parts = may_be_parts(list(verdicts))
     # Where only the good folder is named, its neighbours are kinds of defect.
-    by_kind = 1 not in verdicts.values()
-    entries, kinds = [], set()
+    by_kind, kinds = 1 not in verdicts.values(), set()
     for image, verdict in verdicts.items():
-        place, mask = place_of(image), pairs.mask_of[image]
-        if verdict is None and mask is None:
+        place, masks = place_of(image), pairs.masks_of[image]
+        if verdict is None and not masks:
             if not (by_kind and place.rest):
-                problems.add(image, "neither a folder nor a mask says if it is good. Move it.")
+                listing.problems.add(
+                    image, "neither a folder nor a mask says if it is good. Move it."
+                )
                 continue
             verdict = 1
             kinds.add(place.rest[-1])
-        label = NO_LABEL if verdict is None else verdict
-        entries.append(Entry(image, mask, label, groups.get(image, ""), place.split or "train"))
+        label, split = NO_LABEL if verdict is None else verdict, place.split or "train"
+        listing.entries.append(Entry(image, masks, label, split=split, folder=folder_of(image)))
     if kinds:
-        notes.append(f"Images without a mask in {some(sorted(kinds))} count as defective.")
-    if is_mvtec(files, kind):
-        entries = [replace(entry, split="train") for entry in entries]
-        notes.append(
-            "The data has no defect under train/, so it is split anew by seed. "
-            "Its figures are not comparable with published ones."
-        )
-    return scan(files, entries, kind, problems, classes, notes)
+        listing.notes.append(f"Images without a mask in {some(sorted(kinds))} count as defective.")
+    if _is_mvtec(files, listing.kind) and not files.reading.good_only:
+        split_anew(listing)
+
+
+def split_anew(listing: Listing) -> None:
+    """For a model that learns from defects, on data that keeps all of them for the test."""
+    listing.entries = [replace(entry, split="train") for entry in listing.entries]
+    listing.notes.append(
+        "The data has no defect under train/, so it is split anew by seed. "
+        "Its figures are not comparable with published ones."
+    )
 
 
 def _verdicts(files: Files) -> dict[str, int | None]:
     pairs = pair_masks(files)
-    if not pairs.masks and not any("/" in image for image in pairs.mask_of):
-        # A lone good/ looks like a wrapping folder. Reading it tells the user what is missing.
-        return dict.fromkeys(pairs.mask_of, verdict_named(files.root_name))
-    return {image: place_of(image).verdict for image in pairs.mask_of}
+    if not pairs.masks and not any("/" in image for image in pairs.masks_of):
+        # A lone good/ looks like a wrapping folder.
+        return dict.fromkeys(pairs.masks_of, verdict_named(files.root_name))
+    return {image: place_of(image).verdict for image in pairs.masks_of}
+
+
+MVTEC = Layout(
+    "mvtec",
+    _read,
+    ("defect",),
+    "MVTec",
+    "train/good/, test/good/, test/<defect>/ and ground_truth/<defect>/",
+    _is_mvtec,
+)
+LAYOUT = Layout(
+    "good_defect",
+    _read,
+    ("defect",),
+    "good and defect folders",
+    "good/a.jpg and defect/b.jpg, and masks/b.png for any that have a mask",
+    _fits,
+    FOLDERS - 1,
+)

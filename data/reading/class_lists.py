@@ -15,7 +15,7 @@ import numpy as np
 from towers.data.reading.classes import Classes
 from towers.data.reading.files import Files
 from towers.data.reading.images import is_image
-from towers.data.reading.lists import decode_text, keyword, read_table, unquote, whole_number
+from towers.data.reading.lists import keyword, read_table, unquote, whole_number
 from towers.data.reading.masks import SHADE_GAP, Colour
 from towers.data.source import IGNORE_INDEX
 from towers.errors import UserError
@@ -53,8 +53,13 @@ class _Line:
 
 def read_classes(files: Files, kind: str) -> Classes:
     """What the class files beside the data say; no names if there are none."""
-    if kind == "defect":
-        return Classes()
+    if kind == "defect":  # A list can only name kinds of defect, so a faulty one is left unused.
+        before = set(files.opened)
+        try:
+            return read_classes(files, "segmentation")
+        except UserError:
+            files.opened &= before
+            return Classes()
     masked = kind == "segmentation"
     classes = _read(files, _NAME_FILES, masked)
     dictionary = _read(files, _DICTIONARY_FILES, masked)
@@ -80,10 +85,11 @@ def _read(
     if not found:
         return Classes()
     file = min(found, key=lambda name: (name.count("/"), name))
-    lines = _lines(files.read(file), file, needs_colours)
+    lines = _lines(files.text(file), file, needs_colours)
     if any(is_image(word) for line in lines for word in re.split(_GAP, line.name)):
         return Classes()  # A labels.txt that labels images; another reader takes that.
-    by_number = _by_number(lines) or dict(enumerate(lines))
+    numbered = _by_number(lines)
+    by_number = numbered or dict(enumerate(lines))
     if needs_colours and any(line.name.isdigit() for line in by_number.values()):
         raise UserError(f"{file}: write each colour as three numbers, red, green and blue.")
     ignores = False
@@ -100,19 +106,21 @@ def _read(
         names[line.name or f"class_{number}"] = line.colour
     palette = tuple(colour for colour in names.values() if colour)
     palette = palette if len(palette) == len(names) else ()
-    return Classes(tuple(names), palette, file, first, ignores=ignores)
+    return Classes(
+        tuple(names), palette, file, first, ignores=ignores, is_plain=not (numbered or palette)
+    )
 
 
-def _lines(data: bytes, file: str, needs_colours: bool) -> list[_Line]:
+def _lines(text: str, file: str, needs_colours: bool) -> list[_Line]:
     """The lines below any title and header, each with its colour taken out."""
-    texts = _texts(data, file)
+    texts = _texts(text)
     header = next((number for number in list(texts)[:10] if _is_header(texts, number)), 0)
     texts = {number: text for number, text in texts.items() if number > header}
     if len(texts) == 1 and not _COLOUR.search(only := next(iter(texts.values()))):
         return [_Line(unquote(name), None, file) for name in re.split(r"[,;\t]", only)]
 
     lines = [_take_colour(text, f"{file}, line {number}") for number, text in texts.items()]
-    table = read_table(data, file, _HEADINGS, lambda cells: False) if header else None
+    table = read_table(text, file, _HEADINGS, lambda cells: False) if header else None
     if table and table.columns.keys() >= {"r", "g", "b"}:  # In whatever order.
         lines = [_from_columns(table.named(row), row.where) for row in table.rows]
     elif not needs_colours and 2 * sum(bool(line.colour) for line in lines) < len(lines):
@@ -125,10 +133,10 @@ def _lines(data: bytes, file: str, needs_colours: bool) -> list[_Line]:
     return lines
 
 
-def _texts(data: bytes, file: str) -> dict[int, str]:
+def _texts(whole: str) -> dict[int, str]:
     """The filled lines by number, without comments and without a title that stands apart."""
     texts = {}
-    for number, text in enumerate(decode_text(data, file).split("\n"), 1):
+    for number, text in enumerate(whole.split("\n"), 1):
         text = re.sub(r'(^|[,;\t])""(?=[,;\t]|$)', r"\1", text).strip().strip(",;\t ")
         if text and not re.match(r"#(?![0-9a-fA-F]{6})|sep=.?$|__ignore__$", text):
             texts[number] = text

@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from towers.data.reading.lists import whole_number
+from towers.data.reading.lists import keyword, whole_number
 from towers.data.reading.masks import Colour
 from towers.data.reading.problems import some
 from towers.errors import UserError
 
 DEFECT_CLASSES = ("good", "defect")
+
+_BACKGROUNDS = (
+    "background",
+    "bg",
+    "void",
+    "unlabeled",
+    "unlabelled",
+    "none",
+    "good",
+    "ok",
+    "class0",
+)
+
+
+def is_background(name: str) -> bool:
+    return keyword(name) in _BACKGROUNDS
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,8 @@ class Classes:
     notes: tuple[str, ...] = ()
     ignores: bool = False  # Whether that file says that 255 marks pixels to ignore.
     expected: tuple[str, ...] = ()  # A trained run's classes, whose indices the samples must get.
+    is_plain: bool = False  # Whether that file has only names, so that a title would pass for one.
+    drawn: Mapping[str, int] = field(default_factory=dict)  # The index of each shape's name.
 
     def noting(self, note: str) -> Classes:
         return replace(self, notes=(*self.notes, note))
@@ -54,6 +73,31 @@ class Classes:
             f"unknown label {label!r}; the classes in {self.file or 'the training data'} are "
             f"{some(self.names, 10)}. Correct the label or add the class.{hint}"
         )
+
+    def used_by(self, labels: Iterable[str]) -> tuple[set[int], bool]:
+        """The classes that the labels mean, and whether any is meant by its number."""
+        used, by_number = set(), False
+        for label in labels:
+            with suppress(UserError):
+                used.add(self.index(label))
+                by_number |= self._by_name(label) is None
+        return used, by_number
+
+    def refuse_title(self, used: Collection[int], by_number: bool) -> None:
+        """A title above a plain list would be class 0, and shift every class below it."""
+        if not (self.is_plain and used) or len(self.names) < 3 or self.names == self.expected:
+            return
+        first, second, *rest = self.names
+        stands_out = " " in first and not any(" " in name for name in (second, *rest))
+        spare = len(self.names) - 1 - max(used)
+        is_doubtful = (spare == 1 or (spare and stands_out)) if by_number else stands_out
+        if is_doubtful and (by_number or 0 not in used) and not is_background(first):
+            unused = self.names[-1] if by_number else first
+            raise UserError(
+                f"{self.file}: its first line, {first!r}, could be a title or a class, and no "
+                f"sample is of the class {unused!r}. Remove the title; or, if it is a class, "
+                f"number the lines: `0 {first}`, `1 {second}` and so on."
+            )
 
     def as_expected(self, used: Iterable[int]) -> tuple[Classes, np.ndarray]:
         """The run's classes, if any, and the index there of each of these that is `used`."""

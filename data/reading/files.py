@@ -9,15 +9,23 @@ import stat
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import IO, Any
+from typing import IO, Any, TypeVar, cast
 
 from towers.data.reading import storage
+from towers.data.reading.images import is_image
+from towers.data.reading.options import Reading
+from towers.data.reading.problems import BadFile
+from towers.data.reading.text import decode_text
 from towers.errors import UserError
 
+Step = TypeVar("Step", bound=Callable[..., Any])
+Found = TypeVar("Found")
+
 MAX_FILE_BYTES = 4 * 2**30  # Of a file that is read whole.
+MAX_TEXT_BYTES = 2**30  # Of a list or an annotation file.
 MAX_ARCHIVE_BYTES = 2**40  # Unpacked.
 MAX_ARCHIVE_ENTRIES = 10_000_000
 
@@ -27,6 +35,7 @@ _JUNK = re.compile(
     re.IGNORECASE,
 )
 _OTHER_ARCHIVE = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2?|txz|7z|rar)$", re.IGNORECASE)
+_REFERRING = (".csv", ".tsv", ".txt", ".json", ".yaml", ".yml")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|\w+://")
 
 
@@ -38,8 +47,10 @@ class Files:
     `opened` gathers the names that were read, which tells what a reader has left unused.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, reading: Reading | None = None) -> None:
+        self.path, self.reading = path, reading or Reading()
+        self.remarks: dict[str, str] = {}  # On the encodings of text files, by name.
+        self._found: dict[Any, Any] = {}
         self.chosen: str | None = None
         self.opened: set[str] = set()
         self._root = path
@@ -55,9 +66,28 @@ class Files:
         else:
             self._root, name = os.path.split(path)
             self.chosen = _tidy(name)
+            if self._lies_apart():
+                self._root, folder = os.path.split(os.path.abspath(self._root))
+                self.chosen = _tidy(f"{folder}/{name}")
 
-    def __reduce__(self) -> tuple[type[Files], tuple[str]]:
-        return Files, (self.path,)  # Another process opens its own handle.
+    def _lies_apart(self) -> bool:
+        """Whether the chosen file is a list in a folder of its own, beside those of the images."""
+        if storage.is_url(self.path) or not self.path.lower().endswith(_REFERRING):
+            return False
+        return not any(map(is_image, storage.walk(self._root or ".")))
+
+    def __reduce__(self) -> tuple[type[Files], tuple[str, Reading]]:
+        return type(self), (self.path, self.reading)  # Another process opens its own handle.
+
+    def rule(self, step: Step) -> Step:
+        """The step as the run takes it, which for an old run may be an older one."""
+        return cast(Step, self.reading.rule(step))
+
+    def once(self, find: Callable[[Files], Found]) -> Found:
+        """`find(self)`, remembered, since several layouts ask the same questions."""
+        if find not in self._found:
+            self._found[find] = find(self)
+        return self._found[find]
 
     @cached_property
     def _index(self) -> tuple[str, dict[str, Any]]:
@@ -65,13 +95,13 @@ class Files:
         stored: dict[str, Any]
         if self._archive:
             stored = _archive_entries(self._archive, self.path)
-        elif self.chosen and not self.chosen.lower().endswith((".csv", ".tsv", ".txt")):
+        elif self.chosen and not self.chosen.lower().endswith(_REFERRING):
             return "", {self.chosen: self.path}  # Only a list refers to the files around it.
         else:
             found = storage.walk(self._root or ".")
             stored = {_tidy(name): os.path.join(self._root, name) for name in found}
         names = sorted(name for name in stored if name == self.chosen or not _JUNK.search(name))
-        wrapper = shared_folder(names)
+        wrapper = "" if self.chosen else shared_folder(names)
         return wrapper, {name[len(wrapper) :]: stored[name] for name in names}
 
     @cached_property
@@ -98,13 +128,14 @@ class Files:
 
     @contextmanager
     def open(self, name: str) -> Iterator[IO[bytes]]:
-        stored = self._index[1][name]
+        if (stored := self._index[1].get(name)) is None:
+            raise BadFile(f"{name} does not exist.")
         self.opened.add(name)
         try:
             with self._archive.open(stored) if self._archive else storage.open_file(stored) as file:
                 yield file
         except (OSError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
-            raise UserError(f"{name} cannot be read ({error}). Copy it again.") from error
+            raise BadFile(f"{name} cannot be read ({error}). Copy it again.") from error
 
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
@@ -112,6 +143,14 @@ class Files:
             if size > MAX_FILE_BYTES:
                 raise UserError(f"{name} is past the limit of {MAX_FILE_BYTES >> 30} GiB a file.")
             return file.read(size)
+
+    def text(self, name: str) -> str:
+        if name in self._index[1] and self.size(name) > MAX_TEXT_BYTES:
+            raise UserError(f"{name} is past the limit of {MAX_TEXT_BYTES >> 30} GiB of text.")
+        text, remark = self.rule(decode_text)(self.read(name), name, self.reading.encoding)
+        if remark:
+            self.remarks[name] = remark
+        return text
 
     def find(self, written: str, folders: Sequence[str] = ("",)) -> str:
         """The name of the file that a list means by a path, which starts from one of `folders`.
@@ -126,6 +165,9 @@ class Files:
             guesses = ["/".join(parts[start:]) for start in range(1, len(parts))]
         elif self.root_name in parts:
             guesses.append("/".join(parts[parts.index(self.root_name) + 1 :]))
+        if len(parts) > 2 or parts[0] != "..":  # It may start one folder up, whatever its name.
+            is_inside = parts[0].lower() in self._tops
+            guesses += ["/".join(parts[1:])] * (len(parts) > 1 and not is_inside)
         guesses = [posixpath.normpath(guess) for guess in guesses]
         for guess in guesses:
             if guess in self._index[1]:
@@ -135,7 +177,11 @@ class Files:
                 return alike[0]
         if _points_outside(path):
             raise UserError(f"{written} is not inside the data's folder. Move or link it there.")
-        raise UserError(f"{written} does not exist. Correct the path or remove the line.")
+        raise BadFile(f"{written} does not exist. Correct the path or remove the line.")
+
+    @cached_property
+    def _tops(self) -> set[str]:
+        return {name.partition("/")[0].lower() for name in self.names}
 
     @cached_property
     def _by_lower_case(self) -> dict[str, list[str]]:

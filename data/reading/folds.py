@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from towers.console import log
 from towers.data.reading import storage
 from towers.data.reading.lists import read_table, whole_number
+from towers.data.reading.options import Reading
 from towers.data.reading.problems import Problems
+from towers.data.reading.text import decode_text
 from towers.errors import UserError
 
 _HEADINGS = {
@@ -16,13 +19,16 @@ _HEADINGS = {
 }
 
 
-def read_folds(path: str | os.PathLike[str]) -> dict[str, int]:
+def read_folds(path: str | os.PathLike[str], reading: Reading | None = None) -> dict[str, int]:
     """Each group's fold, from rows of `group,fold`."""
-    path = os.path.expanduser(path)
+    path, reading = os.path.expanduser(path), reading or Reading()
     if not storage.exists(path) or storage.is_folder(path):
         raise UserError(f"There is no folds file at {path}. Give a CSV with rows of group,fold.")
     with storage.open_file(path) as file:
-        table = read_table(file.read(), path, _HEADINGS, _is_data)
+        text, remark = reading.rule(decode_text)(file.read(), path, reading.encoding)
+    if remark:
+        log.info(remark)
+    table = read_table(text, path, _HEADINGS, _is_data)
     problems = Problems("The folds file")
     folds: dict[str, int] = {}
     for row in table.rows:

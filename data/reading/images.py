@@ -6,12 +6,15 @@ import io
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
+from towers.data.reading import tiff
+from towers.data.reading.pixels import as_bytes, span_of
+from towers.data.source import Known
 from towers.errors import UserError
 
 MAX_PIXELS = 175_000_000
@@ -20,6 +23,7 @@ IMAGE_SUFFIXES = (
     *(".webp", ".gif", ".pgm", ".ppm", ".pbm"),
 )
 
+_TOO_LARGE = f"the image is past the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it up."
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 
@@ -49,15 +53,14 @@ def is_image(name: str) -> bool:
 @contextmanager
 def opened(data: bytes) -> Iterator[tuple[Image.Image, Header]]:
     """The image in Pillow, not yet decoded. Its content decides the format, never its name."""
-    too_large = f"the image is past the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it up."
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise UserError(too_large)
+                raise UserError(_TOO_LARGE)
             kind = "JPEG" if image.format == "MPO" else str(image.format)
             yield image, Header(kind, image.mode, (image.height, image.width), _orientation(image))
     except Image.DecompressionBombError as error:
-        raise UserError(too_large) from error
+        raise UserError(_TOO_LARGE) from error
     except Image.UnidentifiedImageError as error:
         raise UserError(
             f"not an image in a known format ({', '.join(_FORMATS)}). Replace or remove it."
@@ -99,8 +102,66 @@ def check_image(data: bytes) -> Header:
         return header
 
 
+def inspect_image(data: bytes) -> tuple[Header, Known]:
+    """Checks an image. Only one of more than 8 bits is decoded whole, to measure its values."""
+    if not _is_deep(data):
+        header = check_image(data)
+        return header, Known(header.shape, "uint8")
+    pixels, header = _deep_pixels(data)
+    if pixels.dtype == np.uint8:
+        return header, Known(header.shape, "uint8")
+    known = Known(header.shape, pixels.dtype.name, span_of(pixels))
+    try:
+        as_bytes(pixels)
+    except UserError:
+        return header, replace(known, fits_bytes=False)
+    return header, known
+
+
+def decode_pixels(data: bytes) -> np.ndarray:
+    """An upright image, [height, width, 1] or RGB [height, width, 3], with its file's values."""
+    return _deep_pixels(data)[0] if _is_deep(data) else decode_first_picture(data)
+
+
 def decode_image(data: bytes) -> np.ndarray:
-    """An upright uint8 image, [height, width, 1] or RGB [height, width, 3], without alpha."""
+    """As `decode_pixels`, in 8 bits."""
+    return as_bytes(decode_pixels(data))
+
+
+def _is_deep(data: bytes) -> bool:
+    """Whether it may have more than 8 bits. A file of several pictures is refused."""
+    if tiff.is_tiff(data):
+        with tiff.only_page(data) as page:
+            return bool(page.bitspersample not in range(9) or page.sampleformat != 1)
+    with opened(data) as (image, header):
+        if header.format != "JPEG" and getattr(image, "is_animated", False):
+            raise UserError("the file holds several pictures. Save each as a file of its own.")
+    return header.format == "PPM" or (header.format == "PNG" and data[24] == 16)
+
+
+def _deep_pixels(data: bytes) -> tuple[np.ndarray, Header]:
+    if tiff.is_tiff(data):
+        with tiff.only_page(data) as page:
+            if page.imagelength * page.imagewidth > MAX_PIXELS:
+                raise UserError(_TOO_LARGE)
+            pixels, is_upright = tiff.pixels_of(page, data)
+            turn = 1 if is_upright else int(page.tags.valueof("Orientation", 1))
+        pixels = upright(pixels.astype(pixels.dtype.newbyteorder("=")), turn)
+        height, width, channels = pixels.shape
+        return pixels, Header("TIFF", "RGB" if channels == 3 else "F", (height, width), 1)
+    header = check_image(data)
+    if header.format == "PPM":  # Pillow would stretch 12 bits to 16, and cut colour to 8.
+        stored = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+        if stored is not None and stored.dtype != np.uint8:
+            return np.ascontiguousarray(np.atleast_3d(stored)[..., ::-1]), header
+    pixels = decode_first_picture(data)
+    if header.format == "PNG" and data[25] == 4:  # Grey with alpha, which Pillow calls RGBA.
+        return pixels[..., :1], replace(header, mode="I")
+    return pixels, header
+
+
+def decode_first_picture(data: bytes) -> np.ndarray:
+    """Upright and without alpha, by Pillow or, where that is faster, by OpenCV."""
     with opened(data) as (image, header):
         if header.format == "JPEG" and not data.endswith(b"\xff\xd9"):
             image.load()  # OpenCV may fill a truncated JPEG with grey; Pillow refuses it.
@@ -112,18 +173,9 @@ def decode_image(data: bytes) -> np.ndarray:
         if pixels is None:
             mode = "RGB" if header.channels == 3 else "L"
             pixels = np.array(image if header.mode[0] in "IF" else image.convert(mode))
-    return upright(np.atleast_3d(_eight_bit(pixels)), header.orientation)
-
-
-def _eight_bit(pixels: np.ndarray) -> np.ndarray:
-    if pixels.dtype == np.uint8:
-        return pixels
-    if pixels.dtype.kind != "f":
-        return (pixels.clip(0, None) >> 8).clip(0, 255).astype(np.uint8)
-    scale = 255 if np.nanmax(pixels) <= 1 else 1
-    return np.nan_to_num(pixels * scale).clip(0, 255).round().astype(np.uint8)
+    return upright(np.atleast_3d(pixels), header.orientation)
 
 
 def encode_png(pixels: np.ndarray) -> bytes:
-    """A grey or RGB uint8 array as a PNG file's bytes."""
+    """A grey or RGB array of 8 or 16 bits as a PNG file's bytes."""
     return cv2.imencode(".png", np.atleast_3d(pixels)[..., ::-1])[1].tobytes()

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from towers.data.reading.images import IMAGE_SUFFIXES
@@ -39,6 +37,7 @@ class Table:
 
     rows: list[Row]
     columns: dict[str, int]
+    header: tuple[str, ...] = ()
 
     def named(self, row: Row) -> dict[str, str]:
         """A row's filled cells by column."""
@@ -47,7 +46,7 @@ class Table:
 
 
 def read_table(
-    data: bytes,
+    text: str,
     file: str,
     headings: Mapping[str, Collection[str]],
     is_data: Callable[[Sequence[str]], bool],
@@ -57,13 +56,14 @@ def read_table(
     `headings` gives each column's spellings, best first. Rows above the first that `is_data`
     accepts are titles or the header; all rows from there on are returned, for the caller to check.
     """
-    rows = read_rows(data, file)
+    rows = read_rows(text, file)
     start = next((i for i, row in enumerate(rows) if is_data(row.cells)), len(rows))
     headers = [(_columns(row, headings), i) for i, row in enumerate(rows[:start])]
     columns, at = max(headers, key=lambda header: (len(header[0]), header[1]), default=({}, 0))
     if not columns:
         return Table(rows[start:], {})
-    return Table([row for row in rows[at + 1 :] if row.cells != rows[at].cells], columns)
+    header = rows[at].cells
+    return Table([row for row in rows[at + 1 :] if row.cells != header], columns, header)
 
 
 def _columns(row: Row, headings: Mapping[str, Collection[str]]) -> dict[str, int]:
@@ -87,9 +87,8 @@ def whole_number(text: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def read_rows(data: bytes, file: str) -> list[Row]:
+def read_rows(text: str, file: str) -> list[Row]:
     """The rows that hold anything, with trimmed cells and without empty cells at their end."""
-    text = decode_text(data, file)
     if declared := re.match(r"sep=(.)\n", text):  # Excel's hint.
         delimiter, text = declared[1], text[declared.end() - 1 :]
     else:
@@ -138,20 +137,3 @@ def unquote(cell: str) -> str:
     if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "\"'":
         return cell[1:-1].replace('""', '"').strip()
     return cell
-
-
-def decode_text(data: bytes, file: str) -> str:
-    """Text with plain line ends and composed accents, whatever encoding it was saved in."""
-    encodings = ["utf-8", "gb2312", "cp1252"]
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif 5 * data.count(0) > len(data):  # UTF-16 without its mark: ASCII has a zero in each pair.
-        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
-    for encoding in encodings if not data.startswith(b"PK\3\4") else []:
-        with suppress(UnicodeError):
-            text = re.sub("[\ufeff\u200b\x1a]", "", data.decode(encoding)).rstrip("\0")
-            if "\0" not in text:
-                return unicodedata.normalize("NFC", re.sub(r"\r+\n|\r", "\n", text))
-    raise UserError(f"{file} is not plain text in a known encoding. Save it as CSV in UTF-8.")

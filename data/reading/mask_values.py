@@ -36,8 +36,8 @@ class MaskSurvey:
 
 def interpret_masks(
     classes: Classes, survey: MaskSurvey, problems: Problems
-) -> tuple[Classes, MaskDecoder]:
-    """The classes and the decoder, or one error with these problems and those found earlier."""
+) -> tuple[Classes, np.ndarray]:
+    """The classes and each stored value's class, or one error with all problems so far."""
     if len(classes.names) == 1:
         problems.add(
             classes.file,
@@ -45,7 +45,6 @@ def interpret_masks(
             "Put the background on a line before it.",
         )
         problems.raise_if_any()
-    decode = partial(_decode, classes.palette)
     table, classes = _value_table(survey.counts, classes)
     enough = len(classes.palette) >= len(classes.names)
     classes = replace(classes, palette=classes.palette[: len(classes.names)] if enough else ())
@@ -71,7 +70,11 @@ def interpret_masks(
     classes, indices = classes.as_expected(present.tolist())
     renumbered = np.full(256, IGNORE_INDEX, np.uint8)
     renumbered[present] = indices[present]
-    return classes, partial(decode, renumbered[table])
+    return classes, renumbered[table]
+
+
+def decoder_of(table: np.ndarray, palette: tuple[Colour, ...]) -> MaskDecoder:
+    return partial(_decode, palette, table)
 
 
 def _value_table(counts: np.ndarray, classes: Classes) -> tuple[np.ndarray, Classes]:

@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from towers.data.reading.images import Header, opened, upright
+from towers.data.feeding.resizing import resize_classes
+from towers.data.reading.images import opened, upright
 from towers.data.source import IGNORE_INDEX
 from towers.errors import UserError
 
@@ -16,8 +17,8 @@ Colour = tuple[int, int, int]
 
 SHADE_GAP = 16  # Values this far apart were chosen to be seen, not to count classes.
 
-_LARGEST_INDEX = 32  # A mask with nothing brighter numbers its defects; it does not shade them.
-_VOID_COLOUR = (224, 224, 192)  # Pascal VOC's outline, which many tools copy.
+LARGEST_INDEX = 32  # A mask with nothing brighter numbers its defects; it does not shade them.
+VOID_COLOUR = (224, 224, 192)  # Pascal VOC's outline, which many tools copy.
 
 
 def decode_defect_mask(data: bytes) -> np.ndarray:
@@ -25,9 +26,9 @@ def decode_defect_mask(data: bytes) -> np.ndarray:
     with opened(data) as (image, header):
         strength = _strength(image)
     peak = strength.max()
-    if header.format == "JPEG" and peak > _LARGEST_INDEX:
+    if header.format == "JPEG" and peak > LARGEST_INDEX:
         defect = strength > peak / 2  # Compression leaves faint specks around every edge.
-    elif peak <= _LARGEST_INDEX or np.count_nonzero(strength) == np.sum(strength == peak):
+    elif peak <= LARGEST_INDEX or np.count_nonzero(strength) == np.sum(strength == peak):
         defect = strength > 0
     else:
         defect = _above_half_height(strength)
@@ -88,7 +89,7 @@ def _indices_of_colours(pixels: np.ndarray, palette: Sequence[Colour]) -> np.nda
     weights = np.array([1 << 16, 1 << 8, 1], np.int32)
     codes = pixels @ weights
     indices = np.full(codes.shape, -1, np.int16)
-    for index, colour in [(IGNORE_INDEX, _VOID_COLOUR), *enumerate(palette)]:
+    for index, colour in [(IGNORE_INDEX, VOID_COLOUR), *enumerate(palette)]:
         indices[codes == np.dot(colour, weights)] = index
     if palette and indices.min() >= 0:
         return indices
@@ -102,13 +103,21 @@ def _indices_of_colours(pixels: np.ndarray, palette: Sequence[Colour]) -> np.nda
     )
 
 
-def align(mask: np.ndarray, image: Header) -> np.ndarray:
+def align(mask: np.ndarray, size: tuple[int, int], orientation: int) -> np.ndarray:
     """The mask on the upright image. Some tools draw on the stored pixels, ignoring EXIF."""
-    if mask.shape == image.shape:
+    if mask.shape == size:
         return mask
-    if mask.shape == image.stored_shape:
-        return upright(mask, image.orientation)
-    raise UserError(
-        "the mask is {}x{} but its image is {}x{} (height x width). "
-        "Save it at the image's size.".format(*mask.shape, *image.shape)
-    )
+    if orientation > 4 and not _is_similar(mask.shape, size):
+        mask = upright(mask, orientation) if _is_similar(mask.shape[::-1], size) else mask
+    if not _is_similar(mask.shape, size):
+        raise UserError(
+            "the mask is {}x{} but its image is {}x{} (height x width), which is another aspect "
+            "ratio. Save it at the image's size.".format(*mask.shape, *size)
+        )
+    return mask if mask.shape == size else resize_classes(mask, size)
+
+
+def _is_similar(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether the larger size, shrunk by one factor, rounds to the smaller."""
+    (height, width), (full_height, full_width) = sorted((tuple(one), tuple(other)))
+    return abs(height * full_width - width * full_height) < max(full_height, full_width)

@@ -8,10 +8,29 @@ from contextlib import contextmanager
 from towers.errors import UserError
 
 
+class BadFile(UserError):
+    """A file that is missing or cannot be read, and that --skip_bad may leave out."""
+
+
+class DataProblems(UserError):
+    def __init__(self, message: str, lines: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.lines = list(lines)
+
+
 class Problems:
-    def __init__(self, subject: str) -> None:
-        self._subject = subject
+    def __init__(self, subject: str, skip_bad: bool = False) -> None:
+        self._subject, self._skip_bad = subject, skip_bad
         self._lines: list[str] = []
+        self._bad_files = 0
+        self.skipped: list[str] = []
+
+    def record(self, where: str, error: UserError) -> None:
+        if isinstance(error, BadFile) and self._skip_bad:
+            self.skipped.append(f"{where}: {error}" if where else str(error))
+        else:
+            self._bad_files += isinstance(error, BadFile)
+            self.add(where, str(error))
 
     def add(self, where: str, what: str) -> None:
         self._lines.append(f"{where}: {what}" if where else what)
@@ -22,12 +41,14 @@ class Problems:
         try:
             yield
         except UserError as error:
-            self.add(where, str(error))
+            self.record(where, error)
 
     def raise_if_any(self) -> None:
         if self._lines:
             count = f"{len(self._lines)} problem{'s' * (len(self._lines) > 1)}"
-            raise UserError("\n  ".join([f"{self._subject} has {count}:", *self._lines]))
+            text = "\n  ".join([f"{self._subject} has {count}:", *self._lines])
+            way_on = "\nTo go on without the files that are missing or unreadable, add --skip_bad."
+            raise DataProblems(text + way_on * bool(self._bad_files), self._lines)
 
 
 @contextmanager
@@ -36,7 +57,7 @@ def naming(where: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{where}: {error}") from error
+        raise type(error)(f"{where}: {error}") from error
 
 
 def some(items: Iterable[object], limit: int = 5) -> str:

@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Mapping
-from typing import IO
+from functools import cache
+from typing import IO, Any
 
 import google_crc32c
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf.message import DecodeError
 
 from towers.data.reading.files import MAX_FILE_BYTES
 from towers.errors import UserError
@@ -18,6 +21,29 @@ Features = dict[str, bytes | int]
 
 _LENGTH = struct.Struct("<Q")
 _HEADER_BYTES = _LENGTH.size + 4
+
+# The part of tf.train.Example that is used here, so that records need no TensorFlow.
+_SCHEMA = """
+name: "example.proto" syntax: "proto3"
+message_type { name: "Bytes" field { name: "value" number: 1 label: 3 type: TYPE_BYTES } }
+message_type { name: "Numbers" field { name: "value" number: 1 label: 3 type: TYPE_INT64 } }
+message_type { name: "Feature"
+  field { name: "bytes_list" number: 1 type_name: "Bytes" }
+  field { name: "int64_list" number: 3 type_name: "Numbers" } }
+message_type { name: "Features"
+  field { name: "feature" number: 1 label: 3 type_name: "Features.FeatureEntry" }
+  nested_type { name: "FeatureEntry" options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type_name: "Feature" } } }
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+"""
+
+
+@cache
+def _example_type() -> Any:
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
 def _checksum(data: bytes) -> bytes:
@@ -31,9 +57,7 @@ def is_header(start: bytes) -> bool:
 
 
 def write_record(file: IO[bytes], features: Mapping[str, bytes | str | int]) -> None:
-    import tensorflow as tf
-
-    example = tf.train.Example()
+    example = _example_type()()
     for key, value in features.items():
         feature = example.features.feature[key]
         if isinstance(value, int):
@@ -58,11 +82,8 @@ def read_records(file: IO[bytes], offset: int = 0) -> Iterator[tuple[int, Featur
 
 
 def _parse(data: bytes) -> Features:
-    import tensorflow as tf
-    from google.protobuf.message import DecodeError
-
     try:
-        example = tf.train.Example.FromString(data)
+        example = _example_type().FromString(data)
     except DecodeError as error:
         raise UserError("the records are not tf.train.Example messages.") from error
     found = example.features.feature.items()

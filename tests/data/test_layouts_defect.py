@@ -8,7 +8,6 @@ from tests.data.making import (
     labelled,
     mask_file,
     picture,
-    pixels,
     write_folder,
     write_zip,
 )
@@ -134,11 +133,6 @@ def test_a_mask_follows_its_rotated_image(tmp_path, drawn_upright):
     np.testing.assert_array_equal(sample["mask"], sample["image"][..., 0] > 127)
 
 
-def test_twelve_bit_images_are_pointed_out(tmp_path):
-    files = {"a.png": encode(pixels(0, (12, 10)) * np.uint16(16)), "a_mask.png": MARKED}
-    assert "12 bits" in opened(tmp_path, files).notes[-1]
-
-
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
@@ -147,14 +141,13 @@ def test_twelve_bit_images_are_pointed_out(tmp_path):
                 "cut.jpg": picture(0, "JPEG")[:-40], "cut_mask.png": BLANK,
                 "small.jpg": picture(0), "small_mask.png": encode(blot()[:5]),
                 "alone.jpg": picture(0), "orphan_mask.png": BLANK,
-                "two.jpg": picture(0), "two_gt.png": BLANK, "two_mask.png": BLANK,
+                "good.jpg": picture(0), "good_gt.png": BLANK,
             },
             [
                 "cut.jpg: the image is truncated",
                 "small_mask.png: the mask is 5x10 but its image is 12x10",
                 "alone.jpg: the image has no mask",
                 "orphan_mask.png: this mask has no image",
-                "two.jpg has the mask two_gt.png already",
             ],
         ),
         (
@@ -173,6 +166,7 @@ def test_twelve_bit_images_are_pointed_out(tmp_path):
             },
             [
                 "l.csv, line 3: unknown label 'goood'",
+                "l.csv, line 2, 3, 4, 6, 7: the split is blank",
                 "line 4: b.jpg does not exist",
                 "line 5: unknown split 'tset'",
                 "line 6: expected an image and its label or mask",

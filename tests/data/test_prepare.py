@@ -154,7 +154,7 @@ def test_missing_and_damaged_shards_are_found(photos, tmp_path, keep_manifest):
 
 
 def test_a_newer_manifest_is_refused(tmp_path):
-    write_folder(tmp_path, {MANIFEST: json.dumps({"version": 2})})
+    write_folder(tmp_path, {MANIFEST: json.dumps({"version": 3})})
     with pytest.raises(UserError, match="Upgrade"):
         open_dataset(tmp_path, "defect")
 

@@ -61,6 +61,8 @@ def test_notes_name_the_used_list_and_all_that_it_leaves_out(read):
     assert read(photos(*PETS) | lists).notes == (
         "The samples are those listed in train.csv.",
         "Files that are not used: 1 .jpg (dog/2.jpg); 1 .csv (val_v2.csv).",
+        "The labels come from the layout lists, not from the folders' names. To go by those, "
+        "give --layout class_folders.",
     )
 
 

@@ -21,12 +21,22 @@ from towers.data.feeding.resizing import (
     resize_by_role,
     with_channels,
 )
-from towers.data.feeding.roles import spatial_names
+from towers.data.feeding.roles import DEFECT_EXTRAS, spatial_names
 from towers.data.few_masks import with_few_masks
 from towers.data.from_python import as_source
 from towers.data.indexed import IndexedSource, has_channels_first
 from towers.data.layouts import open_dataset
-from towers.data.source import IGNORE_INDEX, NO_LABEL, Dataset, Sample, Source, lacking_masks
+from towers.data.reading.options import Reading
+from towers.data.scaling import measure_scale, scaled
+from towers.data.source import (
+    IGNORE_INDEX,
+    NO_KIND,
+    NO_LABEL,
+    Dataset,
+    Sample,
+    Source,
+    lacking_masks,
+)
 from towers.data.splits import TEST_FRACTION, image_keys, pooled, split_dataset
 from towers.data.synthetic import synthetic_dataset
 from towers.data.tf_datasets import Stream
@@ -49,6 +59,7 @@ class DataFacts:
     class_names: list[str]
     palette: list[list[int]]
     inputs: dict[str, dict[str, Any]]  # The dtype and shape of each array of a prepared sample.
+    kind_names: list[str] = dataclasses.field(default_factory=list)  # Of defects, if several.
 
     @property
     def image_shape(self) -> tuple[int, int, int] | None:
@@ -91,7 +102,7 @@ def read_data(
     classes: Sequence[str] = (),
 ) -> Dataset:
     """The data with the splits that it comes with. `classes` are those of a trained run."""
-    kind = task_of(model).kind
+    kind, reading = task_of(model).kind, Reading(good_only=model.learns_from_good_only)
     dataset = model.read_data(data_dir) if data is None else data
     if dataset is None and not kind:
         raise UserError(
@@ -99,7 +110,7 @@ def read_data(
             "method, or pass arrays to towers.train."
         )
     if dataset is None and data_dir is not None:
-        dataset = open_dataset(data_dir, kind, classes=classes or None)
+        dataset = open_dataset(data_dir, kind, classes, reading)
     elif dataset is None:
         dataset = synthetic_dataset(kind)
     if not isinstance(dataset, Dataset):
@@ -107,13 +118,15 @@ def read_data(
         notes = tuple(source.notes) if isinstance(source, IndexedSource) else ()
         dataset = Dataset(train=source, name="arrays", layout="from Python", notes=notes)
     if is_path(val_data):
-        val_data = pooled(open_dataset(val_data, kind, classes=dataset.class_names))
+        alike = dataclasses.replace(reading, kinds=dataset.kind_names)
+        val_data = pooled(open_dataset(val_data, kind, dataset.class_names, alike))
     if val_data is not None:
         dataset = dataclasses.replace(dataset, val=as_source(val_data))
     if not dataset.class_names:
         count = max(map(_count_classes, dataset.splits.values()), default=0)
+        count = max(count, 2 * reading.good_only)
         dataset = dataclasses.replace(dataset, class_names=tuple(map(str, range(count))))
-    return dataset
+    return dataclasses.replace(dataset, reading=reading)
 
 
 def complete_splits(dataset: Dataset, settings: Settings, task: Task, from_python: bool) -> Dataset:
@@ -129,10 +142,11 @@ def complete_splits(dataset: Dataset, settings: Settings, task: Task, from_pytho
         fold=settings.fold,
         test_fraction=0 if from_python or is_stream else TEST_FRACTION,
     )
+    dataset = scaled(dataset, measure_scale(dataset, None))
     task.check_data(dataset)
-    dataset = dataclasses.replace(
-        dataset, notes=(*dataset.notes, *task.check_training_split(dataset))
-    )
+    if not dataset.reading.good_only:
+        notes = task.check_training_split(dataset)
+        dataset = dataclasses.replace(dataset, notes=(*dataset.notes, *notes))
     if settings.max_masks is None:
         return dataset
     return with_few_masks(dataset, settings.max_masks, settings.seed_of_splits)
@@ -156,6 +170,9 @@ def make_loader(
         sample = task.prepare(sample | {"image": image}, size)
         others = [name for name in spatial if name in sample and sample[name].shape[:2] != size]
         sample = sample | {name: resize_by_role(name, sample[name], size) for name in others}
+        for name in (name for name in DEFECT_EXTRAS if name in spatial and name not in sample):
+            sample[name] = np.zeros(size, np.uint8)  # Other data than the run's may lack them.
+            sample |= {"kind": np.array(NO_KIND, np.int64)} if name == "kind_mask" else {}
         if scale is None:
             return sample
         filled = {name: mirror_to(sample[name], image_shape[:2]) for name in spatial_names(sample)}
@@ -194,6 +211,7 @@ def survey(
         from_python=from_python,
         fingerprint=fingerprint(dataset),
         class_names=list(dataset.class_names),
+        kind_names=list(dataset.kind_names),
         palette=[list(colour) for colour in dataset.palette],
         inputs={k: {"dtype": v.dtype.name, "shape": list(v.shape)} for k, v in example.items()},
     )

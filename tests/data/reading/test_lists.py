@@ -3,6 +3,7 @@ import pytest
 from towers.data.reading.folds import read_folds
 from towers.data.reading.images import is_image
 from towers.data.reading.lists import read_rows, read_table
+from towers.data.reading.text import decode_text
 from towers.errors import UserError
 
 CLEAN = "a b/é.jpg,rosé\nc/2.JPG,tulip\n"
@@ -11,7 +12,9 @@ ROWS = [("a b/é.jpg", "rosé"), ("c/2.JPG", "tulip")]
 
 def table(data):
     headings = {"image": ("path",), "label": ("label",)}
-    return read_table(data, "l.csv", headings, lambda cells: any(map(is_image, cells)))
+    return read_table(
+        decode_text(data, "l.csv")[0], "l.csv", headings, lambda cells: any(map(is_image, cells))
+    )
 
 
 @pytest.mark.parametrize(
@@ -36,7 +39,10 @@ def test_saved_forms_equal_the_clean_file(data):
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "gb2312"])
 def test_commas_and_chinese_in_cells(text, encoding):
-    assert read_rows(text.encode(encoding), "l")[0].cells == ("a,1.jpg", "花, red")
+    assert read_rows(decode_text(text.encode(encoding), "l")[0], "l")[0].cells == (
+        "a,1.jpg",
+        "花, red",
+    )
 
 
 def test_the_header_names_the_columns_and_rows_keep_their_lines():

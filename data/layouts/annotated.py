@@ -1,0 +1,172 @@
+"""What the layouts of annotation tools share: finding images, and turning shapes into classes."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from towers.data.layouts.folders import (
+    folder_of,
+    place_of,
+    split_within,
+    stem_of,
+    verdict_named,
+    words,
+)
+from towers.data.layouts.pairing import pair_masks
+from towers.data.listing import Entry, Listing
+from towers.data.reading.classes import Classes, is_background
+from towers.data.reading.files import Files
+from towers.data.reading.images import is_image
+from towers.data.reading.lists import whole_number
+from towers.data.reading.problems import BadFile, some
+from towers.data.reading.shapes import Drawing, Size
+from towers.data.source import IGNORE_INDEX
+from towers.errors import UserError
+
+KINDS = ("defect", "segmentation")
+
+_MOST_CLASSES = 253
+_MOST_SNIFFED = 50
+
+
+def with_suffix(files: Files, *suffixes: str) -> list[str]:
+    return [name for name in files.names if name.lower().endswith(suffixes)]
+
+
+def first_holding(files: Files, names: Sequence[str], *marks: bytes) -> str:
+    """The first of a few files that holds all marks. It need not be whole, or in UTF-8."""
+    for name in names[:: len(names) // _MOST_SNIFFED + 1]:
+        with suppress(BadFile):
+            data = files.read(name).replace(b"\0", b"")
+            if all(mark in data for mark in marks):
+                return name
+    return ""
+
+
+def split_of(name: str) -> str | None:
+    """As a folder says it, also as train2017 or obj_train_data."""
+    return place_of(name).split or split_within(re.sub(r"\d", " ", posixpath.dirname(name)))
+
+
+def namesakes(files: Files, name: str) -> list[str]:
+    return files.once(_images_by_stem).get(stem_of(name.replace("\\", "/")), [])
+
+
+def _images_by_stem(files: Files) -> dict[str, list[str]]:
+    images = defaultdict(list)
+    for name in filter(is_image, files.names):
+        images[stem_of(name)].append(name)
+    return images
+
+
+def image_of(files: Files, annotation: str, written: str = "") -> str:
+    """The image that an annotation file names or, failing a name, that is called like it."""
+    folder, path = posixpath.dirname(annotation), written.replace("\\", "/").lower()
+    found = namesakes(files, written or annotation)
+    exact = [name for name in found if posixpath.basename(path) == name.lower().split("/")[-1]]
+    photos = [name for name in exact or found if name in pair_masks(files).masks_of] or exact
+    own = set(words(re.sub(r"(?<=\D)(?=\d)", " ", annotation if written else folder)))
+    split = split_of(f"{posixpath.splitext(annotation)[0]}/" if written else annotation)
+    likeness = {
+        name: (
+            name.lower() == posixpath.normpath(posixpath.join(folder.lower(), path or "/")),
+            len(posixpath.commonprefix([f"/{name.lower()}"[::-1], f"/{path}"[::-1]]).split("/")),
+            posixpath.dirname(name) == folder,
+            split_of(name) == split,
+            folder_of(name) == folder_of(annotation),
+            len(own & set(words(posixpath.dirname(name)))),
+        )
+        for name in photos
+        # Where splits have folders, a missing image is never taken from another's.
+        if len(photos) == 1 or split_of(name) in (None, split) or split is None
+        if split_of(annotation) in (None, split_of(name)) or split_of(name) is None
+    }
+    best = max(likeness.values(), default=None)
+    images = [name for name in likeness if likeness[name] == best]
+    if not images:
+        what = written or f"an image called {stem_of(annotation)}"
+        raise BadFile(f"{what} does not exist in the data's folder. Add it there.")
+    if len(images) > 1:
+        raise UserError(f"its image could be {some(images)}. Put it beside its image.")
+    return images[0]
+
+
+def size_of(height: Any, width: Any) -> Size | None:
+    """Some tools write 0 or nothing."""
+    rows, columns = (whole_number(str(side).strip()) or 0 for side in (height, width))
+    return (rows, columns) if min(rows, columns) > 0 else None
+
+
+def read_each(
+    listing: Listing, names: Iterable[str], read: Callable[[str], tuple[str, Drawing]]
+) -> set[str]:
+    """Lists the image of each file that annotates one. Returns the stems of those that fail."""
+    failed = set()
+    by_image: dict[str, str] = {}
+    for name in names:
+        try:
+            image, drawing = read(name)
+        except UserError as error:
+            listing.problems.record(name, BadFile(str(error)))
+            failed.add(stem_of(name))
+            continue
+        if by_image.setdefault(image, name) != name:
+            listing.problems.add(name, f"{by_image[image]} annotates {image} already. Keep one.")
+        split = split_of(image) or split_of(name) or "train"
+        listing.entries.append(Entry(image, split=split, where=name, drawing=drawing))
+    return failed
+
+
+def add_unannotated(files: Files, listing: Listing, failed: Collection[str]) -> None:
+    """These tools write no file for an image on which nothing was drawn."""
+    listed, splits = {e.image for e in listing.entries}, {e.split for e in listing.entries}
+    good, unmasked = [], []
+    for image in pair_masks(files).masks_of:
+        split = split_of(image) or "train"
+        if image in listed or stem_of(image) in failed or split not in splits:
+            continue  # A split without any annotation has not been labelled.
+        if place_of(image).verdict != 1:
+            good.append(image)
+            listing.entries.append(Entry(image, split=split, drawing=Drawing(())))
+        elif listing.kind == "defect":
+            unmasked.append(image)
+            listing.entries.append(Entry(image, label=1, split=split))
+    for images, meaning in ((good, "good"), (unmasked, "defective, as their folder says")):
+        if images:
+            listing.notes.append(
+                f"{len(images)} images have no annotation file, and count as {meaning}: "
+                f"{some(images, 3)}."
+            )
+
+
+def name_classes(listing: Listing, declared: Sequence[str] = ()) -> None:
+    """The background, then the declared classes in their order, then the others by name."""
+    shapes = [shape for e in listing.entries if e.drawing for shape in e.drawing.shapes]
+    used = {shape.name for shape in shapes}
+    every = list(dict.fromkeys([*declared, *sorted(used)]))
+    drawn = {name: IGNORE_INDEX for name in every if name == "__ignore__"}
+    for name in every:
+        is_good = is_background(name) or verdict_named(name) == 0
+        if is_good if listing.kind == "defect" else words(name) == ["background"]:
+            drawn[name] = 0
+    if blank := [repr(name) for name in drawn if name in used and not drawn[name]]:
+        listing.notes.append(f"Shapes of the class {some(blank)} count as background.")
+    names = [name for name in every if name not in drawn]
+    if len(names) > _MOST_CLASSES or listing.kind == "defect":
+        names = [name for name in names if name in used]
+    if len(names) > _MOST_CLASSES:
+        raise UserError(f"The annotations use over {_MOST_CLASSES} classes. Merge some of them.")
+    if boxes := sum(shape.is_box for shape in shapes):
+        listing.notes.append(
+            f"{boxes} of {len(shapes)} shapes are boxes. Their masks are the filled boxes, and so "
+            "larger than what they mark."
+        )
+    drawn |= {name: index for index, name in enumerate(names, 1)}
+    known = Classes(("background", *names), file="the annotations", ignores=True, drawn=drawn)
+    listing.classes = replace(known, expected=listing.classes.expected)

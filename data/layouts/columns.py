@@ -1,0 +1,135 @@
+"""What the columns of a list of images hold, and what may be wrong with their cells."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import product
+
+from towers.data.layouts.folders import flag_of, split_named, verdict_named
+from towers.data.reading.images import is_image
+from towers.data.reading.lists import Row, Table, keyword
+from towers.data.reading.problems import some
+
+Cells = dict[str, str]
+Headings = Mapping[str, Sequence[str]]
+
+PLAIN_HEADINGS = {
+    "image": (
+        *("image", "imagepath", "imagefile", "path", "filepath", "filename", "file", "img"),
+        *("imgpath", "imagename", "imageid", "images"),
+    ),
+    "mask": ("mask", "maskpath", "maskfile", "masks", "annotation", "groundtruth", "gt"),
+    "label": (
+        *("label", "labels", "class", "classname", "category", "target", "classid"),
+        *("defect", "defective", "isdefect", "isdefective"),
+    ),
+    "group": ("group", "groupid", "part", "partid"),
+    "split": ("split", "subset", "set", "partition"),
+}
+ID_HEADINGS = ("id", "idcode", "imgid", "name")
+
+_GOOD = (
+    *("ok", "okay", "good", "pass", "passed", "passes", "normal", "clean", "accept", "accepted"),
+    *("approved", "conform", "conforming", "inspec", "defectfree", "nodefect", "io", "gut"),
+)
+_BAD = (
+    *("nok", "notok", "ng", "nio", "bad", "fail", "failed", "reject", "rejected", "scrap"),
+    *("defect", "defects", "anomaly", "anomalous", "abnormal", "faulty", "damaged"),
+)
+_BEFORE = ("", "is", "has", "was", "qc", "qa", "quality", "part", "test", "inspection")
+_AFTER = ("", "part", "flag", "qc", "yn")
+_NOTHING = ("", "none", "null", "nan", "na")  # How scripts and spreadsheets write an empty cell.
+# A spreadsheet's errors, in any language, and the same of scripts.
+_NO_VALUE = re.compile(
+    r"#[^\s#]*[!?]|#N[/.]?[A-Z]{1,2}|#\w/\w|#+|Err:\d+|<?N/?A>?|(?i:n/a|nan|null)|[-?]+"
+)
+
+
+def headings() -> Headings:
+    def spelled(words: Sequence[str]) -> tuple[str, ...]:
+        return tuple(map("".join, product(_BEFORE, words, _AFTER)))
+
+    kind = ("kind", "defectkind", "defecttype", "defectclass", "defectname")
+    label = (*PLAIN_HEADINGS["label"], *spelled(_BAD))
+    return PLAIN_HEADINGS | {"label": label, "good": spelled(_GOOD), "kind": kind}
+
+
+def has_no_value(cell: str) -> bool:
+    return bool(_NO_VALUE.fullmatch(cell))
+
+
+def cells_of(table: Table, row: Row) -> Cells:
+    """A row's cells by column: as the header says, or else by what they look like."""
+    cells = table.named(row)
+    if "image" not in table.columns or len(table.columns) == 1:
+        cells |= _recognise(row.cells, taken=cells)
+    if is_image(cells.get("label", "")):  # Segmentation lists often head their masks "label".
+        cells.setdefault("mask", cells.pop("label"))
+    blank = [key for key in ("mask", "group", "kind") if keyword(cells.get(key, "")) in _NOTHING]
+    cells = {key: cell for key, cell in cells.items() if key not in blank}
+    if "good" in cells:  # Here a yes means the opposite of what it means in a label.
+        flag = flag_of(cells["good"])
+        verdict = verdict_named(cells["good"]) if flag is None else 1 - flag
+        cells["good"] = cells["good"] if verdict is None else ("good", "defect")[verdict]
+    # Failing a label, a verdict stands for it, or the kind of defect does.
+    if "label" not in table.columns and "good" in cells:
+        cells["label"] = cells["good"]
+    elif "kind" in table.columns and not table.columns.keys() & {"label", "good"}:
+        cells |= {"class": cell} if (cell := table.named(row).get("kind")) else {}
+    return cells
+
+
+def _recognise(cells: Sequence[str], taken: Cells) -> Cells:
+    found = dict(zip(("image", "mask"), filter(is_image, cells), strict=False))
+    rest = [cell for cell in cells if cell and cell not in (*found.values(), *taken.values())]
+    splits = [cell for cell in rest if split_named(cell)]
+    if splits and (len(rest) > 1 or "mask" in found):  # Alone, "train" is a class.
+        found["split"] = splits[-1]
+        rest.remove(splits[-1])
+    if len(rest) == 1:
+        found["label"] = rest[0]
+    elif rest:
+        found["unclear"] = rest[0]
+    return found | taken
+
+
+def gaps(rows: Sequence[tuple[Row, Cells]], has_split: bool) -> list[tuple[str, str]]:
+    """Blank cells among filled ones, as merged cells leave them. Each with where it is."""
+    found = []
+    for column in ("group",) if has_split else ("group", "split"):
+        blank = [row for row, cells in rows if column not in cells and "image" in cells]
+        if blank and any(column in cells for _, cells in rows):
+            lines = some((row.line for row in blank), 10)
+            what = (
+                f"the {column} is blank, though other lines have one. Merged cells are saved like "
+                f"that. Fill in the {column} on every line."
+            )
+            found.append((f"{blank[0].file}, line {lines}", what))
+    return found
+
+
+def remarks(table: Table, rows: Sequence[tuple[Row, Cells]], kind: str) -> list[str]:
+    """What was assumed of columns whose headings are not known, and which were passed over."""
+    if not rows:
+        return []
+    (row, cells), notes = rows[0], []
+    is_named = table.columns.keys() & {"label", "good"}
+    if kind == "defect" and not is_named and flag_of(cells.get("label", "")) is not None:
+        notes.append(
+            f"No heading in {row.file} says what its labels mean, so 1, true and yes are read as "
+            "defective. If they mean good, head that column is_ok."
+        )
+    values = dict(enumerate(row.cells))
+    unused = [
+        repr(heading)
+        for at, heading in enumerate(table.header)
+        if heading and at not in table.columns.values() and values.get(at) not in cells.values()
+    ]
+    if unused:
+        advice = " To keep rows that share a value in one split, head its column group."
+        grouped = "group" in table.columns
+        notes.append(
+            f"Columns of {row.file} that are not used: {some(unused)}.{advice * (not grouped)}"
+        )
+    return notes

@@ -1,0 +1,106 @@
+"""LabelMe's JSON file for each image, with any of its shapes."""
+
+from __future__ import annotations
+
+import base64
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from towers.data.layouts import annotated
+from towers.data.layouts.layout import WRITTEN, Layout
+from towers.data.listing import Listing
+from towers.data.reading.documents import field, parse_json
+from towers.data.reading.files import Files
+from towers.data.reading.images import decode_first_picture
+from towers.data.reading.problems import BadFile, naming
+from towers.data.reading.shapes import Drawing, Shape, Size, numbers_of, outlined
+from towers.errors import UserError
+
+_LEAST_POINTS = {
+    **{"polygon": 3, "rectangle": 2, "oriented_rectangle": 4, "rotation": 4, "circle": 2},
+    **{"line": 2, "linestrip": 2, "point": 1, "points": 1, "mask": 2},
+}
+_BOXES = ("rectangle", "oriented_rectangle", "rotation")
+
+
+@dataclass(frozen=True)
+class _Images:
+    """An annotation may carry its image, which then goes by the annotation's name."""
+
+    files: Files
+
+    def read(self, name: str) -> bytes:
+        if not name.lower().endswith(".json"):
+            return self.files.read(name)
+        return _decoded(field(parse_json(self.files.text(name)), "imageData", str))
+
+
+def _fits(files: Files, kind: str) -> str:
+    names = [] if files.chosen else annotated.with_suffix(files, ".json")
+    name = annotated.first_holding(files, names, b'"shapes"', b'"imagePath"')
+    return f"{name} holds the shapes of an image" if name else ""
+
+
+def _read(files: Files, listing: Listing) -> None:
+    names = []
+    for name in annotated.with_suffix(files, ".json"):
+        if annotated.namesakes(files, name) or annotated.first_holding(files, [name], b'"shapes"'):
+            names.append(name)
+        else:
+            files.opened.discard(name)
+    listing.store = _Images(files)
+    failed = annotated.read_each(listing, names, partial(_annotation, files))
+    annotated.add_unannotated(files, listing, failed)
+    annotated.name_classes(listing, listing.classes.names)
+
+
+def _annotation(files: Files, name: str) -> tuple[str, Drawing]:
+    document, shapes = parse_json(files.text(name)), []
+    for number, shape in enumerate(field(document, "shapes", list), 1):
+        with naming(f"shape {number}"):
+            shapes.append(_shape(shape))
+    size = annotated.size_of(document.get("imageHeight"), document.get("imageWidth"))
+    # Files are renamed in pairs, which leaves the path inside them behind.
+    written = (
+        "" if len(annotated.namesakes(files, name)) == 1 else field(document, "imagePath", str, "")
+    )
+    try:
+        return annotated.image_of(files, name, written), Drawing(shapes, size)
+    except BadFile:
+        if not document.get("imageData"):
+            raise
+    return name, Drawing(shapes, size)
+
+
+def _shape(shape: Any) -> Shape:
+    name = str(field(shape, "label", str | int)).strip()
+    form = field(shape, "shape_type", str, "polygon")
+    if form not in _LEAST_POINTS:
+        raise UserError(f"the type {form!r:.30} is unknown. Known: {', '.join(_LEAST_POINTS)}.")
+    points = numbers_of(shape.get("points"), _LEAST_POINTS[form], f"the points of a {form}")
+    if form == "mask":
+        return Shape(name, _pasted, (points[0], _decoded(field(shape, "mask", str))))
+    return Shape(name, partial(outlined, form), points, form in _BOXES)
+
+
+def _pasted(numbers: tuple[np.ndarray, bytes], size: Size) -> np.ndarray:
+    """A small picture, at its corner."""
+    (left, top), patch = map(int, numbers[0]), decode_first_picture(numbers[1]).any(axis=2)
+    mask = np.zeros(size, bool)
+    patch = patch[max(-top, 0) :, max(-left, 0) :]
+    window = mask[max(top, 0) :, max(left, 0) :][: patch.shape[0], : patch.shape[1]]
+    window[...] = patch[: window.shape[0], : window.shape[1]]
+    return mask
+
+
+def _decoded(text: str) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except ValueError:
+        raise UserError("a picture inside it is damaged. Save it again.") from None
+
+
+LAYOUT = Layout("labelme", _read, annotated.KINDS, "LabelMe", "a.jpg with a.json", _fits, WRITTEN)

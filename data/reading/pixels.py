@@ -1,0 +1,101 @@
+"""Brings the values of industrial cameras, of more than 8 bits, to the scale of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from towers.errors import UserError
+
+Range = tuple[float, float]
+
+_GAP = 4  # An extreme this many spans away from all other values stands for "no data".
+_REACH = 2  # A lone pixel this many spans away from the rest of its image is hot or dead.
+_FOURTEEN_BITS = 2**14
+
+
+@dataclass(frozen=True)
+class PixelScale:
+    """Without a range, images are 8-bit. With one, they become float32 from 0 to 1."""
+
+    value_range: Range | None = None
+    takes_bytes: bool = True  # Whether the run was trained on 8-bit files.
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        if self.takes_bytes:
+            pixels = as_bytes(pixels)
+        if self.value_range is None:
+            return pixels
+        low, high = self.value_range
+        scaled = (pixels.astype(np.float64) - low) / (high - low)
+        return np.nan_to_num(scaled.clip(0, 1)).astype(np.float32)
+
+    def checked(self, pixels: np.ndarray) -> np.ndarray:
+        """For a file that no scan has looked at."""
+        if not self.takes_bytes:
+            self.check(pixels.dtype.name, span_of(pixels))
+        return self(pixels)
+
+    def check(self, pixel_type: str, span: Range | None) -> None:
+        """Refuses an image that would reach the model as one flat shade."""
+        if self.takes_bytes or self.value_range is None:
+            return
+        low, high = self.value_range
+        scale = f"the run's values go from {low:g} to {high:g}"
+        if pixel_type == "uint8":
+            raise UserError(f"the image has 8 bits, but {scale}. Give the camera's own file.")
+        if span and (span[0] > 2 * high - low or span[1] < 2 * low - high):
+            raise UserError(
+                f"its values go from {span[0]:g} to {span[1]:g}, but {scale}. Check the "
+                "camera's settings, or train with a wider --value_range."
+            )
+
+
+def as_bytes(pixels: np.ndarray) -> np.ndarray:
+    """As uint8, where the scale is beyond doubt: 8 bits in a wider type, or a full 16 bits."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    if pixels.dtype == np.uint16:
+        top, rest = np.divmod(pixels, 256)
+        is_widened = np.array_equal(top, rest) or not rest.any()
+        if is_widened or np.ptp(span_of(pixels)) > _FOURTEEN_BITS:
+            return top.astype(np.uint8)
+    elif pixels.dtype.kind == "f":
+        levels = pixels * (255 if pixels.max() <= 1 else 1)
+        whole = np.rint(levels).clip(0, 255)
+        if np.allclose(levels, whole, rtol=0, atol=1e-3):
+            return whole.astype(np.uint8)
+    raise UserError(
+        "the image is {} with values from {:g} to {:g}, but the run's images have 8 bits. "
+        "Convert it as those were, or train on such files only.".format(
+            pixels.dtype.name, *span_of(pixels)
+        )
+    )
+
+
+def span_of(pixels: np.ndarray) -> Range:
+    """The lowest and highest value, leaving out hot pixels and those that mean "no data"."""
+    known = np.isfinite(pixels)
+    if not known.any():
+        raise UserError("the image holds no number. Replace or remove it.")
+    values = pixels[known]
+    low, high = float(values.min()), float(values.max())
+    inner = values[(values > low) & (values < high)]
+    if inner.size and (reach := _GAP * (float(inner.max()) - float(inner.min()))):
+        low = float(inner.min()) if inner.min() - np.float64(low) > reach else low
+        high = float(inner.max()) if np.float64(high) - inner.max() > reach else high
+    known &= (pixels >= np.float64(low)) & (pixels <= np.float64(high))
+    values = pixels[known]
+    smooth = cv2.medianBlur(np.where(known, pixels, values[0]).astype(np.float32), 3)
+    low, high = float(smooth.min()), float(smooth.max())
+    if reach := np.float64(_REACH * (high - low)):
+        values = values[(values >= low - reach) & (values <= high + reach)]
+    return float(values.min()), float(values.max())
+
+
+def joined(spans: Sequence[Range]) -> Range:
+    low, high = min(span[0] for span in spans), max(span[1] for span in spans)
+    return low, high if high > low else low + max(1, abs(low))

@@ -1,0 +1,135 @@
+"""The shapes of annotation files, drawn as masks in the way of each format's own tool."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+from pycocotools import mask as coco
+
+from towers.errors import UserError
+
+Size = tuple[int, int]
+
+MAX_POINTS = 100_000  # Of one shape.
+_FARTHEST = 4  # A point may lie this many image sizes from the origin.
+_LINE_WIDTH, _POINT_RADIUS = 10, 5  # As LabelMe draws them.
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """`draw(numbers, size)` gives its pixels: a mask, or the slices of a box."""
+
+    name: str
+    draw: Callable[[Any, Size], Any]
+    numbers: Any
+    is_box: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Drawing:
+    """All shapes of one image. Later ones cover earlier ones."""
+
+    shapes: Sequence[Shape]
+    size: Size | None = None  # That of the image on which they were drawn, if the file says.
+
+    def mask(self, size: Size, values: dict[str, int]) -> np.ndarray:
+        mask = np.zeros(size, np.uint8)
+        for shape in self.shapes:
+            mask[shape.draw(shape.numbers, size)] = values[shape.name]
+        return mask
+
+
+def numbers_of(values: Any, least: int, what: str) -> np.ndarray:
+    """Pairs of finite numbers, as [count, 2]."""
+    try:
+        pairs = np.array(values, np.float64).reshape(-1, 2)
+    except (TypeError, ValueError, OverflowError):
+        pairs = np.empty((0, 2))
+    if not (least <= len(pairs) <= MAX_POINTS and np.isfinite(pairs).all()):
+        raise UserError(
+            f"{what} must be {least} to {MAX_POINTS:,} pairs of numbers, not {values!r:.60}."
+        )
+    return pairs
+
+
+def _near(points: np.ndarray, size: Size) -> np.ndarray:
+    """Drawing takes time and memory with a shape's length, also outside the image."""
+    if np.abs(points).max() > _FARTHEST * max(size):
+        raise UserError(
+            "a shape lies far outside the image, which is {}x{} (height x width). Export the "
+            "annotations again, with their images.".format(*size)
+        )
+    return points
+
+
+def box(corners: np.ndarray, size: Size) -> tuple[slice, slice]:
+    """Two corners, on the edges of pixels. A box always covers at least one pixel."""
+    (left, top), (right, bottom) = np.sort(np.floor(_near(corners, size) + 0.5), 0).astype(int)
+    rows, columns = (top, max(bottom, top + 1)), (left, max(right, left + 1))
+    return slice(*(max(0, at) for at in rows)), slice(*(max(0, at) for at in columns))
+
+
+def polygon(points: np.ndarray, size: Size) -> np.ndarray:
+    """As COCO draws it. One too thin to cover a pixel's centre keeps its outline."""
+    if np.abs(np.diff(_near(points, size), axis=0)).sum() > 10 * size[0] * size[1]:
+        raise UserError("a polygon's outline is longer than its image can hold. Draw it again.")
+    with warnings.catch_warnings(action="ignore"):  # pycocotools predates NumPy 2.
+        mask = coco.decode(coco.frPyObjects([points.ravel().tolist()], *size))[..., 0].view(bool)
+    return mask if mask.any() else outlined("polygon", points, size)
+
+
+def relative(draw: Callable[[np.ndarray, Size], Any], points: np.ndarray, size: Size) -> Any:
+    return draw(points * size[::-1], size)
+
+
+def runs(numbers: tuple[Size, np.ndarray], size: Size) -> np.ndarray:
+    """COCO's run-length encoding: down the columns, and the background first."""
+    (height, width), lengths = numbers
+    if (height, width) != size or lengths.min() < 0 or lengths.sum() != height * width:
+        raise UserError("a run-length mask does not fill its image. Export it again.")
+    return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(width, height).T
+
+
+def run_lengths(counts: Any) -> np.ndarray:
+    """From a list, or from COCO's text. pycocotools reads that text without checking it."""
+    if isinstance(counts, str):
+        lengths, value, shift = list[int](), 0, 0
+        for code in (ord(letter) - 48 for letter in counts):
+            if not 0 <= code < 64 or shift > 30:
+                raise UserError("a run-length mask is damaged. Export it again.")
+            value, shift = value | (code & 31) << shift, shift + 5
+            if not code & 32:  # The number ends. From the fourth on, each is a difference.
+                value -= (code & 16) << (shift - 4)
+                lengths.append(value + (lengths[-2] if len(lengths) > 2 else 0))
+                value = shift = 0
+        counts = lengths
+    if not (isinstance(counts, list) and counts):
+        raise UserError("a run-length mask has no counts. Export it again.")
+    if not all(isinstance(n, int | float) and 0 <= n < 2**31 for n in counts):
+        raise UserError("a run-length mask is damaged. Export it again.")
+    return np.array(counts, np.int64)
+
+
+def outlined(form: str, points: np.ndarray, size: Size) -> np.ndarray:
+    """As LabelMe draws it: with the pixels that the outline touches."""
+    image = Image.new("L", size[::-1])
+    pen, first = ImageDraw.Draw(image), _near(points, size)[0]
+    if form == "rectangle":
+        pen.rectangle([*points.min(axis=0), *points.max(axis=0)], 1, 1)
+    elif form == "circle":
+        radius = math.dist(first, points[1])
+        pen.ellipse([*(first - radius), *(first + radius)], 1, 1)
+    elif form in ("point", "points"):
+        for point in points:
+            pen.ellipse([*(point - _POINT_RADIUS), *(point + _POINT_RADIUS)], 1, 1)
+    elif form in ("line", "linestrip"):
+        pen.line(points.ravel().tolist(), 1, _LINE_WIDTH)
+    else:
+        pen.polygon(points.ravel().tolist(), 1, 1)
+    return np.asarray(image) > 0
