@@ -13,8 +13,8 @@ HE_NORMAL = tf.compat.v1.variance_scaling_initializer(2.0, distribution="untrunc
 
 
 def widen(tensor: tf.Tensor) -> tf.Tensor:
-    """Logits and losses need more digits than bfloat16 has."""
-    return tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+    """Logits and losses need more digits than a 16-bit float has."""
+    return tf.cast(tensor, tf.float32) if tensor.dtype in (tf.bfloat16, tf.float16) else tensor
 
 
 def shrunk_size(

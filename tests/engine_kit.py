@@ -61,12 +61,13 @@ def everything_batch(size, seed=0):
 def plan_for(model, batch, stage=None, towers=1, mirrored=False, device_type="cpu", **options):
     size = len(batch["key"])
     stage = stage or Stage("train")
+    hardware = {name: options.pop(name) for name in ("shards", "tf32") if name in options}
     return Plan(
         model=model,
         stage=Stage(**vars(stage) | {"batch_size": size}),
         inputs={k: tf.TensorSpec(v.shape[1:], v.dtype) for k, v in batch.items() if k != "key"},
         num_classes=3,
-        placement=Placement(towers=towers, mirrored=mirrored, device_type=device_type),
+        placement=Placement(towers=towers, mirrored=mirrored, device_type=device_type, **hardware),
         **options,
     )
 

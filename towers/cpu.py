@@ -8,7 +8,7 @@ import platform
 import sys
 from pathlib import Path
 
-_ONEDNN_SWITCH = "TF_ENABLE_ONEDNN_OPTS"
+_ONEDNN_SWITCH, _THREADS_SWITCH = "TF_ENABLE_ONEDNN_OPTS", "TF_OVERRIDE_GLOBAL_THREADPOOL"
 # The values of ONEDNN_MAX_CPU_ISA that rule out AVX-512, and those that rule out bfloat16.
 _BELOW_AVX512 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2")
 _BELOW_BFLOAT16 = (*_BELOW_AVX512, "AVX512_CORE", "AVX512_CORE_VNNI")
@@ -17,9 +17,15 @@ _BELOW_BFLOAT16 = (*_BELOW_AVX512, "AVX512_CORE", "AVX512_CORE_VNNI")
 def configure_tensorflow() -> None:
     """Sets what TensorFlow reads once, unless the user has."""
     # Gives each logical CPU device threads of its own, as many as its session asks for.
-    os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
+    if not _has_tensorflow_started():
+        os.environ.setdefault(_THREADS_SWITCH, "1")
     if wants_onednn() and "tensorflow" not in sys.modules:
         os.environ[_ONEDNN_SWITCH] = "1"
+
+
+def sessions_set_threads() -> bool:
+    """Otherwise all sessions share one pool, which has a thread for each core."""
+    return os.environ.get(_THREADS_SWITCH, "").lower() in ("1", "true")
 
 
 def wants_onednn() -> bool:
@@ -39,6 +45,11 @@ def is_x86_without_avx512() -> bool:
 
 def has_bfloat16() -> bool:
     return any("bf16" in flag for flag in _flags()) and _onednn_limit() not in _BELOW_BFLOAT16
+
+
+def _has_tensorflow_started() -> bool:
+    eager = sys.modules.get("tensorflow.python.eager.context")
+    return bool(eager and getattr(eager.context_safe(), "_initialized", False))
 
 
 @functools.cache

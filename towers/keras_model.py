@@ -178,6 +178,7 @@ class KerasModel(Model):
         layers = self.network._flatten_layers()
         regularizers = [layer.activity_regularizer for layer in layers]
         regularizers += [weight.regularizer for weight in self._weights.values()]
+        is_on_gpu = "GPU" in tf.constant(0).device.upper()
         with contextlib.ExitStack() as stack:
             for part in (*layers, *regularizers):
                 fields = getattr(part, "__dict__", {})
@@ -190,6 +191,8 @@ class KerasModel(Model):
                 is_batch_norm = isinstance(part, keras.layers.BatchNormalization)
                 if is_batch_norm and id(part.moving_mean) in frozen:
                     changes["_trainable"] = False
+                if "use_cudnn" in fields and not is_on_gpu:  # Keras asks only if there is a GPU.
+                    changes["use_cudnn"] = False
                 stack.callback(fields.update, {name: fields[name] for name in changes})
                 fields.update(changes)
             yield
@@ -208,7 +211,7 @@ class KerasModel(Model):
             )
         if any(weight.constraint is not None for weight in trainable):
             context.notice("The Keras model's weight constraints are not applied.")
-        if context.dtype == tf.bfloat16:
+        if context.dtype in (tf.bfloat16, tf.float16):
             context.notice("A Keras model computes by its own dtype policy, not by --precision.")
 
 

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
 from typing import Any
-
-import tensorflow as tf
 
 from towers.checking.report import Report
 from towers.checking.stages import check_stage
@@ -19,11 +15,12 @@ from towers.runs.hardware import parse_tf_config
 from towers.runs.inputs import announce, is_path
 from towers.runs.loading import refuse_work_on_import, short_name
 from towers.runs.resolving import ModelLike, given_layers, new_job
-from towers.runs.settings import Layer
+from towers.runs.settings import Layer, merge_settings
 
 __all__ = ["Report", "check", "make_report"]
 
-_NOT_FOR_A_CHECK = ("model_dir", "init_from", "precision", "batch_size")
+_NOT_FOR_A_CHECK = ("model_dir", "init_from", "batch_size")
+_FULL_FLOAT32 = {"precision": "float32", "tf32": False}
 
 
 def check(model: ModelLike, data: Any = None, *, num_gpus: int = 2, **settings: Any) -> Report:
@@ -43,36 +40,29 @@ def make_report(
 ) -> Report:
     """As `check`, but a failure is returned instead of raised."""
     refuse_work_on_import()
-    if unused := [name for name in _NOT_FOR_A_CHECK if name in settings]:
+    *weaker, flags = given_layers(
+        model, config, settings | ({"data_dir": data} if is_path(data) else {})
+    )
+    # Rounding to three digits would exceed the tolerance. Shards have none, and may round.
+    is_exact = bool(merge_settings([*weaker, flags]).shards)
+    refused = _NOT_FOR_A_CHECK if is_exact else (*_NOT_FOR_A_CHECK, "precision", "tf32")
+    if unused := [name for name in refused if name in settings]:
         raise UserError(
-            f"A check takes no {unused[0]}: it starts from new weights, in float32, on batches "
-            "that it sizes from batch_size_per_gpu. Leave it out."
+            f"A check takes no {unused[0]}: it starts from new weights, on batches that it "
+            "sizes from batch_size_per_gpu, and in float32 unless it has --shards. Leave it out."
         )
     if len(parse_tf_config(os.environ.get("TF_CONFIG", ""))[0]) > 1:
         raise UserError("A check runs on one host, but TF_CONFIG names several. Unset it.")
-    if is_path(data):
-        settings["data_dir"], data = data, None
-    *weaker, flags = given_layers(model, config, settings)
+    data = None if is_path(data) else data
     with tempfile.TemporaryDirectory() as empty:  # So that no stored run lends its settings.
-        fixed = Layer({"model_dir": empty, "precision": "float32"})
+        fixed = Layer({"model_dir": empty} | ({} if is_exact else _FULL_FLOAT32))
         job, dataset = new_job(model, [Layer({"num_gpus": 2}), *weaker, fixed, flags], data)
     announce(dataset)
 
     stages = list(job.stages.values()) if job.settings.stage == "all" else job.running_stages()
     comparisons = []
-    with _without_tf32(), explained(job.placement):
+    with explained(job.placement):
         for stage in stages:
             log.info(f"Checking stage {stage.name}.")
             comparisons += check_stage(job, stage, dataset.train)
     return Report(short_name(job.settings.model), job.placement, comparisons)
-
-
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    """TF32 keeps three digits, so its rounding alone would exceed the tolerance."""
-    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    try:
-        yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)

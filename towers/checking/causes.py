@@ -13,12 +13,23 @@ from towers.engine.graph import TowerGraph
 def likely_causes(comparison: Comparison, graph: TowerGraph, passed: Collection[str]) -> list[str]:
     """`passed` names the stage's earlier cases that showed no difference."""
     causes: list[str] = [notice for notice in graph.notices if isinstance(notice, TowerDependence)]
-    if draws := graph.random_ops():
-        causes.append(
-            f"tf.random or slim.dropout draws other numbers on each tower ({listed(draws)}). "
-            "Use towers.layers.dropout or context.random_uniform, which follow the sample."
-        )
-    return causes or [_guess(comparison, graph, passed)]
+    return causes + _draws(graph) or [_guess(comparison, graph, passed)]
+
+
+def causes_of_other_bits(graph: TowerGraph) -> list[str]:
+    return _draws(graph) or [
+        "The model keeps state outside its variables, as a tf.numpy_function can, or one of its "
+        "kernels is not deterministic on this hardware."
+    ]
+
+
+def _draws(graph: TowerGraph) -> list[str]:
+    if not (draws := graph.random_ops()):
+        return []
+    return [
+        f"tf.random or slim.dropout draws other numbers on each tower ({listed(draws)}). "
+        "Use towers.layers.dropout or context.random_uniform, which follow the sample."
+    ]
 
 
 def _guess(comparison: Comparison, graph: TowerGraph, passed: Collection[str]) -> str:

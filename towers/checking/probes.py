@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import tensorflow as tf
@@ -42,6 +43,8 @@ def take_step(plan: Plan, state: State, batch: Batch, turn: int = 0) -> Reading:
         ops = graph.turns[turn]
         reads = [readings.TRACE, *(readings.GRADIENT + name for name in ops.gradients)]
         result = engine.step(batch, rate, _PROGRESS, reads=reads, only_turn=turn)
+        while result.overflowed:  # Until float16 has found its loss scale.
+            result = engine.step(batch, rate, _PROGRESS, reads=reads, only_turn=turn)
         gradients = {name: result.tensors[readings.GRADIENT + name] for name in ops.gradients}
         # From the devices: engine.state() takes the frozen variables on trust.
         after, *copies = (
@@ -52,7 +55,7 @@ def take_step(plan: Plan, state: State, batch: Batch, turn: int = 0) -> Reading:
     reading = Reading(
         graph=graph, values={f"mean {n}": np.array(v) for n, v in result.losses.items()}
     )
-    unit = float(np.finfo(plan.precision).eps)
+    unit = float(np.finfo(graph.towers[0].dtype.as_numpy_dtype).eps)
     whole = float(np.linalg.norm([norm(gradient) for gradient in gradients.values()]))
     for name, gradient in gradients.items():
         reading.values[GRADIENT + name] = gradient
@@ -63,6 +66,15 @@ def take_step(plan: Plan, state: State, batch: Batch, turn: int = 0) -> Reading:
         # The change, since a slow moving average hides any error in what it takes in.
         reading.values[UPDATE + name] = after[name] - before[name]
         reading.slack[UPDATE + name] = _ROUNDING_STEPS * unit * norm(after[name])
+
+    if plan.placement.shards:
+        reading.values |= {f"new value of {name}": after[name] for name in sorted(ops.written)}
+        if graph.random_ops():
+            # They may agree here, but not on several hosts, nor after resuming.
+            reading.faults.append(
+                f"These ops draw numbers that no run can repeat: {listed(graph.random_ops())}. "
+                "Use towers.layers.dropout or context.random_uniform."
+            )
 
     if not result.applied:
         reading.faults.append("The gradient is not finite. Check the loss, and the data for NaN.")
@@ -105,6 +117,14 @@ def errors_between(reference: Reading, other: Reading) -> dict[str, float]:
             excess = distance - reference.slack.get(name, 0)
             errors[name] = excess / (norm(wanted) or norm(found)) if excess > 0 else 0.0
     return errors
+
+
+def bits_between(reference: Reading, other: Reading) -> dict[str, float]:
+    """As `errors_between`, but above 0 wherever any bit differs."""
+    errors = errors_between(replace(reference, slack={}), other)
+    shared = [name for name in reference.values if name in other.values]
+    unequal = _unequal(reference.values, other.values, shared)
+    return errors | {name: max(errors[name], sys.float_info.min) for name in unequal}
 
 
 def norm(values: np.ndarray) -> float:

@@ -21,6 +21,7 @@ class Comparison:
     batch_size: int
     errors: dict[str, float]  # By what was compared, such as "gradient of conv1/weights".
     precision: str = "float32"  # In which the errors were measured.
+    tolerance: float = TOLERANCE
     faults: list[str] = field(default_factory=list)  # Failures other than a difference.
     causes: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -28,7 +29,7 @@ class Comparison:
     @property
     def differing(self) -> list[str]:
         """The largest error first."""
-        names = [name for name, error in self.errors.items() if error > TOLERANCE]
+        names = [name for name, error in self.errors.items() if error > self.tolerance]
         return sorted(names, key=self.errors.__getitem__, reverse=True)
 
     @property
@@ -57,7 +58,8 @@ class Report:
             "num_gpus": self.placement.towers,
             "device": self.placement.device_type,
             "placement": "mirrored" if self.placement.mirrored else "cpu",
-            "tolerance": TOLERANCE,
+            "shards": self.placement.shards,
+            "tolerance": 0.0 if self.placement.shards else TOLERANCE,
             "comparisons": [
                 {"passed": c.passed, "differing": c.differing, **dataclasses.asdict(c)}
                 for c in self.comparisons
@@ -80,10 +82,17 @@ class Report:
         notes = [note for c in self.comparisons for note in c.notes]
         if self.placement.towers == 1:
             notes.append("One tower cannot show that samples are mixed. Use --num_gpus 2 or more.")
+        if self.placement.device_type == "gpu" and not self.placement.shards:
+            notes.append(
+                "This check ran without TF32, which training uses unless --tf32 is false. With "
+                "--shards it tests the arithmetic that training uses."
+            )
         causes = [cause for c in self.comparisons for cause in c.causes]
         lines += [f"Note: {note}" for note in dict.fromkeys(notes)]
         lines += [f"Likely cause: {cause}" for cause in dict.fromkeys(causes)]
         verdict = "Passed" if self.passed else "Failed"
+        if shards := self.placement.shards:
+            return "\n".join([*lines, f"{verdict}, with {shards} shards and bit for bit."])
         return "\n".join([*lines, f"{verdict}, at a relative tolerance of {TOLERANCE:.0e}."])
 
 

@@ -11,8 +11,15 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from towers.checking.causes import likely_causes
-from towers.checking.probes import GRADIENT, Reading, errors_between, predict, take_step
+from towers.checking.causes import causes_of_other_bits, likely_causes
+from towers.checking.probes import (
+    GRADIENT,
+    Reading,
+    bits_between,
+    errors_between,
+    predict,
+    take_step,
+)
 from towers.checking.report import TOLERANCE, Comparison, listed
 from towers.data.feeding.pipeline import EvaluationBatches
 from towers.data.source import Source, Subset
@@ -48,7 +55,7 @@ def check_stage(job: Job, stage: Stage, source: Source) -> list[Comparison]:
     def evaluate(plan: Plan) -> Reading:
         return predict(plan, state, EvaluationBatches(job.loader(source), plan.slicing)(0))
 
-    towers = job.placement.towers
+    towers = job.placement.shards or job.placement.towers
     even = towers * (job.settings.batch_size_per_gpu or _SAMPLES_A_TOWER)
     sizes = {"even": even}
     if towers > 1:
@@ -86,7 +93,10 @@ def _telling_weights(job: Job, stage: Stage) -> State:
 
 
 def _on_one_device(plan: Plan) -> Plan:
-    placement = dataclasses.replace(plan.placement, towers=1, mirrored=False)
+    # A GPU's optimiser rounds otherwise than the CPU's, so there shards keep to one placement.
+    keeps = bool(plan.placement.shards) and plan.placement.device_type == "gpu"
+    mirrored = plan.placement.mirrored and keeps
+    placement = dataclasses.replace(plan.placement, towers=1, mirrored=mirrored)
     return dataclasses.replace(plan, placement=placement, xla=False)
 
 
@@ -100,6 +110,11 @@ def _compare(case: str, probe: Probe, plan: Plan, earlier: list[Comparison]) -> 
         faults=list(dict.fromkeys(one.faults + many.faults)),
         notes=many.notes,
     )
+    if plan.placement.shards:
+        comparison.errors, comparison.tolerance = bits_between(one, many), 0.0
+        comparison.precision = plan.precision
+        comparison.causes = causes_of_other_bits(many.graph) if comparison.differing else []
+        return comparison
     zero = {name for name in one.negligible & many.negligible if not comparison.errors[name]}
     if comparison.differing and not comparison.faults:
         zero |= _settle(comparison, probe, plan, one, many)

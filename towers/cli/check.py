@@ -1,6 +1,7 @@
 """Prove that a model takes the same step on N towers as on one device.
 
 Every stage is checked, on 2 towers unless --num_gpus says otherwise. Exits 1 if anything differs.
+With --shards every bit must agree, and --precision may be given.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from towers.cli.output import Result, import_tensorflow_quietly
 from towers.runs.settings import Layer
 
 _SUBJECT = ("model", "data_dir", "stage", "image_size", "seed")
-_HARDWARE = ("device", "placement", "accumulate", "xla", "timeout")
+_HARDWARE = ("device", "placement", "shards", "accumulate", "precision", "tf32", "xla", "timeout")
 
 
 def add_flags(parser: Parser) -> None:

@@ -24,6 +24,7 @@ COMMANDS = (
     "crossval",
     "compare",
     "check",
+    "diagnose",
     "prepare",
     "export",
     "serve",

@@ -24,6 +24,7 @@ from towers.convolution.dft_plan import choose_tiling
 from towers.convolution.geometry import Geometry
 from towers.convolution.patches import patch_conv2d
 
+_PRODUCTS = ("Conv2D", "Conv3D", "DepthwiseConv2d", "MatMul", "BatchMatMulV2")
 _MOST_PIXELS_FOR_PATCHES = 16
 _LEAST_CHANNELS_FOR_PATCHES = 128
 
@@ -60,13 +61,18 @@ def routed_convolutions(portable: bool = False) -> Iterator[None]:
 def _replace(
     portable: bool, op_type: str, inputs: Any, attrs: Any, outputs: Sequence[tf.Tensor], **made: Any
 ) -> list[tf.Tensor] | None:
-    if made["graph"] is None or op_type not in onednn.RESTATED:
+    if made["graph"] is None or not op_type.startswith(_PRODUCTS):
         return None
     op, result = outputs[0].op, None
     if tf.DeviceSpec.from_string(op.device).device_type not in (None, "CPU"):
         return None
     with tf.name_scope(f"{op.name}_routed/"):  # Not within its name, which an inlined call uses.
-        if op_type == "Conv2D" and not _plain.get():
+        if outputs[0].dtype == tf.float16:
+            context.context().invoking_op_callbacks = False
+            result = _in_float32(op)
+        elif op_type not in onednn.RESTATED:
+            return None
+        elif op_type == "Conv2D" and not _plain.get():
             context.context().invoking_op_callbacks = False  # Its products pass through here too.
             result = _as_matrix_products(op)
         if result is None and not portable:
@@ -75,6 +81,16 @@ def _replace(
         return None
     result.set_shape(outputs[0].shape)
     return [result]
+
+
+def _in_float32(op: tf.Operation) -> tf.Tensor:
+    """A GPU adds float16 products up in float32. A CPU would round after each, and slowly."""
+    inputs = {
+        argument.name: tf.cast(tensor, tf.float32) if tensor.dtype == tf.float16 else tensor
+        for argument, tensor in zip(op.op_def.input_arg, op.inputs, strict=True)
+    }
+    options = {attr.name: op.get_attr(attr.name) for attr in op.op_def.attr if attr.type != "type"}
+    return tf.cast(getattr(tf.raw_ops, op.type)(**inputs, **options), tf.float16)
 
 
 def _as_matrix_products(op: tf.Operation) -> tf.Tensor | None:

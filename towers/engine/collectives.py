@@ -17,12 +17,17 @@ _instance_keys = itertools.count(1)
 # layers' gradients travel while the first layers' are still being computed.
 _PACK_BYTES = 4 << 20
 
+UNEQUAL_CALLS = (
+    "The towers call context.all_sum differently. Every tower must call it equally often, on the "
+    "same shapes: reduce over the samples first."
+)
+
 
 class Group:
     """Devices that sum together, within one graph. The members' nth calls meet."""
 
     def __init__(self, key: int, size: int) -> None:
-        self._key, self._size = key, size
+        self._key, self.size = key, size
         self._instances: list[int] = []
         self._calls: dict[int, list[tuple[tf.DType, list[int]]]] = {}
 
@@ -33,8 +38,10 @@ class Group:
 
     def sum_packed(self, member: int, tensors: Sequence[tf.Tensor], hint: str) -> list[tf.Tensor]:
         """Sum many tensors of one type in few collectives, the last tensors first."""
-        if self._size == 1:
+        if self.size == 1:
             return list(tensors)
+        if len(tensors) == 1:  # Its shape need not be known.
+            return [self._reducer(member, tensors[0], hint)(tensors[0])]
         sums: list[tf.Tensor] = []
         earlier: list[tf.Tensor] = []
         for pack in _packs(tensors[::-1]):
@@ -49,10 +56,10 @@ class Group:
     def check_calls_match(self, members: int) -> None:
         """Unmatched calls would wait for each other until the time-out."""
         if any(self._calls.get(member) != self._calls.get(0) for member in range(members)):
-            raise UserError(
-                "The towers call context.all_sum differently. Every tower must call it equally "
-                "often, on the same shapes: reduce over the samples first."
-            )
+            raise UserError(UNEQUAL_CALLS)
+
+    def connect(self) -> None:
+        """Collectives find each other as they run."""
 
     def _reducer(
         self, member: int, like: tf.Tensor, hint: str = "ring"
@@ -60,15 +67,15 @@ class Group:
         calls = self._calls.setdefault(member, [])
         calls.append((like.dtype, like.shape.as_list()))
         if len(calls) > len(self._instances):
-            self._instances.append(next(_instance_keys) if self._size > 1 else 0)
+            self._instances.append(next(_instance_keys) if self.size > 1 else 0)
         instance = self._instances[len(calls) - 1]
 
         def reduce(tensor: tf.Tensor) -> tf.Tensor:
-            if self._size == 1:
+            if self.size == 1:
                 return tf.identity(tensor)
             return tf.raw_ops.CollectiveReduceV2(
                 input=tensor,
-                group_size=self._size,
+                group_size=self.size,
                 group_key=self._key,
                 instance_key=instance,
                 ordering_token=[],

@@ -50,6 +50,17 @@ def with_cpu_fallback(choose: DeviceFunction, cpu: str, moved: set[str]) -> Devi
     return choose_or_move
 
 
+def move_colocated_to_cpu(graph: tf.Graph, cpu: str, moved: set[str]) -> None:
+    """An op that TensorFlow ties to another's device never meets a device function.
+
+    So the ties are cut, since every op names its device, and the fallback is applied now.
+    """
+    for op in graph.get_operations():
+        if op.device and op.colocation_groups() != [b"loc:@" + op.name.encode()]:
+            op._clear_attr("_class")
+            op._set_device(with_cpu_fallback(lambda tied: tied.device, cpu, moved)(op))
+
+
 def has_gpu_kernel(op: tf.Operation) -> bool:
     registered = _kernels(op.type)
     if not registered:  # A function call, whose body TensorFlow places.

@@ -13,7 +13,8 @@ import tensorflow as tf
 from towers.batch import TowerBatch
 from towers.context import Context
 from towers.convolution.routes import routed_convolutions
-from towers.engine.devices import assign_to_device, with_cpu_fallback
+from towers.engine.devices import assign_to_device, move_colocated_to_cpu, with_cpu_fallback
+from towers.engine.ordered_sums import additions_in_order
 from towers.engine.placement import Placement
 from towers.engine.slicing import PADDING, Slicing
 from towers.engine.summaries import collected_summaries
@@ -45,10 +46,9 @@ class Plan:
 
     @property
     def slicing(self) -> Slicing:
-        host = self.placement.host
-        return Slicing(
-            self.stage.batch_size, self.placement.towers, self.accumulate, host.count, host.index
-        )
+        devices, host, shards = self.placement.towers, self.placement.host, self.placement.shards
+        size = self.stage.batch_size
+        return Slicing(size, devices, self.accumulate, host.count, host.index, shards)
 
 
 class TowerGraph:
@@ -58,14 +58,14 @@ class TowerGraph:
         self.plan, self.graph = plan, tf.Graph()
         self.variables = Variables(plan.placement)
         self.moved_to_cpu: set[str] = set()
-        self.mixes_samples = False  # Whether the model used context.all_sum.
+        self.all_sums: set[tf.Tensor] = set()  # What the model got from context.all_sum.
         self.towers: list[Tower] = []
-        self.group = plan.placement.tower_group()
         self.graph.seed = plan.seed
 
         sizes = plan.slicing.tower_sizes
         specs = {**plan.inputs, "key": tf.TensorSpec([], tf.int64), "real": tf.TensorSpec([])}
         with self.graph.as_default(), tf.compat.v1.device(plan.placement.cpu):
+            self.group = plan.placement.tower_group()
             self.inputs = {
                 name: tf.compat.v1.placeholder(spec.dtype, [sum(sizes), *spec.shape])
                 for name, spec in specs.items()
@@ -87,7 +87,16 @@ class TowerGraph:
         first = self.towers[0]
         self.predictions = {name: rows.shape[1:] for name, rows in first.predictions.items()}
         self.loss_names, self.notices = first.loss_names, first.context.notices
+        self.mixes_samples = bool(self.all_sums)
         self.averaged = list(first.sums)  # The losses and the metrics.
+        if not training:
+            self.finish()
+
+    def finish(self) -> None:
+        """Once every op of the towers is there."""
+        with self.graph.as_default():
+            self.group.connect()
+        move_colocated_to_cpu(self.graph, self.plan.placement.cpu, self.moved_to_cpu)
 
     def ops_of(self, tower: int = 0) -> list[tf.Operation]:
         return [op for op in self.graph.get_operations() if op.name.startswith(f"tower_{tower}/")]
@@ -118,7 +127,12 @@ class TowerGraph:
     def _on(self, device: str, home: str, name_scope: str) -> Iterator[None]:
         pinned = assign_to_device(device, ps_device=home)
         choose = with_cpu_fallback(pinned, self.plan.placement.cpu, self.moved_to_cpu)
-        with self.graph.as_default(), tf.compat.v1.device(choose), tf.name_scope(name_scope):
+        with (
+            self.graph.as_default(),
+            tf.compat.v1.device(choose),
+            tf.name_scope(name_scope),
+            additions_in_order() if self.plan.placement.shards else contextlib.nullcontext(),
+        ):
             yield
 
     def _build_tower(
@@ -137,6 +151,7 @@ class TowerGraph:
             real=real,
             position=tf.maximum(places, 0),
             all_sum=functools.partial(self._all_sum, index),
+            is_only_tower=plan.slicing.all_towers * plan.accumulate == 1,
             all_gather=functools.partial(self._all_gather, index, places, training),
             has_trained=plan.has_trained,
             run_version=plan.run_version,
@@ -145,8 +160,11 @@ class TowerGraph:
         return Tower(plan.model, inputs, context, functools.partial(self._fetch, index), plan.seed)
 
     def _all_sum(self, tower: int, tensor: tf.Tensor) -> tf.Tensor:
-        self.mixes_samples = True
-        return self.group.sum(tower, tf.convert_to_tensor(tensor))
+        # GPUs have no collectives for the narrower types, whose sums would also round badly.
+        tensor = tf.convert_to_tensor(tensor)
+        total = tf.cast(self.group.sum(tower, _widened(tensor)), tensor.dtype)
+        self.all_sums.add(total)
+        return total
 
     def _all_gather(
         self, tower: int, places: tf.Tensor, training: bool, tensor: tf.Tensor
@@ -163,9 +181,7 @@ class TowerGraph:
                 f"context.all_gather takes numbers with one row a sample, not {rows.dtype.name} "
                 f"of shape {rows.shape}."
             )
-        wide = tf.float64 if rows.dtype == tf.float64 else tf.float32
-        values = tf.cast(rows, wide if rows.dtype.is_floating else tf.int64)
-        whole = self._all_sum(tower, tf.math.unsorted_segment_sum(values, places, size))
+        whole = self._all_sum(tower, tf.math.unsorted_segment_sum(_widened(rows), places, size))
         if not training:  # The last batch of an evaluation is short.
             whole = whole[: self._all_sum(tower, tf.math.count_nonzero(places >= 0))]
         return tf.cast(whole, rows.dtype)
@@ -192,6 +208,12 @@ def is_random(op: tf.Operation) -> bool:
         return "seed2" in node.attr or any(map(holds_one, inner))
 
     return op.op_def.is_stateful and holds_one(op.node_def)
+
+
+def _widened(tensor: tf.Tensor) -> tf.Tensor:
+    if tensor.dtype.is_integer or tensor.dtype.is_bool:
+        return tf.cast(tensor, tf.int64)
+    return tf.cast(tensor, tf.float32) if tensor.dtype.size < tf.float32.size else tensor
 
 
 def _is_compilable(node: tf.compat.v1.NodeDef) -> bool:

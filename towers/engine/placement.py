@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
+from tensorflow.python.framework import config as tf_config
 
 from towers.cpu import usable_cores
 from towers.engine.collectives import Group
 from towers.engine.gradients import Gradient, average_gradients
+from towers.engine.ordered_sums import OrderedGroup
+from towers.engine.slicing import devices_of_towers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,20 +33,25 @@ class Host:
 class Placement:
     """A *home* holds a copy of all variables and optimiser state, and applies the step.
 
-    There is one on /cpu:0 of each host, or, when `mirrored`, one on each tower.
+    There is one on /cpu:0 of each host, or, when `mirrored`, one on each device.
+
+    With `shards`, the graph has that many towers however many devices there are, and nothing that
+    follows the hardware may decide how a result is rounded.
     """
 
-    towers: int = 1
+    towers: int = 1  # The devices on each host, which users know as towers.
     device_type: str = "cpu"
     mirrored: bool = False
     host: Host = Host()
+    shards: int | None = None
+    tf32: bool = True  # Whether GPUs may round the factors of float32 products to three digits.
 
     @property
     def cpu(self) -> str:
         return f"{self.host.prefix}/device:CPU:0"
 
     @property
-    def tower_devices(self) -> list[str]:
+    def devices(self) -> list[str]:
         # Logical towers start at 1, so that transfers to /cpu:0 are as real as a GPU's.
         first = 0 if self.device_type == "gpu" else 1
         kind = f"{self.host.prefix}/device:{self.device_type.upper()}"
@@ -50,12 +59,24 @@ class Placement:
 
     @property
     def homes(self) -> list[str]:
-        return self.tower_devices if self.mirrored else [self.cpu]
+        return self.devices if self.mirrored else [self.cpu]
+
+    @property
+    def tower_devices(self) -> list[str]:
+        own = devices_of_towers(self.towers, self.host.count, self.host.index, self.shards)
+        return [self.devices[number] for number in own.values()]
+
+    @property
+    def cores_a_device(self) -> int:
+        return -(-usable_cores() // self.towers)
 
     def home_of(self, tower: int) -> int:
-        return tower if self.mirrored else 0
+        return self.devices.index(self.tower_devices[tower]) if self.mirrored else 0
 
-    def tower_group(self) -> Group:
+    def tower_group(self) -> Group | OrderedGroup:
+        """For the default graph."""
+        if self.shards:
+            return OrderedGroup(self.tower_devices, self.cpu, self.host_group(), self.host.index)
         return Group(1, self.host.count * self.towers)
 
     def host_group(self) -> Group:
@@ -63,10 +84,12 @@ class Placement:
 
     def reduce(self, shares: Sequence[Mapping[str, Gradient]]) -> list[dict[str, tf.Tensor]]:
         """Add up what all towers of all hosts contribute; each home gets the dense totals."""
-        names = list(shares[0])
-        if self.mirrored:
-            group, local = self.tower_group(), [list(share.values()) for share in shares]
-        else:
+        names, local = list(shares[0]), [list(share.values()) for share in shares]
+        group = self.tower_group()
+        if isinstance(group, OrderedGroup):
+            # Every home takes these totals, and has nothing more to add.
+            group, local = Group(0, 1), [group.totals(local)] * len(self.homes)
+        elif not self.mirrored:
             with tf.compat.v1.device(self.cpu):
                 pairs = [[(share[name], name) for name in names] for share in shares]
                 averaged = average_gradients(pairs, prescaled=True)
@@ -90,9 +113,15 @@ class Placement:
             # cluster's server has one such number, and refuses this.
             use_per_session_threads=self.host.count == 1,
         )
-        if not on_gpus and self.towers > 1:
+        if self.shards:
+            # How an op rounds depends on how many threads share it. Several ops still run at once.
+            config.intra_op_parallelism_threads = 1
+            # These two regroup and fuse ops, by which of them are on one device.
+            rewrites = config.graph_options.rewrite_options
+            rewrites.arithmetic_optimization = rewrites.remapping = rewrites.OFF
+        elif not on_gpus and self.towers > 1:
             # Towers that keep to their share of the cores do not wait for each other's threads.
-            config.intra_op_parallelism_threads = -(-usable_cores() // self.towers)
+            config.intra_op_parallelism_threads = self.cores_a_device
         config.gpu_options.allow_growth = True
         if self.towers * self.host.count > 1:
             # Not the collectives' own time-out, whose every use leaves a thread asleep.
@@ -101,6 +130,20 @@ class Placement:
             config.experimental.collective_group_leader = self.host.leader
             config.device_filters.append(self.host.prefix)
         return config
+
+    @contextlib.contextmanager
+    def gpu_arithmetic(self) -> Iterator[None]:
+        """TensorFlow has these switches only for the whole process. Build and run within this."""
+        switches = tf.config.experimental
+        with contextlib.ExitStack() as stack:
+            if not self.tf32 and switches.tensor_float_32_execution_enabled():
+                switches.enable_tensor_float_32_execution(False)
+                stack.callback(switches.enable_tensor_float_32_execution, True)
+            wants_order = self.shards and self.device_type == "gpu"
+            if wants_order and not tf_config.is_op_determinism_enabled():
+                switches.enable_op_determinism()
+                stack.callback(tf_config.disable_op_determinism)
+            yield
 
     def run_options(self, trace: bool = False) -> tf.compat.v1.RunOptions:
         options = tf.compat.v1.RunOptions(output_partition_graphs=trace)

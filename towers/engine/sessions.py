@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +19,8 @@ from towers.engine.train_graph import TrainGraph, TurnOps
 from towers.engine.variables import AVERAGE, OPTIMIZER, State, initial_values
 from towers.errors import UserError
 
+Graph = TypeVar("Graph", bound=TowerGraph)
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -26,6 +29,7 @@ class StepResult:
     applied: bool  # False if the step was skipped for a value that is not finite.
     stop: bool  # Whether any host asked to stop.
     tensors: dict[str, Any]  # What was asked for by name.
+    overflowed: bool = False  # It was skipped only because float16's loss scale was too large.
 
 
 def evaluation_weights(state: Mapping[str, np.ndarray]) -> State:
@@ -46,11 +50,15 @@ def completed(state: Mapping[str, np.ndarray], graph: TowerGraph) -> State:
     return initial_values(specs, graph.plan.seed) | dict(state)
 
 
-class _Engine:
-    def __init__(self, graph: TowerGraph) -> None:
-        self._graph = graph
-        self.session = graph.plan.placement.session(graph.graph)
-        self._positions = graph.plan.slicing.positions().astype(np.int32)
+class _Engine(Generic[Graph]):
+    def __init__(self, plan: Plan, build: Callable[[Plan], Graph]) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(plan.placement.gpu_arithmetic())
+            self.graph = build(plan)
+            self.session = plan.placement.session(self.graph.graph)
+            stack.callback(self.session.close)
+            self.close = stack.pop_all().close
+        self._positions = plan.slicing.positions().astype(np.int32)
         self._fixed: dict[tf.Tensor, np.ndarray] = {}
 
     def __enter__(self) -> Self:
@@ -59,12 +67,9 @@ class _Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        self.session.close()
-
     def _load(self, state: Mapping[str, np.ndarray], changing: Collection[str] = ()) -> None:
         """Also computes, once, the spectra of the kernels that no step changes."""
-        graph = self._graph
+        graph = self.graph
         graph.variables.load(self.session, state)
         self._fixed = {}  # Frees the old ones first.
         fixed = graph.variables.values(set(graph.model_variables) - set(changing))
@@ -74,7 +79,7 @@ class _Engine:
 
     def _feeds(self, batch: Batch, progress: float) -> list[dict[tf.Tensor, Any]]:
         """One dictionary a pass."""
-        graph, rows = self._graph, sum(self._graph.plan.slicing.tower_sizes)
+        graph, rows = self.graph, sum(self.graph.plan.slicing.tower_sizes)
         return [
             {tensor: batch[name][start : start + rows] for name, tensor in graph.inputs.items()}
             | {graph.progress: progress, graph.positions: self._positions[start : start + rows]}
@@ -83,7 +88,7 @@ class _Engine:
         ]
 
     def _run(self, fetches: Any, feed: Mapping[tf.Tensor, Any], metadata: Any = None) -> Any:
-        options = self._graph.plan.placement.run_options(trace=metadata is not None)
+        options = self.graph.plan.placement.run_options(trace=metadata is not None)
         return self.session.run(fetches, feed, options, metadata)
 
     def _gather(
@@ -94,12 +99,11 @@ class _Engine:
         return tf.nest.map_structure(lambda *rows: np.concatenate(rows), *parts)
 
 
-class TrainEngine(_Engine):
+class TrainEngine(_Engine[TrainGraph]):
     """Trains one stage, starting from `state`; variables that it lacks are initialised."""
 
     def __init__(self, plan: Plan, state: Mapping[str, np.ndarray]) -> None:
-        self.graph = TrainGraph(plan)
-        super().__init__(self.graph)
+        super().__init__(plan, TrainGraph)
         self._changing = self.graph.written
         self._state = self._starting_state(completed(state, self.graph))
         frozen = evaluation_weights(self._state)
@@ -136,13 +140,14 @@ class TrainEngine(_Engine):
         reading = Readings(graph, reads)
         feeds[-1] |= {graph.rate: rate, graph.stop: stop, graph.measures_updates: NORMS in reads}
         turns = graph.turns if only_turn is None else [graph.turns[only_turn]]
-        reports, norms, finite, stops = zip(
+        reports, norms, finite, stops, overflows = zip(
             *(self._take_turn(turn, feeds, reading) for turn in turns), strict=True
         )
         losses = {name: float(value) for report in reports for name, value in report.items()}
         losses["loss"] = float(sum(report["loss"] for report in reports))
         tensors = reading.finished(self.session, batch["real"] > 0)
-        return StepResult(losses, math.hypot(*norms), all(finite), any(stops), tensors)
+        overflowed = any(overflows) and all(np.logical_or(finite, overflows))
+        return StepResult(losses, math.hypot(*norms), all(finite), any(stops), tensors, overflowed)
 
     def _take_turn(
         self, turn: TurnOps, feeds: list[dict[tf.Tensor, Any]], reading: Readings
@@ -153,7 +158,7 @@ class TrainEngine(_Engine):
             totals = {self.graph.total_weights[n]: sum(p[n] for p in passes) for n in passes[0]}
         for feed in feeds[:-1]:
             reading.add(self._run((reading.of_pass(), turn.accumulate_op), feed | totals)[0])
-        results = (turn.report, turn.gradient_norm, turn.finite, turn.stops)
+        results = (turn.report, turn.gradient_norm, turn.finite, turn.stops, turn.overflowed)
         fetches = (results, reading.of_last_pass(turn), turn.train_op)
         results, read, _ = self._run(fetches, feeds[-1] | totals, reading.trace)
         reading.add(read, turn)
@@ -181,12 +186,11 @@ class TrainEngine(_Engine):
         return state
 
 
-class PredictEngine(_Engine):
+class PredictEngine(_Engine[TowerGraph]):
     """The model in evaluation mode, on every tower."""
 
     def __init__(self, plan: Plan) -> None:
-        self.graph = TowerGraph(plan, training=False)
-        super().__init__(self.graph)
+        super().__init__(plan, lambda plan: TowerGraph(plan, training=False))
 
     def load(self, state: Mapping[str, np.ndarray]) -> None:
         weights = evaluation_weights(state)

@@ -95,7 +95,10 @@ class Tower:
                 raise UserError("context.update takes a float variable as get_variable gave it.")
             value = self._outside_control_flow("context.update", tf.convert_to_tensor(value))
             values.setdefault(names[variable], []).append(tf.cast(value, self.dtype))
-        return {name: tf.add_n(each) / len(each) for name, each in values.items()}
+        return {
+            name: tf.add_n(each) / len(each) if each[1:] else each[0]
+            for name, each in values.items()
+        }
 
     def _outside_control_flow(self, what: str, tensor: tf.Tensor) -> tf.Tensor:
         if tensor.graph is not tf.compat.v1.get_default_graph():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from towers.engine.gradients import Gradient
 from towers.engine.graph import Plan, TowerGraph, is_random
+from towers.engine.loss_scaling import LossScaling, NoLossScaling
 from towers.engine.placement import Placement
 from towers.engine.train_op import TrainOp
 from towers.engine.variables import ACCUMULATED, OPTIMIZER, VariableSpec
@@ -53,6 +54,9 @@ class TrainGraph(TowerGraph):
             name for name in self.trained if any(name in t.gradients for t in self.turns)
         ]
         self.written = sorted({name for turn in self.turns for name in turn.written})
+        if len(made) == 1:
+            self._queue_shards(self.turns[0])
+        self.finish()
 
     def check_scopes(self, scopes: tuple[str, ...], doing: str) -> None:
         for scope in scopes:
@@ -68,13 +72,27 @@ class TrainGraph(TowerGraph):
         tower = self.towers[0]
         changing = {tower.values[name] for name in (*self.trained, *tower.updates)}
         changing |= {self.inputs["key"], self.inputs["real"], self.progress, self.positions}
-        seen, pending = set(), set(tower.context.reusables)
-        while pending:
-            seen |= pending
-            pending = {earlier for tensor in pending for earlier in tensor.op.inputs} - seen
-        if seen & changing or any("Collective" in t.op.type or is_random(t.op) for t in seen):
+        seen = _ancestors(tower.context.reusables)
+        if seen & (changing | self.all_sums) or any(is_random(tensor.op) for tensor in seen):
             return 0
         return sum(t.shape[1:].num_elements() * t.dtype.size for t in tower.context.reusables)
+
+    def _queue_shards(self, turn: TurnOps) -> None:
+        """To save memory, a device starts only as many of its shards as it can work on at once.
+
+        That cannot be done if a shard has to hear from the others after it has begun to compute.
+        """
+        placement, first = self.plan.placement, self.towers[0]
+        at_once = placement.cores_a_device if placement.device_type == "cpu" else 1
+        devices, trained = placement.tower_devices, {first.values[name] for name in self.reached}
+        if trained & _ancestors([*self.all_sums, *(first.weights[n] for n in first.weighted)]):
+            return
+        for earlier, tower in enumerate(self.towers[at_once:]):
+            if devices[earlier] == devices[earlier + at_once]:
+                with self.on_tower(earlier):
+                    done = tf.group(list(turn.shares[earlier].values()))
+                for name in self.reached:
+                    tower.values[name].op._add_control_input(done)
 
     def _refuse_losses_between_samples(self) -> None:
         """[n] less [n, 1] is [n, n]. A second batch size tells that from a chance match."""
@@ -103,14 +121,20 @@ class TurnOps:
             )
         self._losses = names_of(turn.loss) or tuple(graph.loss_names)
         self.pass_weights: list[dict[str, tf.Tensor]] = []
+        scaling = LossScaling if graph.plan.precision == "float16" else NoLossScaling
+        self._scaling = scaling(graph, state_scope)
 
-        shares = [self._share_of_step(index) for index in range(len(graph.towers))]
+        self.shares = [self._share_of_step(index) for index in range(len(graph.towers))]
         with graph.graph.as_default():
-            totals = graph.plan.placement.reduce(shares)
-        self.accumulate_op, self.train_op, train_ops = [], [], []
+            totals = graph.plan.placement.reduce(self.shares)
+        self.accumulate_op, self.train_op, train_ops, overflows = [], [], [], []
         for home in range(len(totals)):
             with graph.on_home(home):
                 totals[home], accumulate_op, reset_op = self._accumulate(totals[home], home)
+                totals[home] |= {
+                    _GRADIENT + name: self._scaling.unscaled(gradient, home)
+                    for name, gradient in _part(totals[home], _GRADIENT).items()
+                }
                 train_op = TrainOp(
                     self._stage,
                     graph.variables,
@@ -121,12 +145,15 @@ class TurnOps:
                     rate=totals[home][_RATE],
                     after=list(totals[home].values()),
                 )
+                loss = totals[home][_REPORT + "loss"]
+                overflows.append(self._scaling.adjust(home, loss, train_op.finite))
             train_ops.append(train_op)
             self.accumulate_op.append(accumulate_op)
-            self.train_op += [train_op.op, reset_op]
+            self.train_op += [train_op.op, reset_op, overflows[-1].op]
 
         first, total = train_ops[0], totals[0]
-        self.written, self.updated = first.written, list(_part(total, _UPDATE))
+        self.written, self.overflowed = first.written | self._scaling.written, overflows[0]
+        self.updated = list(_part(total, _UPDATE))
         results = _part(total, _GRADIENT), _part(total, _REPORT), first.norm, first.finite
         # Fetching a result runs every home's collectives, or those of the first would hang.
         with graph.on_home(0), tf.control_dependencies([tf.group(totals[1:])]):
@@ -150,18 +177,20 @@ class TurnOps:
             values = [tower.values.get(name) for name in trained]
             if None in values:
                 raise UserError(f"Tower {index} does not use all of tower 0's variables.")
-            gradients = dict(zip(trained, tf.gradients(loss, values), strict=True))
+            scaled = self._scaling.scaled(loss, graph.plan.placement.home_of(index))
+            gradients = dict(zip(trained, tf.gradients(scaled, values), strict=True))
             gradients = {name: value for name, value in gradients.items() if value is not None}
             if not gradients:
                 raise UserError(
                     f"Stage {stage.name!r} has no gradient: its loss depends on none of the "
                     "variables that it trains. Check its loss and scopes, and any stop_gradient."
                 )
+            is_whole = real is None and samples == stage.batch_size
             is_first = index == graph.plan.placement.host.index == 0
             return {
                 **{_GRADIENT + name: gradient for name, gradient in gradients.items()},
                 **{
-                    _UPDATE + name: tf.math.multiply_no_nan(value, share)
+                    _UPDATE + name: value if is_whole else tf.math.multiply_no_nan(value, share)
                     for name, value in tower.updates.items()
                     if trains(name)
                 },
@@ -201,6 +230,15 @@ class TurnOps:
             with tf.control_dependencies([sums[name]]):
                 resets.append(earlier.assign(tf.zeros_like(value), read_value=False))
         return sums, tf.group(adds), tf.group(resets)
+
+
+def _ancestors(tensors: Iterable[tf.Tensor]) -> set[tf.Tensor]:
+    """These, and all that they are computed from."""
+    seen, pending = set(), set(tensors)
+    while pending:
+        seen |= pending
+        pending = {earlier for tensor in pending for earlier in tensor.op.inputs} - seen
+    return seen
 
 
 def _part(total: Mapping[str, tf.Tensor], prefix: str) -> dict[str, tf.Tensor]:

@@ -43,7 +43,8 @@ class TrainOp:
         gradients = {name: self._with_decay(name, value) for name, value in gradients.items()}
         self._gradients = gradients
         self.norm = tf.linalg.global_norm(list(gradients.values()))
-        checked = [self.norm, *(tf.reduce_sum(value) for value in updates.values())]
+        flat = [new if new.shape.rank == 1 else tf.reshape(new, [-1]) for new in updates.values()]
+        checked = [self.norm, *([tf.reduce_sum(tf.concat(flat, 0))] if flat else [])]
         gradients, memories = self._transformed(gradients)
         if update.gradient_transforms:
             checked.append(tf.linalg.global_norm(list(gradients.values())))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import zlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -86,7 +87,16 @@ class Variables:
 
 
 def checksum(state: Mapping[str, np.ndarray]) -> str:
+    """As exports store it."""
     return f"{sum(zlib.crc32(value.tobytes()) for value in state.values()):x}"
+
+
+def digest(state: Mapping[str, np.ndarray]) -> str:
+    """The SHA-256 of each array's name and bytes, in the order of the names."""
+    found = hashlib.sha256()
+    for name in sorted(state):
+        found.update(name.encode() + b"\0" + state[name].tobytes())
+    return found.hexdigest()
 
 
 def initial_values(specs: Iterable[VariableSpec], seed: int) -> State:

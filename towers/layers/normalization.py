@@ -11,6 +11,7 @@ import tf_slim as slim
 from towers.context import Context
 from towers.errors import UserError
 from towers.layers import moments
+from towers.layers.batch_statistics import BatchStatistics
 
 Initializer = Callable[..., Any]
 _ZEROS, _ONES = tf.compat.v1.zeros_initializer(), tf.compat.v1.ones_initializer()
@@ -27,7 +28,7 @@ def instance_norm(
     _check_rank("instance_norm", inputs, 4)
     with tf.compat.v1.variable_scope(scope, "InstanceNorm"):
         gamma, beta = _gamma_and_beta(inputs, gamma_initializer)
-        if not moments.can_fuse(inputs):
+        if not moments.can_fuse(inputs) or inputs.shape[1:3] == (1, 1):
             return _normalize_groups(inputs, inputs.shape[-1], gamma, beta, epsilon)
         images = tf.split(inputs, inputs.shape[0]) if inputs.shape[0] > 1 else [inputs]
         return tf.concat([moments.fused_normalize(x, gamma, beta, epsilon)[0] for x in images], 0)
@@ -72,47 +73,28 @@ def batch_norm(
     with tf.compat.v1.variable_scope(scope, "BatchNorm") as variable_scope:
         images = inputs if inputs.shape.rank == 4 else inputs[:, None, None]
         gamma, beta = _gamma_and_beta(inputs, gamma_initializer)
-        mean = moving_mean = _per_channel("moving_mean", inputs, _ZEROS, trainable=False)
-        variance = moving_variance = _per_channel("moving_variance", inputs, _ONES, trainable=False)
-        trains = context.trains(variable_scope.name)
-        if trains:
-            mean, variance, unbiased = _batch_moments(images, context, per_tower)
-            for moving, value in ((moving_mean, mean), (moving_variance, unbiased)):
-                context.update(moving, moving * decay + value * (1 - decay))
-        else:
+        moving = (
+            _per_channel("moving_mean", inputs, _ZEROS, trainable=False),
+            _per_channel("moving_variance", inputs, _ONES, trainable=False),
+        )
+        if not context.trains(variable_scope.name):
             # Keeps TensorFlow from fusing convolution, norm and activation into one op, which it
             # does even for activations that the op lacks, such as tanh.
-            images = tf.ensure_shape(images, images.shape)
-        scale = gamma * tf.math.rsqrt(variance + epsilon)
-        outputs = moments.scale_and_shift(images, mean, scale, beta)
-        if trains and context.real is not None:
-            # Or a gradient could reach the real samples from the padding, through the statistics.
-            outputs *= tf.cast(context.real, outputs.dtype)[:, None, None, None]
+            images, scale = (
+                tf.ensure_shape(images, images.shape),
+                tf.math.rsqrt(moving[1] + epsilon),
+            )
+            outputs = moments.scale_and_shift(images, moving[0], gamma * scale, beta)
+        else:
+            if per_tower:
+                text = "Batch norm is per tower, so the result depends on the number of towers."
+                context.notice(text, depends_on_towers=True)
+            all_sum = None if per_tower or context.is_only_tower else context.all_sum
+            norm = BatchStatistics(gamma, beta, epsilon, moving, decay, all_sum)
+            outputs, *updated = norm.normalize(images, context.real)
+            for variable, value in zip(moving, updated, strict=True):
+                context.update(variable, value)
         return outputs if inputs.shape.rank == 4 else tf.squeeze(outputs, [1, 2])
-
-
-def _batch_moments(images: tf.Tensor, context: Context, per_tower: bool) -> list[tf.Tensor]:
-    """The batch's mean, biased variance and unbiased variance."""
-    batch, height, width = tf.unstack(tf.cast(tf.shape(images)[:3], tf.float64))
-    if context.real is None:
-        local = moments.channel_moments(images)
-    else:
-        local = moments.weighted_moments(images, context.real)
-        batch = tf.cast(tf.reduce_sum(context.real), tf.float64)
-    mean, variance = (tf.cast(moment, tf.float64) for moment in local)
-    count = batch * height * width
-    if per_tower:
-        text = "Batch norm is per tower, so the result depends on the number of towers."
-        context.notice(text, depends_on_towers=True)
-    else:
-        # Raw moments add up in one exchange. Being centred on each tower first, and float64 from
-        # there on, they lose nothing that float32 could hold when the mean is taken out again.
-        sums = count * tf.stack([tf.ones_like(mean), mean, variance + tf.square(mean)])
-        count, total, squares = tf.unstack(context.all_sum(sums), 3)
-        mean = total / tf.maximum(count, 1)
-        variance = tf.maximum(squares / tf.maximum(count, 1) - tf.square(mean), 0)
-    unbiased = variance * count / tf.maximum(count - 1, 1)
-    return [tf.cast(value, local[0].dtype) for value in (mean, variance, unbiased)]
 
 
 def _normalize_groups(

@@ -25,9 +25,11 @@ def explained(placement: Placement) -> Iterator[None]:
     try:
         yield
     except (tf.errors.ResourceExhaustedError, MemoryError):
+        remedy = "Raise --accumulate, which takes the same batch in several passes"
+        if placement.shards:
+            remedy = "Spread the shards over more GPUs, start a run with more --shards"
         raise TrainingError(
-            "Out of memory. Raise --accumulate, which takes the same batch in several passes, or "
-            "use a smaller --image_size or --batch_size."
+            f"Out of memory. {remedy}, or use a smaller --image_size or --batch_size."
         ) from None
     except LOST_PEER as error:
         if host.count > 1:

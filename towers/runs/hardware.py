@@ -14,16 +14,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers import cpu
 from towers.allocator import keep_freed_memory
 from towers.console import log
-from towers.cpu import has_bfloat16
 from towers.engine.devices import choose_device_type
 from towers.engine.hosts import gather_bytes
 from towers.engine.placement import Host, Placement
 from towers.errors import UserError
+from towers.runs import gpus
 from towers.runs.settings import Settings
 
 _ROLES = ("chief", "master", "worker")  # In the order of the hosts; the first host writes.
+_SECONDS_TO_COMPILE = 3600.0
 _LOOPBACK = ("localhost", "127.0.0.1")
 _EXAMPLE = '{"cluster": {"chief": ["a:2222"], "worker": ["b:2222"]}, "task": {"type": "worker", '
 _EXAMPLE += '"index": 0}}'
@@ -31,32 +33,62 @@ _EXAMPLE += '"index": 0}}'
 
 def local_placement(settings: Settings) -> Placement:
     keep_freed_memory()
-    count = settings.num_gpus
+    count, timeout = settings.num_gpus, settings.timeout
+    _check_shards(settings.shards, count)
+    may_use_gpus = settings.device != "cpu"
+    if may_use_gpus and not tf.config.list_physical_devices("GPU") and (why := gpus.why_unusable()):
+        log.warning(why)
     device_type = choose_device_type(settings.device, count)
     if settings.precision == "bfloat16" and not supports_bfloat16(device_type):
+        other = "float16" if device_type == "gpu" else "float32"
         raise UserError(
             "This hardware has no bfloat16 arithmetic, which takes a CPU with AVX512-BF16 or AMX, "
-            "or a GPU of compute capability 8.0. Pass --precision float32."
+            f"or a GPU of compute capability 8.0. Pass --precision {other}."
         )
     if device_type == "cpu":
         reason = "No GPU found: running" if settings.device == "auto" else "Running"
         log.info(f"{reason} {count} tower{'s' * (count > 1)} on logical CPU devices.")
     else:
-        log.info(f"Running on {count} GPU{'s' * (count > 1)}.")
+        with_tf32 = settings.tf32 and any(each >= (8, 0) for each in gpus.capabilities())
+        rounding = ", with TF32 products (--tf32 false turns them off)" * with_tf32
+        log.info(f"Running on {count} GPU{'s' * (count > 1)}{rounding}.")
+        if newer := gpus.without_kernels():
+            timeout = max(timeout, _SECONDS_TO_COMPILE)
+            log.warning(
+                f"This TensorFlow has no kernels for compute capability {', '.join(newer)}, so the "
+                "driver compiles them first, which can take half an hour. This command waits up "
+                f"to {timeout:.0f} s a step. Set CUDA_CACHE_MAXSIZE=4294967296 to keep the result."
+            )
+    if settings.shards and not cpu.sessions_set_threads():
+        log.warning(
+            "TensorFlow's threads were set up without towers, so --shards gives the same bits only "
+            "on the same number of cores. Import towers first, and leave "
+            "TF_OVERRIDE_GLOBAL_THREADPOOL unset."
+        )
     return Placement(
         towers=count,
         device_type=device_type,
         mirrored=settings.placement == "mirrored",
-        host=Host(timeout=settings.timeout),
+        host=Host(timeout=timeout),
+        shards=settings.shards,
+        tf32=settings.tf32,
     )
 
 
 def supports_bfloat16(device_type: str) -> bool:
     if device_type == "gpu":
-        gpus = tf.config.list_physical_devices("GPU")
-        details = map(tf.config.experimental.get_device_details, gpus)
-        return all(gpu.get("compute_capability", (8, 0)) >= (8, 0) for gpu in details)
-    return has_bfloat16()
+        return all(each >= (8, 0) for each in gpus.capabilities())
+    return cpu.has_bfloat16()
+
+
+def _check_shards(shards: int | None, towers: int, hosts: int = 1) -> None:
+    if shards and towers * hosts > shards:
+        where = f" ({towers} on each of {hosts} hosts)" * (hosts > 1)
+        raise UserError(
+            f"The run has {shards} shard{'s' * (shards > 1)}, too few for {towers * hosts} "
+            f"towers{where}: each tower needs at least one. Use fewer towers, or start a new run "
+            f"with --shards {towers * hosts} or more."
+        )
 
 
 def join_cluster(placement: Placement) -> Placement:
@@ -64,6 +96,7 @@ def join_cluster(placement: Placement) -> Placement:
     addresses, index = parse_tf_config(os.environ.get("TF_CONFIG", ""))
     if len(addresses) < 2:
         return placement
+    _check_shards(placement.shards, placement.towers, len(addresses))
     host = dataclasses.replace(
         placement.host,
         index=index,

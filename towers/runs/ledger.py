@@ -75,10 +75,13 @@ class Ledger:
             raise UserError(f"scale_rate takes a factor of at least 0, not {factor}.")
         self.record.rate_factor *= float(factor)
 
-    def count(self, applied: bool) -> None:
+    def count(self, applied: bool, overflowed: bool) -> None:
+        """A step that `overflowed` has lowered the loss scale, and is no sign of divergence."""
         self.record.step += 1
         self.record.skipped += not applied
-        self.record.skipped_in_a_row = 0 if applied else self.record.skipped_in_a_row + 1
+        self.record.skipped_in_a_row = (
+            0 if applied else self.record.skipped_in_a_row + (not overflowed)
+        )
 
     def rank(
         self, value: float, sign: int, *, keeps: bool, waits: bool, patience: int | None

@@ -16,14 +16,15 @@ def exact_inputs(plan: Plan) -> frozenset[str]:
     """All that may be targets, except those that the model mixes with activations uncast."""
     floats = [name for name, spec in plan.inputs.items() if spec.dtype.is_floating]
     wanted = frozenset(floats) - set(ALWAYS_ACTIVATIONS)
-    if plan.precision != "bfloat16" or not wanted or _builds(plan, wanted):
+    if tf.as_dtype(plan.precision).size > 2 or not wanted or _builds(plan, wanted):
         return wanted
     exact = frozenset[str]()
     for name in sorted(wanted):
         exact |= {name} if _builds(plan, exact | {name}) else set()
     log.warning(
-        f"The model mixes {', '.join(sorted(wanted - exact))} with bfloat16 tensors, so that input "
-        "is rounded to three digits. If it is a target, cast the model's output to float32 first."
+        f"The model mixes {', '.join(sorted(wanted - exact))} with {plan.precision} tensors, so "
+        "that input is rounded to three digits. If it is a target, cast the model's output to "
+        "float32 first."
     )
     return exact
 

@@ -13,7 +13,7 @@ from towers.data.source import Dataset
 from towers.errors import UserError
 from towers.fields import refuse_unknown
 from towers.model import Model
-from towers.runs import inputs, storage
+from towers.runs import gpus, inputs, storage
 from towers.runs.descriptions import described, is_description
 from towers.runs.folder import RUNS, RunFolder
 from towers.runs.hardware import join_cluster, local_placement
@@ -174,6 +174,8 @@ def default_model_dir(settings: Settings, dataset: Dataset) -> str:
 
 def model_for(model: ModelLike, layers: Sequence[Layer]) -> tuple[Settings, Model]:
     settings = merge_settings(layers)
+    if settings.device == "cpu":
+        gpus.leave_alone()  # Before the model's code can reach them.
     if isinstance(model, Model):
         if layers[-1].options:
             raise UserError("Pass options to the model's constructor, or give its class instead.")
@@ -200,7 +202,7 @@ def _stages(
             values |= layer.for_stage(stage.name, stage.name in running)
         values = {name: value for name, value in values.items() if not is_description(value)}
         if settings.batch_size_per_gpu and stage.name in running:
-            towers = settings.num_gpus * hosts
+            towers = settings.shards or settings.num_gpus * hosts
             values["batch_size"] = settings.batch_size_per_gpu * towers * settings.accumulate
         stages[stage.name] = dataclasses.replace(stage, **values)
     return stages

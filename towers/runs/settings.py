@@ -17,6 +17,7 @@ from towers.runs.descriptions import described, is_description
 from towers.stage import Stage
 
 FORMAT_VERSION = 2  # Version 1 lacks some fields, whose defaults give what it did.
+MOST_TOWERS = 256  # Each is a copy of the model in the graph.
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,23 @@ class Settings:
     init_from: str | None = setting(None, "start from the weights of this run")
     init_scopes: tuple[str, ...] = setting((), "take only these scopes from init_from")
 
-    num_gpus: int = setting(1, "towers on each host", least=1)
+    num_gpus: int = setting(1, "towers on each host", least=1, most=MOST_TOWERS)
     device: str = setting("auto", "the towers' kind", choices=("auto", "cpu", "gpu"))
     placement: str = setting("cpu", "where variables live", choices=("cpu", "mirrored"))
     batch_size_per_gpu: int | None = setting(
-        None, "set batch_size to N x towers x hosts x accumulate", least=1
+        None, "set batch_size to N x towers x hosts x accumulate, or N x shards", least=1
     )
     accumulate: int = setting(1, "cut each batch into N passes, to save memory", least=1)
-    precision: str = setting("float32", "of activations", choices=("float32", "bfloat16"))
+    shards: int | None = setting(
+        None,
+        "cut each batch into N fixed parts, for the same bits on up to N towers",
+        least=1,
+        most=MOST_TOWERS,
+    )
+    precision: str = setting(
+        "float32", "of activations", choices=("float32", "bfloat16", "float16")
+    )
+    tf32: bool = setting(True, "let GPUs round the factors of float32 products to three digits")
     xla: bool = setting(False, "compile each tower with XLA")
     timeout: float = setting(300.0, "seconds to wait for another tower or host", above=0)
     cache_gb: float = setting(2.0, "memory for decoded training images", least=0)
@@ -78,6 +88,16 @@ class Settings:
         check_fields(self)
         if (self.folds_file is None) != (self.fold is None):
             raise UserError("--folds_file and --fold go together. Give both, or neither.")
+        if self.shards and self.accumulate > 1:
+            raise UserError(
+                "--shards and --accumulate do not go together: shards that share a device take "
+                "the place of passes. Leave out --accumulate, and raise --shards to save memory."
+            )
+        if self.shards and self.xla:
+            raise UserError(
+                "--shards and --xla do not go together, since XLA chooses its kernels by timing "
+                "them. Leave out one of them."
+            )
         if self.target_recall and self.false_alarm_rate:
             raise UserError(
                 "--target_recall and --false_alarm_rate each set the threshold. Give one, and "
@@ -90,7 +110,7 @@ class Settings:
 
 
 # How a command runs, as opposed to what it computes.
-HARDWARE = ("num_gpus", "device", "placement", "precision", "xla", "timeout")
+HARDWARE = ("num_gpus", "device", "placement", "precision", "tf32", "xla", "timeout")
 # These change a run's speed and what it writes, but not what it learns.
 PACE = (
     "num_gpus",

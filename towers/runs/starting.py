@@ -23,7 +23,16 @@ from towers.runs.resolving import declared_stages
 from towers.runs.settings import FORMAT_VERSION, Settings, settings_by_stage, stage_settings
 from towers.scopes import in_scopes, names_of
 
-_FIXED = ("seed", "image_size", "scale", "fold", "val_fraction", "max_masks", "init_scopes")
+_FIXED = (
+    "seed",
+    "shards",
+    "image_size",
+    "scale",
+    "fold",
+    "val_fraction",
+    "max_masks",
+    "init_scopes",
+)
 _LENGTH = ("train_steps", "epochs")
 
 

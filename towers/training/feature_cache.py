@@ -12,13 +12,18 @@ from towers.data.feeding.pipeline import TrainingBatches, prefetched
 from towers.data.feeding.sampler import Draw
 from towers.data.source import Sample
 from towers.engine.sessions import TrainEngine
+from towers.engine.slicing import Slicing
 
 
 class FeatureCache:
-    """A step that lacks one of its views is computed in full, to the same result up to rounding."""
+    """A step that lacks one of its views is computed in full, to the same result up to rounding.
 
-    def __init__(self) -> None:
-        self._features: dict[int, list[np.ndarray]] = {}
+    With shards the result is the same in every bit, since a view is kept for each seat it takes.
+    """
+
+    def __init__(self, slicing: Slicing) -> None:
+        self._seats = slicing.seats()
+        self._features: dict[tuple[int, int], list[np.ndarray]] = {}
 
     def __len__(self) -> int:
         return len(self._features)
@@ -36,22 +41,42 @@ class FeatureCache:
             return
         draws = [batches.draw(step) for step in steps]
         indices, keys, views = (np.concatenate(column) for column in zip(*draws, strict=True))
-        _, first, uses = np.unique(views, return_index=True, return_counts=True)
-        ranked = np.argsort(-uses, kind="stable")[: int(budget_bytes // view_bytes)]
-        wanted, rows = first[ranked], len(draws[0].indices)
+        seats = np.tile(self._seats, len(draws))
+        pairs = np.stack([views, seats], 1)
+        _, first, uses = np.unique(pairs, axis=0, return_index=True, return_counts=True)
+        wanted = first[np.argsort(-uses, kind="stable")[: int(budget_bytes // view_bytes)]]
+        if not len(wanted):
+            return
+        seated = self._seated(wanted, seats[wanted])
 
         def load(number: int) -> Sample:
-            chosen = np.resize(wanted[number * rows :][:rows], rows)
-            return batches.load(Draw(indices[chosen], keys[chosen], views[chosen]), np.ones(rows))
+            chosen = seated[number]
+            draw = Draw(indices[chosen], keys[chosen], views[chosen])
+            return batches.load(draw, np.ones(len(chosen)))
 
-        with contextlib.closing(prefetched(load, range(-(-len(wanted) // rows)))) as stream:
+        kept = set(map(tuple, pairs[wanted].tolist()))
+        with contextlib.closing(prefetched(load, range(len(seated)))) as stream:
             for batch in itertools.takewhile(lambda _: not should_stop(), stream):
                 features = engine.reusables(batch)
-                for row, view in enumerate(batch["view"].tolist()):
-                    self._features[view] = [values[row] for values in features]
+                for row, key in enumerate(self._keys(batch)):
+                    if key in kept:
+                        self._features[key] = [values[row] for values in features]
 
     def lookup(self, batch: Sample) -> list[np.ndarray]:
-        views = batch["view"].tolist() if self._features else []
-        if not all(view in self._features for view in views):
+        keys = self._keys(batch) if self._features else []
+        if not all(key in self._features for key in keys):
             return []
-        return [np.stack(rows) for rows in zip(*map(self._features.get, views), strict=True)]
+        return [np.stack(rows) for rows in zip(*map(self._features.get, keys), strict=True)]
+
+    def _keys(self, batch: Sample) -> list[tuple[int, int]]:
+        return list(zip(batch["view"].tolist(), self._seats.tolist(), strict=True))
+
+    def _seated(self, wanted: np.ndarray, seats: np.ndarray) -> np.ndarray:
+        """[batches, rows]: each of `wanted` in a row of its seat, and repeats in the gaps."""
+        queues = {seat: wanted[seats == seat] for seat in np.unique(seats)}
+        count = max(-(-len(queue) // (self._seats == seat).sum()) for seat, queue in queues.items())
+        table = np.full((count, len(self._seats)), wanted[0])
+        for seat, queue in queues.items():
+            rows = self._seats == seat
+            table[:, rows] = np.resize(queue, (count, rows.sum()))
+        return table

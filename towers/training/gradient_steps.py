@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from towers.console import log
+from towers.context import TowerDependence
 from towers.data.feeding.pipeline import TrainingBatches
 from towers.data.source import Sample
 from towers.engine.graph import Plan
@@ -21,7 +22,7 @@ class GradientSteps(Trainer):
         self, plan: Plan, batches: TrainingBatches, state: State, steps: range, cache_bytes: float
     ) -> None:
         super().__init__(batches, steps)
-        self._engine, self._cache = TrainEngine(plan, state), FeatureCache()
+        self._engine, self._cache = TrainEngine(plan, state), FeatureCache(plan.slicing)
         self._batches, self._end, self._cache_bytes = batches, steps.stop, cache_bytes
         graph = self._engine.graph
         self.changes = [name for name in graph.model_variables if name in graph.written]
@@ -55,12 +56,16 @@ class GradientSteps(Trainer):
 def _announce(graph: TrainGraph) -> None:
     """All that makes this stage differ from what its settings suggest."""
     slicing, stage = graph.plan.slicing, graph.plan.stage
-    towers = slicing.towers * slicing.hosts
-    if stage.batch_size < towers * slicing.passes:
+    if slicing.shards and stage.batch_size < slicing.shards:
         log.warning(
-            f"A batch of {stage.batch_size} cannot fill {towers} towers in {slicing.passes} "
-            f"pass{'es' * (slicing.passes > 1)}, so it is padded. The result is the same, but "
-            "some towers work for nothing: raise --batch_size or lower --num_gpus."
+            f"A batch of {stage.batch_size} cannot fill {slicing.shards} shards, so it is padded "
+            "and some work for nothing. Raise --batch_size or lower --shards."
+        )
+    elif stage.batch_size < slicing.all_towers * slicing.passes:
+        log.warning(
+            f"A batch of {stage.batch_size} cannot fill {slicing.all_towers} towers in "
+            f"{slicing.passes} pass{'es' * (slicing.passes > 1)}, so it is padded. The result is "
+            "the same, but some towers work for nothing: raise --batch_size or lower --num_gpus."
         )
     if slicing.passes > 1 and graph.mixes_samples:
         log.info(
@@ -80,4 +85,7 @@ def _announce(graph: TrainGraph) -> None:
             "number of towers and on resuming. Use towers.layers.dropout or context.random_uniform."
         )
     for notice in graph.notices:
-        log.info(notice)
+        is_fixed = slicing.shards and isinstance(notice, TowerDependence)
+        log.info(
+            notice + " Here the shards are the towers, and their number is fixed." * bool(is_fixed)
+        )

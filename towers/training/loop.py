@@ -29,8 +29,12 @@ def run_steps(
     for _ in steps:
         rate, reads = ledger.rate(), {n for hook in full_hooks for n in hook.reads(record.step + 1)}
         result = trainer.step(rate, min(record.step / record.length, 1.0), bool(stop), reads)
-        ledger.count(result.applied)
-        if not result.applied:
+        ledger.count(result.applied, result.overflowed)
+        if result.overflowed:
+            log.info(
+                f"Skipped step {record.step} to halve the loss scale, as float16 does at times."
+            )
+        elif not result.applied:
             log.warning(
                 f"Skipped step {record.step}: a gradient is not finite ({record.skipped} so far)."
             )

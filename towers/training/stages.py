@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from threadpoolctl import threadpool_limits
 
 from towers.console import log
 from towers.data.feeding.roles import CLASS_MASKS
@@ -19,8 +20,10 @@ from towers.data.feeding.sampler import left_out
 from towers.data.source import Dataset, Source
 from towers.data.tf_datasets import Stream
 from towers.engine.hosts import gather_bytes
+from towers.engine.placement import Placement
 from towers.engine.sessions import evaluation_weights
-from towers.engine.variables import checksum
+from towers.engine.transfers import seconds_to_move
+from towers.engine.variables import State, digest
 from towers.errors import TrainingError, UserError
 from towers.optim.keras_rule import has_own_rate
 from towers.optim.update import peak_rate
@@ -43,6 +46,7 @@ from towers.training.signals import Interrupted, stop_on_signals
 from towers.training.trainer import Timing
 
 _MAY_DIFFER_BY_HOST = (*PATHS, "timeout", "cache_gb", "feature_cache_gb")
+_LARGE_SHARE = 0.2  # Of a step, for moving variables.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +67,8 @@ def train_job(
         log.info("  No validation split: the run uses its last weights and any default threshold.")
     with (
         explained(job.placement),
+        # For what a stage fits with NumPy, whose rounding also follows its threads.
+        threadpool_limits(1, "blas") if job.settings.shards else contextlib.nullcontext(),
         _opened(job, dataset, commands) as (ledger, metrics),
         stop_on_signals(job.placement.host.count == 1) as stop,
     ):
@@ -118,7 +124,7 @@ def _opened(
         # Read before the hosts meet, since the chief then rewrites the settings.
         saved = folder.settings().run if marker.number else {}
         if job.placement.host.count > 1:
-            start = {"checkpoint": marker.number, "weights (checksum)": checksum(state)}
+            start = {"checkpoint": marker.number, "weights (digest)": digest(state)[:16]}
             check_hosts_agree(job.placement, start)
         if saved and saved.get("target_recall") != job.settings.target_recall:
             recalibrate(job, dataset, marker)
@@ -184,8 +190,28 @@ def _train_stage(
         f"Stage {stage.name} {ending} step {record.step} in {speed['seconds']:.0f} s: "
         f"{speed['images_per_second']:.1f} images/s, {speed['input_wait']:.0%} of the time "
         f"waiting for input{f', {record.skipped} steps skipped' if record.skipped else ''}."
+        + _advice_on_placement(job.placement, ledger.state, record, timings)
     )
-    return _summary(record) | speed, stopped
+    summary = _summary(record) | speed | {"digest": digest(ledger.state)}
+    if job.settings.shards:
+        log.info(f"The SHA-256 of its weights and optimiser state is {summary['digest']}.")
+    return summary, stopped
+
+
+def _advice_on_placement(
+    placement: Placement, state: State, record: StageRecord, timings: list[Timing]
+) -> str:
+    steps, seconds = sum(each.steps for each in timings), sum(each.seconds for each in timings)
+    if placement.device_type != "gpu" or placement.mirrored or not steps:
+        return ""
+    sizes = [state[name].size for name in record.variables or () if state[name].size]
+    share = min(seconds_to_move(placement, sizes) * steps / seconds, 1)
+    if share < _LARGE_SHARE:
+        return ""
+    return (
+        f" Moving the variables to the GPUs and back takes about {share:.0%} of a step; "
+        "--placement mirrored keeps them there."
+    )
 
 
 def _last_step(stage: Stage, source: Source) -> int:
@@ -247,6 +273,7 @@ def _shared_settings(job: Job) -> dict[str, Any]:
     settings = dataclasses.asdict(job.settings)
     return {
         **{name: value for name, value in settings.items() if name not in _MAY_DIFFER_BY_HOST},
+        "device": job.placement.device_type,  # What `auto` has come to.
         "model": short_name(job.settings.model),
         "model_dir": job.folder.path,
         **{f"option {name}": value for name, value in job.model.options.items()},

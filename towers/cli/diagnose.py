@@ -1,0 +1,43 @@
+"""Check the promise on this machine's GPUs, measure how they scale, and write one report.
+
+The report holds no data, but it has the flags that you give. Attach it to a bug.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from towers.cli.flags import Parser
+from towers.cli.output import Result, import_tensorflow_quietly
+from towers.errors import UserError
+from towers.fields import convert
+from towers.runs.settings import Layer
+
+_SETTINGS = ("model", "data_dir", "image_size", "batch_size_per_gpu", "device", "precision", "tf32")
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("--report", metavar="FILE", help="default towergrad-diagnosis.md")
+    parser.add_argument("--num_gpus", metavar="N", help="the most to try (default all, or 2 CPUs)")
+    parser.add_argument("--steps", metavar="N", help="of each timed training (default 30)")
+    parser.add_model_options()
+    parser.add_settings("what to run", _SETTINGS)
+
+
+def run(values: dict[str, Any], typed: list[str]) -> Result:
+    path = Path(values.pop("report", "towergrad-diagnosis.md"))
+    steps = convert("steps", values.pop("steps", 30), int)
+    if steps < 2:
+        raise UserError(f"steps must be at least 2, not {steps}: the first is not timed.")
+    if path.exists() or not path.parent.is_dir():
+        problem = "exists already" if path.exists() else "is in no folder that exists"
+        raise UserError(f"{path} {problem}. Give another --report.")
+    layer = Layer.of(values)  # A bad value is refused before TensorFlow loads.
+    import_tensorflow_quietly()
+    from towers.checking.diagnosis import diagnose
+
+    diagnosis = diagnose(layer, steps)
+    path.write_text(diagnosis.as_markdown(), "utf-8")
+    text = f"{diagnosis.summary()}\n\nWrote {path}."
+    return Result(diagnosis.as_dict() | {"report": str(path)}, text, int(not diagnosis.passed))
