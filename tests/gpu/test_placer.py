@@ -46,7 +46,7 @@ def test_padded_shards_with_deterministic_kernels(mirrored, precision):
     with plan.placement.gpu_arithmetic():
         for graph in (TrainGraph(plan), TowerGraph(plan, training=False)):
             place(graph)
-            # The gradient of the inference kernel has no deterministic form, and says so only later.
+            # The inference kernel's gradient has no deterministic form, but fails only when run.
             norms = [op for op in graph.graph.get_operations() if "BatchNormGrad" in op.type]
             assert all(op.get_attr("is_training") for op in norms)
 

@@ -10,12 +10,9 @@ import contextlib
 import contextvars
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.framework import op_callbacks
 
 from towers import cpu
 from towers.convolution import onednn
@@ -23,6 +20,7 @@ from towers.convolution.dft import dft_conv2d
 from towers.convolution.dft_plan import choose_tiling
 from towers.convolution.geometry import Geometry
 from towers.convolution.patches import patch_conv2d
+from towers.replacing_ops import replace_its_ops_too, replacing_ops
 
 _PRODUCTS = ("Conv2D", "Conv3D", "DepthwiseConv2d", "MatMul", "BatchMatMulV2")
 _MOST_PIXELS_FOR_PATCHES = 16
@@ -46,41 +44,29 @@ def plain_convolutions() -> Iterator[None]:
 def routed_convolutions(portable: bool = False) -> Iterator[None]:
     """Convolutions that are built in this block, and their gradients, take their fastest route.
 
-    The op that a route replaces stays in the graph, but nothing uses it. A `portable` graph will
-    run in another process, so it makes no allowance for this one's oneDNN.
+    A `portable` graph will run in another process, so it makes no allowance for this one's oneDNN.
     """
     with contextlib.ExitStack() as stack:
         if not _routing.get():
             stack.callback(_routing.reset, _routing.set(True))
-            callback = functools.partial(_replace, portable)
-            op_callbacks.add_op_callback(callback)
-            stack.callback(op_callbacks.remove_op_callback, callback)
+            stack.enter_context(replacing_ops(_PRODUCTS, functools.partial(_routed, portable)))
         yield
 
 
-def _replace(
-    portable: bool, op_type: str, inputs: Any, attrs: Any, outputs: Sequence[tf.Tensor], **made: Any
-) -> list[tf.Tensor] | None:
-    if made["graph"] is None or not op_type.startswith(_PRODUCTS):
-        return None
-    op, result = outputs[0].op, None
+def _routed(portable: bool, op: tf.Operation) -> tf.Tensor | None:
     if tf.DeviceSpec.from_string(op.device).device_type not in (None, "CPU"):
         return None
     with tf.name_scope(f"{op.name}_routed/"):  # Not within its name, which an inlined call uses.
-        if outputs[0].dtype == tf.float16:
-            context.context().invoking_op_callbacks = False
-            result = _in_float32(op)
-        elif op_type not in onednn.RESTATED:
-            return None
-        elif op_type == "Conv2D" and not _plain.get():
-            context.context().invoking_op_callbacks = False  # Its products pass through here too.
+        result = None
+        if op.outputs[0].dtype == tf.float16:
+            replace_its_ops_too()
+            return _in_float32(op)
+        if op.type == "Conv2D" and not _plain.get():
+            replace_its_ops_too()
             result = _as_matrix_products(op)
-        if result is None and not portable:
+        if result is None and op.type in onednn.RESTATED and not portable:
             result = onednn.in_fast_form(op)
-    if result is None:
-        return None
-    result.set_shape(outputs[0].shape)
-    return [result]
+        return result
 
 
 def _in_float32(op: tf.Operation) -> tf.Tensor:

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import op_callbacks
 
 from towers.engine.collectives import UNEQUAL_CALLS, Group
 from towers.errors import UserError
+from towers.replacing_ops import replacing_ops
 
 
 class OrderedGroup:
@@ -81,20 +81,13 @@ class OrderedGroup:
         return totals
 
 
-@contextlib.contextmanager
-def additions_in_order() -> Iterator[None]:
+def additions_in_order() -> contextlib.AbstractContextManager[None]:
     """AddN starts with whichever buffer happens to be free, so this block makes chains instead."""
 
-    def chain(op_type: str, inputs: Any, attrs: Any, outputs: Any, **made: Any) -> Any:
-        if op_type != "AddN" or len(terms := outputs[0].op.inputs) < 3:
-            return None
-        return [functools.reduce(lambda total, term: tf.add_n([total, term]), terms)]
+    def chain(op: tf.Operation) -> tf.Tensor:
+        return functools.reduce(lambda total, term: tf.add_n([total, term]), op.inputs)
 
-    op_callbacks.add_op_callback(chain)
-    try:
-        yield
-    finally:
-        op_callbacks.remove_op_callback(chain)
+    return replacing_ops(("AddN",), lambda op: chain(op) if len(op.inputs) > 2 else None)
 
 
 def _minus_zeros(like: Any) -> tf.Tensor:

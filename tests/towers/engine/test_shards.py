@@ -101,7 +101,7 @@ def test_a_sum_inside_a_cond_is_refused():
         total = tf.cond(context.progress > 0, lambda: context.all_sum(x[0]), lambda: x[0])
         return Outputs({"loss": x * total})
 
-    with pytest.raises(UserError, match="inside tf.cond"):
+    with pytest.raises(UserError, match=r"inside tf\.cond"):
         TrainGraph(plan_for(Function(tower), everything_batch(4), shards=2))
 
 
