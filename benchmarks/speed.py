@@ -83,6 +83,13 @@ def _against_plain(net: dict[str, Any], steps: int) -> Row:
     return Row(ours, {"ours without XLA": plain})
 
 
+def _shards(net: dict[str, Any], steps: int, most_cost: float) -> Row:
+    ours, plain = (
+        Work("workloads:step", net | {"shards": n}, steps) for n in (net["towers"], None)
+    )
+    return Row(ours, {"as many plain towers": plain}, 1 / (1 + most_cost))
+
+
 def _decision_stage(cached: bool) -> Work:
     sizes = {"images": 16, "steps": 75, "cached": cached}
     return Work("workloads:decision_stage", sizes, warm_up=False)
@@ -116,6 +123,8 @@ ROWS = {
         {"one tower on one core": Work("workloads:step", _net("unet", _PHOTOS, 16, 1), cores=1)},
         1.8,
     ),
+    "shards_segdecnet": _shards(_net("segdecnet", (256, 256, 1), 4, 4), 2, 0.1),
+    "shards_resnet18": _shards(_net("resnet18", _PHOTOS, 64, 4), 3, 0.25),
     "xla_convnet": _against_plain(_net("convnet", _DIGITS, 64, 2), 20),
     "xla_segdecnet": _against_plain(_net("segdecnet", (256, 256, 1), 1, 1), 1),
 }

@@ -62,10 +62,11 @@ def step(
     towers: int = 1,
     device_type: str = "cpu",
     mirrored: bool = False,
+    shards: int | None = None,
     **settings: Any,
 ) -> Callable[[], object]:
     """A training step of the bare graph, optimiser included, on a fixed batch."""
-    placement = Placement(towers=towers, device_type=device_type, mirrored=mirrored)
+    placement = Placement(towers=towers, device_type=device_type, mirrored=mirrored, shards=shards)
     plan, batch = plan_and_batch(model, shape, batch_size, placement, **settings)
     engine = TrainEngine(plan, {})
     return Counted(

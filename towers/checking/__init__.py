@@ -61,7 +61,7 @@ def make_report(
 
     stages = list(job.stages.values()) if job.settings.stage == "all" else job.running_stages()
     comparisons = []
-    with explained(job.placement):
+    with job.placement.gpu_arithmetic(), explained(job.placement):
         for stage in stages:
             log.info(f"Checking stage {stage.name}.")
             comparisons += check_stage(job, stage, dataset.train)
