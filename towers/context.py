@@ -30,6 +30,7 @@ class Context:
     keys: tf.Tensor  # One int64 a sample, fixed by seed, stage, step and place in the batch.
     real: tf.Tensor | None  # 1.0 a real sample and 0.0 a padded one; None if all are real.
     all_sum: Callable[[tf.Tensor], tf.Tensor]  # Over all towers and hosts; differentiable.
+    num_kinds: int = 0  # Of defects, where the data tells several apart.
     is_only_tower: bool = False  # It holds the whole batch, so a layer may leave `all_sum` out.
     # The global batch's rows in order, without padding; differentiable.
     all_gather: Callable[[tf.Tensor], tf.Tensor] = tf.identity

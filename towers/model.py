@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
     from towers.context import Context
-    from towers.data.source import Dataset
+    from towers.data.sizes import Sizes
+    from towers.data.source import Dataset, Source
     from towers.outputs import Outputs
 
 
@@ -49,13 +50,17 @@ class Model:
         """The stages, in the order in which they are trained."""
         return [Stage("train")]
 
+    def stages_for(self, source: Source, size: tuple[int, int] | None) -> Sequence[Stage]:
+        """The same stages, with defaults that suit these training samples at this input size."""
+        return self.stages()
+
     def image_size(self, typical: tuple[int, int]) -> tuple[int, int]:
         """The default input height and width, given those typical of the data."""
         return typical
 
-    def settings_for(self, dataset: Dataset) -> Mapping[str, Any]:
-        """Defaults of a new run that follow from its data, as in a settings file."""
-        return {}
+    def image_scale(self, sizes: Sizes) -> float | None:
+        """The default factor that resizes images in their shape. None leaves it to `image_size`."""
+        return None
 
     def read_data(self, data_dir: str | None) -> Dataset | None:
         """The model's own data reader. None leaves it to the built-in ones."""

@@ -35,6 +35,7 @@ class Plan:
     stage: Stage
     inputs: Mapping[str, tf.TensorSpec]
     num_classes: int = 0
+    num_kinds: int = 0
     placement: Placement = field(default_factory=Placement)
     accumulate: int = 1
     precision: str = "float32"
@@ -145,6 +146,7 @@ class TowerGraph:
             training=training,
             stage=plan.stage,
             num_classes=plan.num_classes,
+            num_kinds=plan.num_kinds,
             dtype=tf.as_dtype(plan.precision),
             progress=self.progress,
             keys=batch.pop("key"),

@@ -58,6 +58,7 @@ class Job:
             stage=stage,
             inputs=specs,
             num_classes=len(self.facts.class_names),
+            num_kinds=len(self.facts.kind_names),
             placement=self.placement,
             accumulate=self.settings.accumulate,
             precision=self.settings.precision,
