@@ -177,7 +177,7 @@ def main() -> int:
     if any("PyTorch" in row.peers for row in rows.values()) and not importlib.util.find_spec(
         "torch"
     ):
-        parser.error('PyTorch is missing: pip install ".[benchmarks]"')
+        parser.error('PyTorch is missing: pip install ".[torch]", apart from ".[cuda]"')
     results = {}
     for name, row in rows.items():
         try:

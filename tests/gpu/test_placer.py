@@ -15,7 +15,8 @@ from towers.models import BUILT_IN
 from towers.runs.loading import load_model_class
 
 pytestmark = pytest.mark.slow
-HARDWARE = list(itertools.product((False, True), ("float32", "bfloat16", "float16")))
+# A precision changes only the towers' ops, and a placement only what joins them.
+HARDWARE = [(1, False, "float32"), (1, False, "bfloat16"), (2, True, "float16")]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -23,25 +24,29 @@ def hollow_gpus(tmp_path_factory):
     load_hollow_gpus(tmp_path_factory.mktemp("gpus"))
 
 
-def on_gpus(model, batch, stage=None, mirrored=False, **options):
-    return plan_for(model, batch, stage, 2, mirrored, "gpu", **options)
+def on_gpus(model, batch, stage=None, towers=2, mirrored=False, **options):
+    return plan_for(model, batch, stage, towers, mirrored, "gpu", **options)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_every_stage_in_both_placements_and_all_precisions(name):
+def test_every_stage_in_both_placements_and_all_precisions(name, monkeypatch):
     model = load_model_class(name)()
-    for stage, (mirrored, precision) in itertools.product(model.stages(), HARDWARE):
-        plan = on_gpus(model, images(3, 72), stage, mirrored, precision=precision)
+    if hasattr(model, "depths"):  # Repeated blocks bring no other ops.
+        monkeypatch.setattr(type(model), "depths", (1, 1, 1, 1))
+    for stage, (towers, mirrored, precision) in itertools.product(model.stages(), HARDWARE):
+        plan = on_gpus(model, images(3, 72), stage, towers, mirrored, precision=precision)
         graph = TowerGraph(plan, training=False) if stage.collect else TrainGraph(plan)
         place(graph)
         assert not graph.moved_to_cpu
 
 
-@pytest.mark.parametrize("mirrored, precision", HARDWARE)
-def test_padded_shards_with_deterministic_kernels(mirrored, precision):
+@pytest.mark.parametrize("shards", [None, 4])
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_every_kind_of_state_on_two_gpus(shards, mirrored, precision):
     stage = Stage("s", average_decay=0.9, clip_norm=1)
     plan = on_gpus(
-        Everything(), everything_batch(3), stage, mirrored, precision=precision, shards=4
+        Everything(), everything_batch(3), stage, 2, mirrored, precision=precision, shards=shards
     )
     with plan.placement.gpu_arithmetic():
         for graph in (TrainGraph(plan), TowerGraph(plan, training=False)):

@@ -56,20 +56,16 @@ def move_colocated_to_cpu(graph: tf.Graph, cpu: str, moved: set[str]) -> None:
     So the ties are cut, since every op names its device, and the fallback is applied now.
     """
     for op in graph.get_operations():
-        if op.device and op.colocation_groups() != [b"loc:@" + op.name.encode()]:
+        if op.device and op.colocation_groups() != [f"loc:@{op.name}".encode()]:
             op._clear_attr("_class")
             op._set_device(with_cpu_fallback(lambda tied: tied.device, cpu, moved)(op))
 
 
 def has_gpu_kernel(op: tf.Operation) -> bool:
-    registered = _kernels(op.type)
-    if not registered:  # A function call, whose body TensorFlow places.
-        return True
-    return any(
-        kernel.device_type in ("GPU", "DEFAULT")
-        and all(_allows(constraint, op) for constraint in kernel.constraint)
-        for kernel in registered
-    )
+    each = _gpu_kernels(op.type)
+    names = {name for limits in each for name, _ in limits}
+    values = {name: set(tf.nest.flatten(op.get_attr(name))) for name in names}
+    return any(all(values[name] <= allowed for name, allowed in limits) for limits in each)
 
 
 def choose_device_type(wanted: str, towers: int) -> str:
@@ -91,14 +87,17 @@ def choose_device_type(wanted: str, towers: int) -> str:
 
 
 @functools.cache
-def _kernels(op_type: str) -> list[Any]:
-    return list(kernels.get_registered_kernels_for_op(op_type).kernel)
+def _gpu_kernels(op_type: str) -> list[list[tuple[str, set[Any]]]]:
+    """For each kernel, the attributes that it limits, and the values that it allows."""
 
+    def allowed(values: Any) -> set[Any]:
+        return {*map(tf.as_dtype, values.type), *values.s, *values.i, *values.b}
 
-def _allows(constraint: Any, op: tf.Operation) -> bool:
-    allowed = constraint.allowed_values.list
-    value = op.get_attr(constraint.name)
-    if not allowed.type:
-        return value in [*allowed.s, *allowed.i, *allowed.b]
-    dtypes = value if isinstance(value, list) else [value]
-    return all(dtype.as_datatype_enum in allowed.type for dtype in dtypes)
+    registered = kernels.get_registered_kernels_for_op(op_type).kernel
+    if not registered:  # A function call, whose body TensorFlow places.
+        return [[]]
+    return [
+        [(limit.name, allowed(limit.allowed_values.list)) for limit in kernel.constraint]
+        for kernel in registered
+        if kernel.device_type in ("GPU", "DEFAULT")
+    ]

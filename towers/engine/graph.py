@@ -97,7 +97,8 @@ class TowerGraph:
         """Once every op of the towers is there."""
         with self.graph.as_default():
             self.group.connect()
-        move_colocated_to_cpu(self.graph, self.plan.placement.cpu, self.moved_to_cpu)
+        if self.plan.placement.device_type == "gpu":
+            move_colocated_to_cpu(self.graph, self.plan.placement.cpu, self.moved_to_cpu)
 
     def ops_of(self, tower: int = 0) -> list[tf.Operation]:
         return [op for op in self.graph.get_operations() if op.name.startswith(f"tower_{tower}/")]
