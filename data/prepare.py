@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -46,9 +46,7 @@ def prepare(
     shard_size: int = 256,
     runner: str | None = None,
     beam_args: Sequence[str] = (),
-    layout: str | None = None,
-    encoding: str | None = None,
-    skip_bad: bool = False,
+    reading: Reading | None = None,
 ) -> dict[str, Any]:
     """Writes the records into a new or empty folder, and returns their manifest.
 
@@ -63,7 +61,7 @@ def prepare(
     run = _beam_runner(runner, beam_args) if runner else _run_on_threads
     _check_output(data_dir, output)
     # With good_only, MVTec's published split is written as it is.
-    reading = Reading(layout=layout, encoding=encoding, skip_bad=skip_bad, good_only=True)
+    reading = replace(reading or Reading(), good_only=True)
     kind = kind or guess_kind(data_dir, reading)
     dataset = open_dataset(data_dir, kind, reading=reading)
     shards = _plan(dataset, shard_size)

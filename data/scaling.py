@@ -65,7 +65,8 @@ def scaled(dataset: Dataset, scale: PixelScale, is_own: bool = True) -> Dataset:
             kept.append(index)
         splits[split] = _Scaled(source, kept, scale)
     problems.raise_if_any()
-    notes = [f"--skip_bad leaves out {line}" for line in problems.skipped]
+    notes, found = problems.notes(), dataset.findings
+    found = found and replace(found, skipped=(*found.skipped, *problems.skipped))
     if scale.value_range:
         low, high = (
             np.format_float_positional(v, 7, fractional=False, trim="-") for v in scale.value_range
@@ -75,4 +76,6 @@ def scaled(dataset: Dataset, scale: PixelScale, is_own: bool = True) -> Dataset:
         notes.append(
             f"{len(far)} images lie far outside that range, and are blank: {some(far, 3)}."
         )
-    return replace(dataset, **splits, pixel_scale=scale, notes=(*dataset.notes, *notes))
+    return replace(
+        dataset, **splits, pixel_scale=scale, findings=found, notes=(*dataset.notes, *notes)
+    )

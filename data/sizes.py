@@ -53,7 +53,7 @@ def _defects(source: Source, index: int) -> list[tuple[float, ...]]:
     defects = []
     for number, (left, top, width, height, area) in enumerate(stats[1:].tolist(), 1):
         inside = np.pad(regions[top : top + height, left : left + width] == number, 1)
-        depth = float(cv2.distanceTransform(inside.view(np.uint8), cv2.DIST_L2, 3).max())
+        depth = float(cv2.distanceTransform(inside.view(np.uint8), cv2.DIST_L2, 5).max())
         thickness = min(max(1, round(2 * depth - 1)), width, height)
         defects.append((area, max(width, height), thickness, *marked.shape))
     return defects

@@ -30,6 +30,7 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 def setting(default: Any, help: str, **limits: Any) -> Any:
     """A field that users may set. Limits: `choices`, `least`, `most`, `above` and `below`.
 
+    With `is_range`, it is a pair LO:HI.
     With `objects`, a test and the words for what passes it, Python may give those for a choice.
     """
     metadata = {"help": help, **limits}
@@ -55,7 +56,9 @@ def checked(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
     result, kinds = {}, types_of(cls)
     for name, field in settings_of(cls).items():
         if name in values:
-            result[name] = convert(name, values[name], kinds[name])
+            is_range = field.metadata.get("is_range")
+            value = _as_range(name, values[name]) if is_range else values[name]
+            result[name] = convert(name, value, kinds[name])
             if result[name] is not None:
                 _check_limits(name, result[name], field.metadata)
     return result
@@ -130,6 +133,18 @@ def _convert_tuple(name: str, value: Any, kinds: tuple[Any, ...]) -> tuple[Any, 
     if is_size and not (len(items) == 2 and all(str(n).isdecimal() and int(n) for n in items)):
         raise UserError(f"{name} must be HEIGHTxWIDTH, such as 640x256, not {value!r}.")
     return tuple(convert(name, item, kinds[0]) for item in items)
+
+
+def _as_range(name: str, value: Any) -> Any:
+    if value is None or (isinstance(value, str) and value == "none"):
+        return None
+    try:
+        low, high = map(float, value.split(":") if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not low < high:
+        raise UserError(f"{name} must be LO:HI, with LO below HI, such as 0:4095, not {value!r}.")
+    return low, high
 
 
 def _convert_table(name: str, value: Any, kind: Any) -> dict[str, Any]:

@@ -203,16 +203,14 @@ def _read(files: Files, kind: str, layout: Layout, reason: str) -> Dataset:
     dataset = layout.read(files, listing) or scan(files, _with_labels(listing))
     unused = [name for name in files.names if name not in files.opened]
     notes = [remark for name, remark in files.remarks.items() if name in files.opened]
-    notes += [*dataset.notes, *_on_unused(unused)]
-    if skipped := listing.problems.skipped:
-        notes.append("\n    ".join([f"--skip_bad leaves out {len(skipped)}:", *skipped]))
+    notes += [*dataset.notes, *_on_unused(unused), *listing.problems.notes()]
     return replace(
         dataset,
-        name=_short_name(files.path),
+        name=data_name(files.path),
         layout=layout.title,
         notes=tuple(dict.fromkeys(notes)),
         reading=files.reading,
-        findings=Findings(layout.name, reason, tuple(unused), tuple(skipped)),
+        findings=Findings(layout.name, reason, tuple(unused), tuple(listing.problems.skipped)),
     )
 
 
@@ -277,7 +275,7 @@ def _shown(kinds: Sequence[str]) -> str:
     return "\n".join(["Give a folder or zip in one of these layouts:", *lines, images])
 
 
-def _short_name(path: str) -> str:
+def data_name(path: str) -> str:
     name = os.path.basename(path.rstrip("/") if storage.is_url(path) else os.path.abspath(path))
     if not storage.is_folder(path):
         name = os.path.splitext(name)[0]

@@ -12,12 +12,6 @@ class BadFile(UserError):
     """A file that is missing or cannot be read, and that --skip_bad may leave out."""
 
 
-class DataProblems(UserError):
-    def __init__(self, message: str, lines: Iterable[str] = ()) -> None:
-        super().__init__(message)
-        self.lines = list(lines)
-
-
 class Problems:
     def __init__(self, subject: str, skip_bad: bool = False) -> None:
         self._subject, self._skip_bad = subject, skip_bad
@@ -43,12 +37,17 @@ class Problems:
         except UserError as error:
             self.record(where, error)
 
+    def notes(self) -> list[str]:
+        heading = f"--skip_bad leaves out {len(self.skipped)}:"
+        return ["\n    ".join([heading, *self.skipped])] if self.skipped else []
+
     def raise_if_any(self) -> None:
         if self._lines:
-            count = f"{len(self._lines)} problem{'s' * (len(self._lines) > 1)}"
-            text = "\n  ".join([f"{self._subject} has {count}:", *self._lines])
+            lines = [*self._lines, *self.skipped]
+            count = f"{len(lines)} problem{'s' * (len(lines) > 1)}"
+            text = "\n  ".join([f"{self._subject} has {count}:", *lines])
             way_on = "\nTo go on without the files that are missing or unreadable, add --skip_bad."
-            raise DataProblems(text + way_on * bool(self._bad_files), self._lines)
+            raise UserError(text + way_on * bool(self._bad_files))
 
 
 @contextmanager

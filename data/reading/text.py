@@ -15,18 +15,24 @@ _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1252", "cp1250", "cp1251", "gb18030", "big5", "cp949", "cp932"),
 )
+_FOREIGN_WORD = re.compile(rb"(?<![A-Za-z])[A-Za-z]*+[\x80-\xff][\x40-\xff]*")
 
 
 def decode_text(data: bytes, file: str, encoding: str | None = None) -> tuple[str, str]:
     """The text, and a note for the user if it was not Unicode."""
+    encoding = None if data.startswith(codecs.BOM_UTF8) else encoding  # That mark is never wrong.
     taken = (
         encoding
-        or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+        or (
+            chardet.detect(_telling(data), include_encodings=_ENCODINGS, max_bytes=2**24)[
+                "encoding"
+            ]
+        )
     )
     if taken is None:
         raise UserError(f"{file} is not plain text. Save it as CSV in UTF-8.")
     try:
-        text = plain_text(data.decode(taken), file)
+        text = _plain_text(data.decode(taken), file)
     except LookupError:
         raise UserError(
             f"There is no encoding {taken!r}. Give --encoding a name such as cp1252, cp1250, "
@@ -45,7 +51,14 @@ def decode_text(data: bytes, file: str, encoding: str | None = None) -> tuple[st
     )
 
 
-def plain_text(text: str, file: str) -> str:
+def _telling(data: bytes) -> bytes:
+    """Each word that is not ASCII, once. Among thousands of paths, the detector overlooks them."""
+    if b"\0" in data:  # UTF-16 and UTF-32 have no words in this sense.
+        return data
+    return b"" if data.isascii() else b"\n".join(dict.fromkeys(_FOREIGN_WORD.findall(data)))
+
+
+def _plain_text(text: str, file: str) -> str:
     """With plain line ends and composed accents, and without invisible marks."""
     text = re.sub("[\ufeff\u200b\x1a]", "", text).rstrip("\0")
     if "\0" in text or text.startswith("PK\3\4"):

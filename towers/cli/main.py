@@ -18,6 +18,7 @@ from towers.versions import versions
 
 # Each is a module here with a docstring, `add_flags(parser)` and `run(values, typed)`.
 COMMANDS = (
+    "data",
     "train",
     "evaluate",
     "predict",

@@ -8,7 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 from towers.cli.flags import Parser
-from towers.cli.output import Result, format_figures, import_tensorflow_quietly
+from towers.cli.output import Result, format_figures
+from towers.runs.settings import READING, Layer, merge_settings
 
 
 def add_flags(parser: Parser) -> None:
@@ -22,13 +23,15 @@ def add_flags(parser: Parser) -> None:
     )
     parser.add_argument("--shard_size", type=int, metavar="N", help="samples a file (default 256)")
     parser.add_argument("--runner", help="a Beam runner; by default, local threads")
+    parser.add_settings("as for training", READING)
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
-    import_tensorflow_quietly()
+    given = {name: values.pop(name) for name in READING if name in values}
+    reading = merge_settings([Layer.of(given)]).reading
     from towers.data.prepare import prepare
 
-    manifest = prepare(**values)
+    manifest = prepare(**values, reading=reading)
     shown = {name: manifest[name] for name in ("kind", "layout", "samples", "notes")}
     shown |= {"shards": len(manifest["shards"]), "output_dir": values["output_dir"]}
     return Result(manifest, format_figures(shown))

@@ -11,16 +11,19 @@ from collections.abc import Iterator
 import filelock
 
 from towers.console import log
+from towers.data.source import Dataset
 from towers.errors import UserError
 from towers.runs import storage
 from towers.runs.checkpoints import Checkpoints
 from towers.runs.inputs import DataFacts
 from towers.runs.settings import Layer, parse_settings
+from towers.runs.split_list import Row, format_split, parse_split
 from towers.runs.storage import gfile
 from towers.versions import versions
 
 RUNS = "runs"
 _FACTS, _SETTINGS, _SEEN, _VERSIONS = "run.json", "settings.toml", "seen.json", "versions.json"
+_SPLIT = "split.csv"
 
 
 class RunFolder:
@@ -65,6 +68,17 @@ class RunFolder:
         if "model" not in layer.run or not layer.named_stages:
             raise UserError(f"{path} is damaged: it lacks the model or its stages. Restore it.")
         return layer
+
+    def split(self) -> list[Row]:
+        """Empty for a run that stores none."""
+        path = self._file(_SPLIT)
+        is_stored = self.facts().stores_split and gfile.exists(path)
+        return parse_split(storage.read_bytes(path), path) if is_stored else []
+
+    def store_split(self, dataset: Dataset) -> None:
+        """Once. It goes on listing a file that --skip_bad leaves out later, which may come back."""
+        if not (self.has_progress and gfile.exists(self._file(_SPLIT))):
+            storage.write_text(self._file(_SPLIT), format_split(dataset))
 
     def seen_images(self) -> set[str]:
         """Only warnings rest on it, so a run without that file still opens."""
@@ -118,7 +132,7 @@ class RunFolder:
             return
         if gfile.exists(self.path) and not gfile.isdir(self.path):
             raise UserError(f"--model_dir {self.path} is a file. Name a folder.")
-        for name in (_SETTINGS, "checkpoint", "checkpoints", "metrics.jsonl"):
+        for name in (_SETTINGS, "checkpoint", "checkpoints", "metrics.jsonl", _SPLIT):
             if gfile.exists(self._file(name)):
                 raise UserError(
                     f"{self.path} holds a {name} that no towergrad run wrote. Use another "

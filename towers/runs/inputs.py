@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.console import log
+from towers.data import version_1
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.resizing import (
     Size,
@@ -26,7 +27,9 @@ from towers.data.few_masks import with_few_masks
 from towers.data.from_python import as_source
 from towers.data.indexed import IndexedSource, has_channels_first
 from towers.data.layouts import open_dataset
+from towers.data.reading.images import decode_pixels
 from towers.data.reading.options import Reading
+from towers.data.reading.pixels import PixelScale
 from towers.data.scaling import measure_scale, scaled
 from towers.data.source import (
     IGNORE_INDEX,
@@ -60,6 +63,20 @@ class DataFacts:
     palette: list[list[int]]
     inputs: dict[str, dict[str, Any]]  # The dtype and shape of each array of a prepared sample.
     kind_names: list[str] = dataclasses.field(default_factory=list)  # Of defects, if several.
+    value_range: list[float] | None = None  # The values of its files that become 0 and 1.
+    takes_bytes: bool = True  # Whether it was trained on 8-bit files.
+    stores_split: bool = False  # Runs that began before format version 3 store none.
+
+    @property
+    def pixel_scale(self) -> PixelScale:
+        low, high = self.value_range or (0, 0)
+        return PixelScale((low, high) if self.value_range else None, self.takes_bytes)
+
+    def decode(self, file: bytes) -> np.ndarray:
+        """A new image file, on the run's scale."""
+        if not self.stores_split:
+            return version_1.decode_new_image(file)
+        return self.pixel_scale.checked(decode_pixels(file))
 
     @property
     def image_shape(self) -> tuple[int, int, int] | None:
@@ -81,6 +98,12 @@ class DataFacts:
         for name in set(sample) & set(self.inputs):
             dtype, shape = np.dtype(self.inputs[name]["dtype"]), self.inputs[name]["shape"]
             value = sample[name]
+            if name == "image" and self.value_range and not 0 <= value.min() <= value.max() <= 1:
+                low, high = self.value_range
+                raise UserError(
+                    f"The run takes the values {low!r} to {high!r} of its files as 0 to 1, and "
+                    "arrays are never rescaled. Pass files, or scale the arrays like that."
+                )
             is_rescaled = name == "image" and (value.dtype == np.uint8) != (dtype == np.uint8)
             if is_rescaled or list(value.shape) != shape:
                 raise UserError(
@@ -94,15 +117,26 @@ def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
+def reading_of(model: Model, settings: Settings, known: DataFacts | None) -> Reading:
+    """How to read files for this model, and for the run whose facts are `known`."""
+    reading = dataclasses.replace(settings.reading, good_only=model.learns_from_good_only)
+    if known and not known.stores_split:
+        return version_1.old_reading(reading)
+    return dataclasses.replace(reading, kinds=known and tuple(known.kind_names))
+
+
 def read_data(
     model: Model,
     data_dir: str | None,
     data: Any = None,
     val_data: Any = None,
+    *,
     classes: Sequence[str] = (),
+    reading: Reading | None = None,
 ) -> Dataset:
     """The data with the splits that it comes with. `classes` are those of a trained run."""
-    kind, reading = task_of(model).kind, Reading(good_only=model.learns_from_good_only)
+    kind = task_of(model).kind
+    reading = reading or Reading(good_only=model.learns_from_good_only)
     dataset = model.read_data(data_dir) if data is None else data
     if dataset is None and not kind:
         raise UserError(
@@ -205,6 +239,7 @@ def survey(
             )
     spatial = known.spatial if known else spatial_names(first)
     example = make_loader(source, task_of(model), image_shape, spatial, scale=scale).example
+    pixels = dataset.pixel_scale or PixelScale()
     return DataFacts(
         name=dataset.name,
         synthetic=dataset.synthetic,
@@ -212,6 +247,9 @@ def survey(
         fingerprint=fingerprint(dataset),
         class_names=list(dataset.class_names),
         kind_names=list(dataset.kind_names),
+        value_range=list(pixels.value_range) if pixels.value_range else None,
+        takes_bytes=pixels.takes_bytes,
+        stores_split=known.stores_split if known else True,
         palette=[list(colour) for colour in dataset.palette],
         inputs={k: {"dtype": v.dtype.name, "shape": list(v.shape)} for k, v in example.items()},
     )
@@ -240,7 +278,8 @@ def announce(dataset: Dataset) -> None:
     if dataset.synthetic:
         log.info("Data: synthetic, since no --data_dir was given.")
     else:
-        log.info(f"Data: {dataset.name}, layout: {dataset.layout}.")
+        reason = f", since {dataset.findings.reason}" if dataset.findings else ""
+        log.info(f"Data: {dataset.name}, layout: {dataset.layout}{reason}.")
     for split, source in dataset.splits.items():
         counts = np.bincount(source.labels[source.labels >= 0], minlength=len(dataset.class_names))
         classes = ", ".join(f"{n} {c}" for n, c in zip(counts, dataset.class_names, strict=False))

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from towers.console import log
+from towers.data.layouts import data_name
 from towers.data.source import Dataset
 from towers.errors import UserError
 from towers.fields import refuse_unknown
@@ -20,6 +21,7 @@ from towers.runs.hardware import join_cluster, local_placement
 from towers.runs.job import Job, running_names
 from towers.runs.loading import load_model_class, reference_to, short_name
 from towers.runs.settings import HARDWARE, PATHS, Layer, Settings, merge_settings, parse_settings
+from towers.runs.splitting import for_training
 from towers.scopes import names_of
 from towers.stage import Stage
 from towers.tasks import task_of
@@ -50,12 +52,14 @@ def new_job(
     model: ModelLike, given: Sequence[Layer], data: Any = None, val_data: Any = None
 ) -> tuple[Job, Dataset]:
     """A job to train. If its folder holds a run, that run's settings fill in what is not given."""
-    model_dir = merge_settings(given).model_dir
+    model_dir = merge_settings(given).model_dir or _run_on_path(model, given, data)
     saved = _saved_layers(RunFolder(model_dir), given, data) if model_dir else []
     origin = [] if saved else _layers_of_origin(model, given)
     settings, instance = model_for(model, [*origin, *saved, *given])
-    dataset = inputs.read_data(instance, settings.data_dir, data, val_data)
-    folder = RunFolder(model_dir or default_model_dir(settings, dataset))
+    known = RunFolder(model_dir).facts() if model_dir and saved else None
+    reading = inputs.reading_of(instance, settings, known)
+    dataset = inputs.read_data(instance, settings.data_dir, data, val_data, reading=reading)
+    folder = RunFolder(model_dir or default_model_dir(settings, dataset.name))
     saved = saved if model_dir else _saved_layers(folder, given, data)
 
     defaults = [*([Layer.of(instance.demo)] if dataset.synthetic else []), *origin, *saved]
@@ -63,17 +67,26 @@ def new_job(
         earlier, (settings, instance) = instance, model_for(model, [*defaults, *given])
         has_reader = type(instance).read_data is not Model.read_data
         if has_reader and instance.options != earlier.options:  # It may depend on them.
-            dataset = inputs.read_data(instance, settings.data_dir, data, val_data)
+            dataset = inputs.read_data(instance, settings.data_dir, data, val_data, reading=reading)
     layers = [*(_for_stages_of(instance, layer) for layer in defaults), *given]
     settings = dataclasses.replace(merge_settings(layers), model=settings.model)
-    dataset = inputs.complete_splits(dataset, settings, task_of(instance), data is not None)
     known = folder.facts() if saved else None
+    dataset = dataclasses.replace(dataset, reading=inputs.reading_of(instance, settings, known))
+    dataset, is_stored = for_training(
+        dataset, settings, task_of(instance), data is not None, folder if saved else None
+    )
     facts = inputs.survey(
         dataset, instance, settings.image_size, data is not None, known, settings.scale
     )
+    if known and is_stored:  # Each sample has been compared, and --skip_bad may leave some out.
+        facts = dataclasses.replace(facts, fingerprint=known.fingerprint)
     paths: dict[str, Any] = {
         name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))
     }
+    file, _, name = (settings.layout or "").rpartition(":")
+    paths |= {"layout": f"{storage.absolute(file)}:{name}"} if file.endswith(".py") else {}
+    if not settings.value_range and facts.value_range:
+        settings = dataclasses.replace(settings, value_range=facts.pixel_scale.value_range)
     size = facts.image_shape and facts.image_shape[:2]
     settings = dataclasses.replace(settings, image_size=size, **paths)
     placement = join_cluster(local_placement(settings))
@@ -108,6 +121,15 @@ def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> J
         folder=folder,
         placement=local_placement(settings),
     )
+
+
+def _run_on_path(model: ModelLike, given: Sequence[Layer], data: Any) -> str | None:
+    """The default folder, if it holds a run. That run says how its files are to be read."""
+    if data is not None or not (path := merge_settings(given).data_dir):
+        return None
+    settings = model_for(model, [*_layers_of_origin(model, given), *given])[0]
+    model_dir = default_model_dir(settings, data_name(os.path.expanduser(path)))
+    return model_dir if RunFolder(model_dir).has_progress else None
 
 
 def _saved_layers(folder: RunFolder, given: Sequence[Layer], data: Any) -> list[Layer]:
@@ -167,8 +189,8 @@ def _options(*groups: Sequence[Layer]) -> dict[str, Any]:
     return {k: v for layers in groups for layer in layers for k, v in layer.options.items()}
 
 
-def default_model_dir(settings: Settings, dataset: Dataset) -> str:
-    name = re.sub(r"[^\w.-]+", "-", f"{short_name(settings.model)}-{dataset.name}")
+def default_model_dir(settings: Settings, data: str) -> str:
+    name = re.sub(r"[^\w.-]+", "-", f"{short_name(settings.model)}-{data}")
     return os.path.join(RUNS, name)
 
 

@@ -11,12 +11,13 @@ from typing import Any
 
 import tomli_w
 
+from towers.data.reading.options import Reading
 from towers.errors import UserError
 from towers.fields import check_fields, checked, refuse_unknown, setting, settings_of
 from towers.runs.descriptions import described, is_description
 from towers.stage import Stage
 
-FORMAT_VERSION = 2  # Version 1 lacks some fields, whose defaults give what it did.
+FORMAT_VERSION = 3  # Earlier versions lack some fields, whose defaults give what they did.
 MOST_TOWERS = 256  # Each is a copy of the model in the graph.
 
 
@@ -26,6 +27,14 @@ class Settings:
 
     model: str = setting("segdecnet", "a built-in model, file.py:Name or module:Name")
     data_dir: str | None = setting(None, "a folder or zip; left out, built-in synthetic data")
+    layout: str | None = setting(None, "of the data: a name, file.py:NAME or auto (the default)")
+    encoding: str | None = setting(None, "of lists that are not Unicode, such as cp1250, or auto")
+    value_range: tuple[float, float] | None = setting(
+        None,
+        "LO:HI, the pixel values that become 0 and 1; by default measured above 8 bits",
+        is_range=True,
+    )
+    skip_bad: bool = setting(False, "list missing or unreadable files, and go on without them")
     model_dir: str | None = setting(None, "the run's folder; by default runs/<model>-<data name>")
     stage: str = setting("all", "a stage's name, or all")
     seed: int = setting(0, "of weights, order and augmentation", least=0, below=2**31)
@@ -105,6 +114,11 @@ class Settings:
             )
 
     @property
+    def reading(self) -> Reading:
+        layout, encoding = (None if v == "auto" else v for v in (self.layout, self.encoding))
+        return Reading(layout=layout, encoding=encoding, skip_bad=self.skip_bad)
+
+    @property
     def seed_of_splits(self) -> int:
         return self.seed if self.split_seed is None else self.split_seed
 
@@ -125,7 +139,8 @@ PACE = (
     "keep_checkpoints",
 )
 PATHS = ("data_dir", "folds_file", "init_from")
-EVALUATION = ("data_dir", "folds_file", "batch_size", *HARDWARE)
+READING = ("layout", "encoding", "skip_bad")
+EVALUATION = ("data_dir", *READING, "folds_file", "batch_size", *HARDWARE)
 # These speak of one command, so a run does not remember them.
 _UNSAVED = ("stage", "model_dir", "batch_size_per_gpu", "profile")
 

@@ -28,6 +28,7 @@ _FIXED = (
     "shards",
     "image_size",
     "scale",
+    "value_range",
     "fold",
     "val_fraction",
     "max_masks",

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from towers.console import log
+from towers.data.layouts import data_name
+from towers.data.reading.options import Reading
 from towers.data.splits import make_folds, read_folds
 from towers.data.tf_datasets import Stream
 from towers.errors import UserError
@@ -25,7 +27,7 @@ from towers.runs.folder import RunFolder
 from towers.runs.job import Job
 from towers.runs.resolving import ModelLike, default_model_dir, model_for, new_job, stored_job
 from towers.runs.scoring import restored
-from towers.runs.settings import Layer
+from towers.runs.settings import Layer, Settings
 from towers.tasks.base import Figures
 from towers.training.chosen_hooks import HooksLike, made_hooks
 from towers.training.hook import AnyHook, Hook
@@ -43,17 +45,19 @@ def cross_validate(
     """`count` folds are made, grouped and stratified, unless the settings name a folds file."""
     folds_file = next((f for layer in given[::-1] if (f := layer.run.get("folds_file"))), None)
     settings, instance = model_for(model, [*given, Layer({"folds_file": None, "fold": None})])
-    whole = inputs.read_data(instance, settings.data_dir, data)
+    reading = inputs.reading_of(instance, settings, _facts_of_first_fold(settings))
+    whole = inputs.read_data(instance, settings.data_dir, data, reading=reading)
     if isinstance(whole.train, Stream):
         raise UserError(
             "A streamed tf.data.Dataset has no folds. Give one that is finite and fixed."
         )
     start = model.initial_weights() if isinstance(model, Model) else {}
-    root = settings.model_dir or default_model_dir(settings, whole) + "-crossval"
-    folds_file = folds_file or _write_folds(root, make_folds(whole, count, settings.seed_of_splits))
+    root = settings.model_dir or default_model_dir(settings, whole.name) + "-crossval"
+    if not folds_file:
+        folds_file = _write_folds(root, make_folds(whole, count, settings.seed_of_splits), reading)
 
     folds, evaluations, calibrations, groups, samples, notes = [], [], [], [], [], []
-    for fold in sorted(set(read_folds(folds_file).values())):
+    for fold in sorted(set(read_folds(folds_file, reading).values())):
         log.info(f"\nFold {fold}")
         model_dir = _fold_dir(root, fold)
         own = Layer({"model_dir": model_dir, "folds_file": folds_file, "fold": fold})
@@ -92,6 +96,14 @@ def cross_validate(
     }
 
 
+def _facts_of_first_fold(settings: Settings) -> inputs.DataFacts | None:
+    """Folds that an earlier version began go on reading their data as it did."""
+    name = data_name(os.path.expanduser(settings.data_dir or "synthetic"))
+    root = settings.model_dir or default_model_dir(settings, name) + "-crossval"
+    folder = RunFolder(_fold_dir(root, 0))
+    return folder.facts() if folder.has_progress else None
+
+
 def _fresh(hooks: HooksLike) -> list[AnyHook]:
     """No fold may begin with what a hook has kept from the one before."""
     return [copy.deepcopy(h) if isinstance(h, Hook) and h.state() else h for h in made_hooks(hooks)]
@@ -108,13 +120,20 @@ def _resampled(job: Job, evaluation: Evaluation, rows: np.ndarray) -> Figures:
     return _figures(job, dataclasses.replace(evaluation, records=records, means={}), {})
 
 
-def _write_folds(root: str, folds: dict[str, int]) -> str:
+def _write_folds(root: str, folds: dict[str, int], reading: Reading) -> str:
     text = io.StringIO()
+    text.write("\N{BYTE ORDER MARK}" if reading.encoding else "")  # Or --encoding would apply.
     csv.writer(text).writerows([("group", "fold"), *folds.items()])
     path = os.path.join(root, "folds.csv")
-    if storage.gfile.exists(path) and read_folds(path) == folds:
+    earlier = read_folds(path) if storage.gfile.exists(path) else {}
+    runs = [RunFolder(_fold_dir(root, fold)) for fold in set(folds.values())]
+    runs = [run for run in runs if run.has_progress]
+    # Each run compares the data and its fold with the split that it stores, and names what differs.
+    is_checked = bool(runs) and all(run.split() for run in runs)
+    has_other_groups = earlier.keys() != folds.keys() and {*earlier.values()} == {*folds.values()}
+    if earlier == folds or (is_checked and has_other_groups):
         return path
-    if any(RunFolder(_fold_dir(root, fold)).has_progress for fold in set(folds.values())):
+    if runs and (earlier or not is_checked):
         raise UserError(
             f"{root} holds folds of other data, or of another --seed, --split_seed or --folds. "
             "Give another --model_dir."

@@ -132,6 +132,8 @@ def _opened(
         if is_chief:
             text = format_settings(job.settings, job.model.options, job.stages.values())
             folder.describe(job.facts, text, inputs.seen_images(dataset))
+            if job.facts.stores_split and not isinstance(dataset.train, Stream):
+                folder.store_split(dataset)
             metrics = MetricsLog(folder.log_path, marker.log_lines)
             if marker.number:
                 folder.checkpoints.point_at(marker.number)

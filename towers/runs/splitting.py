@@ -1,0 +1,157 @@
+"""A run's splits and value range: drawn and measured once, and taken from its folder after that."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from towers.data.few_masks import with_few_masks
+from towers.data.pooling import pooled
+from towers.data.reading import storage
+from towers.data.reading.folds import read_folds
+from towers.data.scaling import measure_scale, scaled
+from towers.data.source import Dataset
+from towers.data.splits import TEST_FRACTION, split_dataset, split_warnings, take_fold
+from towers.data.tf_datasets import Stream
+from towers.errors import UserError
+from towers.runs.folder import RunFolder
+from towers.runs.inputs import fingerprint
+from towers.runs.settings import Settings
+from towers.runs.split_list import Comparison, Row, compare
+from towers.tasks import Task
+
+
+def for_training(
+    dataset: Dataset, settings: Settings, task: Task, from_python: bool, resumed: RunFolder | None
+) -> tuple[Dataset, bool]:
+    """The data as training sees it, and whether its splits are those that `resumed` stores."""
+    rows = resumed.split() if resumed else []
+    stored = _resumed(dataset, settings, resumed.path, rows) if resumed and rows else None
+    dataset = stored or _drawn(dataset, settings, from_python)
+    scale = resumed.facts().pixel_scale if resumed else measure_scale(dataset, settings.value_range)
+    dataset = scaled(dataset, scale)
+    task.check_data(dataset)
+    if not dataset.reading.good_only:
+        dataset = _noting(dataset, *task.check_training_split(dataset))
+    return _with_few_masks(dataset, settings), stored is not None
+
+
+def for_scoring(
+    dataset: Dataset, settings: Settings, folder: RunFolder, from_python: bool, is_in_place: bool
+) -> Dataset:
+    """The run's own data with the run's splits, wherever it lies. Other data keeps its own.
+
+    `is_in_place` tells that the data lies where the run was trained on it.
+    """
+    if rows := folder.split():
+        own = _stored(dataset, compare(dataset, rows), is_in_place)
+    else:
+        own = _drawn_again(dataset, settings, folder, from_python, is_in_place)
+    result = scaled(own or dataset, folder.facts().pixel_scale, is_own=own is not None)
+    return _with_few_masks(result, settings) if own else result
+
+
+def _drawn(dataset: Dataset, settings: Settings, from_python: bool) -> Dataset:
+    """Data from Python gets no test split unless it brings one."""
+    is_stream = isinstance(dataset.train, Stream)
+    if is_stream and (settings.folds_file or settings.max_masks is not None):
+        raise UserError("A streamed tf.data.Dataset has no folds, and takes no max_masks.")
+    return split_dataset(
+        dataset,
+        seed=settings.seed_of_splits,
+        val_fraction=0 if is_stream else settings.val_fraction,
+        folds_file=settings.folds_file,
+        fold=settings.fold,
+        test_fraction=0 if from_python or is_stream else TEST_FRACTION,
+    )
+
+
+def _resumed(dataset: Dataset, settings: Settings, path: str, rows: list[Row]) -> Dataset | None:
+    comparison = compare(dataset, rows)
+    if differences := comparison.differences():
+        if dataset.findings is None:
+            return None  # There are no files to name. Its fingerprint has it refused.
+        if not (settings.skip_bad and comparison.is_mostly_same):
+            way_on = "Restore the files, or add --skip_bad to go on with the unchanged ones. "
+            advice = (
+                "To train on the data as it is now, use another --model_dir; --init_from carries "
+                "the weights over."
+            )
+            lines = [f"The data is not what {path} was trained on:", *differences]
+            raise UserError("\n  ".join(lines) + f"\n{way_on * comparison.is_mostly_same}{advice}")
+    stored = comparison.applied_to(dataset, keeps_changed=False)
+    if not len(stored.train):
+        raise UserError(f"None of the samples that {path} was trained on is left. Restore them.")
+    _refuse_other_folds(stored, settings, path)
+    left_out = [f"--skip_bad leaves out of the run's split {line}." for line in differences]
+    return _noting(stored, *left_out, *split_warnings(stored))
+
+
+def _refuse_other_folds(stored: Dataset, settings: Settings, path: str) -> None:
+    if not settings.folds_file or settings.fold is None or not storage.exists(settings.folds_file):
+        return
+    folds = read_folds(settings.folds_file, stored.reading)
+    tested = take_fold(pooled(stored), folds, settings.fold, [])[1]
+    if len(tested) != len(stored.test or ()) or set(tested.names) != set(
+        stored.splits["test"].names
+    ):
+        raise UserError(
+            f"{settings.folds_file} gives fold {settings.fold} other samples than the run in "
+            f"{path} has. Give the run's folds file and fold, or another --model_dir."
+        )
+
+
+def _stored(dataset: Dataset, comparison: Comparison, is_in_place: bool) -> Dataset | None:
+    differences = comparison.differences()
+    if differences and not (is_in_place and comparison.found):
+        # Elsewhere, the training images may well come with other ones to test on.
+        has_other_test = bool(comparison.added) and len(dataset.splits) > 1
+        if has_other_test or not comparison.is_mostly_same:
+            return None
+    stored = comparison.applied_to(dataset, keeps_changed=True)
+    if lost := {row.split for row in comparison.missing} - {*stored.splits, "train"}:
+        if not is_in_place:
+            return None
+        differences.append(f"nothing is left of {' and '.join(sorted(lost))}")
+    if differences:
+        note = "The data has changed since training. The run keeps its split, without new samples"
+        stored = _noting(stored, f"{note}: {'; '.join(differences)}.")
+    return _noting(stored, *split_warnings(stored))
+
+
+def _drawn_again(
+    dataset: Dataset, settings: Settings, folder: RunFolder, from_python: bool, is_in_place: bool
+) -> Dataset | None:
+    """For a run that stores no split. Only its fingerprint tells whether this is its data."""
+    if not len(dataset.train):
+        return None
+    if settings.folds_file and not storage.exists(settings.folds_file):
+        moved = os.path.join(os.path.dirname(os.path.abspath(folder.path)), "folds.csv")
+        if storage.exists(moved):  # Where `towers crossval` writes it.
+            settings = replace(settings, folds_file=moved)
+        elif is_in_place:
+            raise UserError(
+                f"The run's folds file is no longer at {settings.folds_file}, and only that says "
+                "which samples it has not seen. Pass its place as --folds_file."
+            )
+    try:
+        own = _drawn(dataset, settings, from_python)
+    except UserError:  # It could not be trained on, so it is not the run's data.
+        return None
+    if fingerprint(own) == folder.facts().fingerprint:
+        return own
+    note = (
+        "The data has changed since training, so its splits are new and may hold images that "
+        "training saw."
+    )
+    return _noting(own, note) if is_in_place else None
+
+
+def _with_few_masks(dataset: Dataset, settings: Settings) -> Dataset:
+    if settings.max_masks is None:
+        return dataset
+    return with_few_masks(dataset, settings.max_masks, settings.seed_of_splits)
+
+
+def _noting(dataset: Dataset, *notes: str) -> Dataset:
+    return replace(dataset, notes=(*dataset.notes, *notes))
