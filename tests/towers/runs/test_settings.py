@@ -62,7 +62,7 @@ def test_files_as_editors_save_them(encoding, newline):
         ("seed: 1", "line 1"),
         ("[stage.a]\nseed = 1", "Unknown stage setting 'seed'"),
         ("set = 1", "set must be a table"),
-        ("format_version = 3", "format version 3"),
+        ("format_version = 99", "format version 99"),
     ],
 )
 def test_mistakes_are_named(text, words):
