@@ -21,7 +21,7 @@ def add_flags(parser: Parser) -> None:
         metavar="FILE",
         help="also write an HTML page; by default report.html in the run's folder",
     )
-    parser.add_settings("data and hardware", EVALUATION)
+    parser.add_settings("data, the decision, and hardware", EVALUATION)
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:

@@ -7,6 +7,7 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, import_tensorflow_quietly
+from towers.runs.settings import DECISION, Layer
 
 
 def add_flags(parser: Parser) -> None:
@@ -20,9 +21,11 @@ def add_flags(parser: Parser) -> None:
         choices=("cpu", "gpu"),
         help="where the SavedModel should be fastest (default cpu); it runs on either",
     )
+    parser.add_settings("the decision", DECISION)
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
+    Layer.of({name: values[name] for name in DECISION if name in values})  # Refuses bad values.
     import_tensorflow_quietly()
     from towers.exporting.export import export_run
 

@@ -1,4 +1,4 @@
-"""Score unlabelled images: a CSV with a row a file, and masks and overlays.
+"""Score unlabelled images: a CSV with a row a file, another with a row a defect, and overlays.
 
 Exits 1 if a file could not be scored; the others still are.
 """
@@ -9,9 +9,7 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_figures, import_tensorflow_quietly
-from towers.runs.settings import HARDWARE, Layer
-
-_SETTINGS = ("batch_size", *HARDWARE)
+from towers.runs.settings import PREDICTION, Layer
 
 
 def add_flags(parser: Parser) -> None:
@@ -24,11 +22,11 @@ def add_flags(parser: Parser) -> None:
         "--output_dir", help="by default predictions, or predictions-2 and so on if that exists"
     )
     parser.add_stored_run()
-    parser.add_settings("hardware", _SETTINGS)
+    parser.add_settings("the decision, and hardware", PREDICTION)
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
-    Layer.of({name: values[name] for name in _SETTINGS if name in values})  # Refuses bad values.
+    Layer.of({name: values[name] for name in PREDICTION if name in values})  # Refuses bad values.
     import_tensorflow_quietly()
     from towers.api import predict
 

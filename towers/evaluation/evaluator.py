@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from towers.data.feeding.loader import Loader
-from towers.data.feeding.pipeline import EvaluationBatches, prefetched
-from towers.data.source import Sample
+from towers.data.feeding.windows import whole_sample
+from towers.data.source import Sample, Source
 from towers.engine.graph import TowerGraph
 from towers.engine.hosts import gather_arrays
 from towers.engine.sessions import PredictEngine
 from towers.errors import UserError
+from towers.evaluation.framing import Framing, rows_of, run_pictures, stacked
 from towers.plain import plain
 from towers.scopes import names_of
 from towers.tasks.base import Figures, Task
@@ -25,9 +25,11 @@ class Evaluation:
     records: dict[str, np.ndarray]  # The task's, in the order of the samples.
     means: dict[str, float]  # Of the model's losses and metrics.
     examples: dict[int, tuple[Sample, Sample]]  # Input and prediction, by sample index.
+    # The task's summed records, each with a row for every host or fold.
+    totals: dict[str, np.ndarray] = field(default_factory=dict)
 
     def figures(self, task: Task, calibration: Figures, class_names: Sequence[str]) -> Figures:
-        summary = task.summarize(self.records, calibration, class_names)
+        summary = task.summarize(self.records | self.totals, calibration, class_names)
         figures = {
             "samples": len(self.records["index"]),
             **{
@@ -55,37 +57,33 @@ def check_predictions(graph: TowerGraph, task: Task) -> None:
         )
 
 
-def run_batches(
-    engine: PredictEngine, loader: Loader
-) -> Iterator[tuple[Sample, Mapping[str, Sample]]]:
-    """This host's real rows of each batch, with the engine's results for them."""
-    batches = EvaluationBatches(loader, engine.graph.plan.slicing)
-    with contextlib.closing(prefetched(batches, range(len(batches)))) as stream:
-        for batch in stream:
-            results, real = engine.predict(batch), batch["real"] > 0
-            if real.any():
-                yield _rows(batch, real), {k: _rows(part, real) for k, part in results.items()}
-
-
 def evaluate_source(
-    engine: PredictEngine, task: Task, loader: Loader, keep: Collection[int] = ()
+    engine: PredictEngine, task: Task, loader: Loader, framing: Framing, keep: Collection[int] = ()
 ) -> Evaluation:
     """`keep` names samples to return whole, as far as this host handles them."""
     plan, graph = engine.graph.plan, engine.graph
     check_predictions(graph, task)
-    parts, examples = [], {}
-    for batch, results in run_batches(engine, loader):
-        predictions = results["predictions"]
+    parts, examples, totals = [], {}, dict[str, np.ndarray]()
+    for results in run_pictures(engine, task, loader, framing):
+        batch, predictions = results.batch, results.predictions
         part = {"index": batch["index"], **task.measure(batch, predictions)}
         for name in graph.averaged:
-            part[f"mean/{name}"] = np.stack([results["sums"][name], results["weights"][name]], 1)
-        parts.append(part)
+            part[f"mean/{name}"] = np.stack([results.sums[name], results.weights[name]], 1)
+        pictures = []
         for row, index in enumerate(batch["index"].tolist()):
+            prediction = rows_of(predictions, row)
             if index in keep:
-                examples[index] = (_rows(batch, row), _rows(predictions, row))
+                examples[index] = results.telling_tile or (rows_of(batch, row), prediction)
+            if task.maps:
+                pictures.append(_measure_picture(task, loader.source, index, prediction, framing))
+                for name in task.summed:
+                    totals[name] = totals.get(name, 0) + pictures[-1].pop(name)[None]
+        parts.append(part | (stacked(pictures) if pictures else {}))
 
+    if task.summed:
+        totals = _join(gather_arrays(plan.placement, totals))
     joined = _join(gather_arrays(plan.placement, _join(parts)))
-    records = _rows(joined, np.argsort(joined["index"]))
+    records = rows_of(joined, np.argsort(joined["index"]))
     means, own = {}, {}
     for name in graph.averaged:
         sums, weights = records.pop(f"mean/{name}").T.astype(np.float64)
@@ -96,11 +94,17 @@ def evaluate_source(
     loss = sum(means[name] for name in trained)
     records.setdefault("loss", sum((own[name] for name in trained), np.zeros(len(joined["index"]))))
     metrics = {name: mean for name, mean in means.items() if name not in graph.loss_names}
-    return Evaluation(records, {"loss": loss, **metrics}, examples)
+    return Evaluation(records, {"loss": loss, **metrics}, examples, totals)
 
 
-def _rows(arrays: Mapping[str, np.ndarray], rows: np.ndarray | int) -> Sample:
-    return {name: values[rows] for name, values in arrays.items()}
+def _measure_picture(
+    task: Task, source: Source, index: int, prediction: Sample, framing: Framing
+) -> Sample:
+    """The picture is read again, since a batch of originals may not fit in memory."""
+    sample = whole_sample(source, index)
+    size = sample["image"].shape[:2]
+    outside = framing.roi.outside_of(size, size) if framing.roi else None
+    return task.measure_picture(sample, prediction, outside)
 
 
 def _join(parts: Sequence[Sample]) -> Sample:

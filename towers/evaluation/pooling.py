@@ -27,7 +27,8 @@ def pool(
             calibration[name] = "; ".join(dict.fromkeys(values))
         else:
             calibration[name] = np.repeat(values, sizes, axis=0)
-    return Evaluation(records, means, {}), calibration
+    totals = {k: np.concatenate([e.totals[k] for e in evaluations]) for k in first.totals}
+    return Evaluation(records, means, {}, totals), calibration
 
 
 def bootstrap_interval(

@@ -1,4 +1,4 @@
-"""What `predict` writes: predictions.csv, masks/ and overlays/. It replaces no file."""
+"""What `predict` writes: its tables, masks/ and overlays/. It replaces no file."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from towers.evaluation.writing import created, csv_heading, csv_line
 
 Row = dict[str, Any]
 
-_TABLE = "predictions.csv"
-_UNFINISHED = _TABLE + ".partial"
+PREDICTIONS, DEFECTS = "predictions.csv", "defects.csv"
+_UNFINISHED = ".partial"
 
 
 class PredictionFolder:
@@ -30,7 +30,8 @@ class PredictionFolder:
         self.path = os.path.expanduser(path or next(p for p in numbered if not storage.exists(p)))
         if storage.exists(self.path) and not storage.is_folder(self.path):
             raise UserError(f"--output_dir {self.path} is a file. Name a folder.")
-        for name in (_TABLE, _UNFINISHED, "masks", "overlays"):
+        tables = (name + end for name in (PREDICTIONS, DEFECTS) for end in ("", _UNFINISHED))
+        for name in (*tables, "masks", "overlays"):
             if storage.exists(self._file(name)):
                 raise UserError(
                     f"{self._file(name)} exists already. Use another --output_dir, so that "
@@ -48,19 +49,23 @@ class PredictionFolder:
         return cells
 
     @contextlib.contextmanager
-    def table(self) -> Iterator[Callable[[Row], None]]:
-        """Gives a function that adds a row. The table gets its name only once it is whole."""
-        with created(self._file(_UNFINISHED)) as file:
-            columns: list[str] = []
+    def table(self, name: str, columns: Sequence[str] = ()) -> Iterator[Callable[[Row], None]]:
+        """Gives a function that adds a row. The table gets its name only once it is whole.
+
+        Without `columns`, it has those of its first row.
+        """
+        with created(self._file(name + _UNFINISHED)) as file:
+            heading = list(columns)
+            file.write(csv_heading(heading) if heading else b"")
 
             def add_row(row: Row) -> None:
-                if not columns:
-                    columns.extend(row)
-                    file.write(csv_heading(columns))
-                file.write(csv_line([row.get(name) for name in columns]))
+                if not heading:
+                    heading.extend(row)
+                    file.write(csv_heading(heading))
+                file.write(csv_line([row.get(column) for column in heading]))
 
             yield add_row
-        storage.rename(self._file(_UNFINISHED), self._file(_TABLE))
+        storage.rename(self._file(name + _UNFINISHED), self._file(name))
 
     def _file(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -69,7 +74,7 @@ class PredictionFolder:
 def is_earlier_output(file: ImageFile) -> bool:
     """Whether it is a picture that `predict` wrote somewhere below a folder that it now reads."""
     tails = (file.name[m.start(1) :] for m in re.finditer(r"(?:^|/)(masks|overlays)/", file.name))
-    return any(storage.exists(file.path.removesuffix(tail) + _TABLE) for tail in tails)
+    return any(storage.exists(file.path.removesuffix(tail) + PREDICTIONS) for tail in tails)
 
 
 def _picture_names(files: Sequence[ImageFile]) -> dict[str, str]:

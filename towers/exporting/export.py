@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,27 @@ import numpy as np
 import tensorflow as tf
 
 from towers.convolution.routes import plain_convolutions, routed_convolutions
+from towers.data.source import Sample, Source
+from towers.engine.graph import Plan
+from towers.engine.sessions import PredictEngine
 from towers.engine.variables import checksum
 from towers.evaluation.evaluator import check_predictions
+from towers.evaluation.framing import rows_of, run_pictures
 from towers.exporting import preprocessing, probes, saved_model, versions
+from towers.exporting.framing import framed_network
 from towers.exporting.network import Network, build_network
 from towers.exporting.saved_model import Arrays, quiet
 from towers.fields import refuse_unknown
 from towers.runs.job import Job
 from towers.runs.loading import short_name
+from towers.runs.outputs import output_arrays, output_tensors
 from towers.runs.resolving import ModelLike, stored_job
 from towers.runs.scoring import restored
+from towers.runs.settings import DECISION
 from towers.tasks.base import Tensors
+from towers.tasks.defect import DefectDetection
+from towers.tasks.defect_pictures import kinds_of
+from towers.tasks.region_ops import MOST_REGIONS
 
 
 def export_run(
@@ -36,6 +47,7 @@ def export_run(
     format: str = "savedmodel",
     optimize_for: str = "cpu",
     once: bool = False,
+    **decision: Any,
 ) -> dict[str, Any]:
     """Write the next version in `export_dir`. Returns what `--json` prints.
 
@@ -45,28 +57,24 @@ def export_run(
     refuse_unknown([optimize_for], ("cpu", "gpu"), "device to optimize for")
     if format == "onnx":
         importlib.import_module("towers.exporting.onnx_model")  # A missing extra is told at once.
-    job = _probing_job(model_dir, model)
+    refuse_unknown(decision, DECISION, "setting for an export")
+    job = _probing_job(model_dir, model, decision)
     folder = versions.check_folder(export_dir, format)
     with restored(job, checkpoint) as (engine, marker):
         plan, notices = engine.graph.plan, engine.graph.notices
         check_predictions(engine.graph, job.task)
         weights = engine.graph.variables.read(engine.session, engine.graph.model_variables)
-        given = probes.make_probes(plan.inputs, job.task)
-        batch = plan.slicing.arrange(given.batch | {"key": np.zeros(probes.COUNT, np.int64)})
-        predictions = engine.predict(batch)["predictions"]
-    calibration = {**job.task.default_calibration, **marker.record.calibration}
+        given = probes.make_probes(
+            plan.inputs, job.task, job.settings.scale, bool(job.settings.tile)
+        )
+        given, predictions = _predicted(job, engine, given)
+    calibration = job.calibration(marker)
     notes = [*notices, *calibration.pop("warnings", ())]
-
-    def finish(predictions: Tensors) -> Tensors:
-        return job.task.exported(predictions, calibration, job.facts.class_names)
-
-    with tf.device("CPU"):
-        outputs = finish(tf.nest.map_structure(tf.constant, predictions))
-        expected = {name: tensor.numpy() for name, tensor in outputs.items()}
+    expected = output_arrays(job, calibration, predictions)
     is_plain = format == "onnx" or optimize_for == "gpu"
     routes = plain_convolutions() if is_plain else contextlib.nullcontext()
     with quiet(), routed_convolutions(portable=True), routes:
-        network = build_network(plan, finish)
+        network = _network(job, plan, functools.partial(output_tensors, job, calibration))
     shape = job.facts.image_shape if given.files is not None and "image" in network.inputs else None
     manifest = versions.Manifest(
         model=short_name(job.settings.model),
@@ -78,7 +86,8 @@ def export_run(
         labels=job.facts.class_names,
         palette=job.facts.palette,
         calibration=calibration,
-        preprocessing=preprocessing.describe(shape) if shape else None,
+        preprocessing=_preprocessing(job, shape) if shape else None,
+        regions=_about_regions(job, predictions[0]),
     )
     if once and versions.was_published(folder, manifest):
         return {}
@@ -100,11 +109,63 @@ def export_run(
     }
 
 
-def _probing_job(model_dir: str | None, model: ModelLike) -> Job:
+def _probing_job(model_dir: str | None, model: ModelLike, decision: dict[str, Any]) -> Job:
     """On the CPU, whose float32 is exact enough to compare with, and with a batch of the probes."""
-    job = stored_job(model_dir, model, {"device": "cpu", "accumulate": 1})
+    job = stored_job(model_dir, model, {"device": "cpu", "accumulate": 1, **decision})
     stages = {k: dataclasses.replace(v, batch_size=probes.COUNT) for k, v in job.stages.items()}
     return dataclasses.replace(job, stages=stages)
+
+
+class _Pictures(Source):
+    def __init__(self, given: probes.Probes) -> None:
+        super().__init__([0] * probes.COUNT)
+        self._given = given
+
+    def get(self, index: int) -> Sample:
+        return rows_of(self._given.batch, index) | {"image": self._given.pictures[index]}
+
+
+def _predicted(
+    job: Job, engine: PredictEngine, given: probes.Probes
+) -> tuple[probes.Probes, list[Arrays]]:
+    """The probes as the export takes them, and the checkpoint's predictions, in batches."""
+    if not job.task.maps:
+        keys = {"key": np.zeros(probes.COUNT, np.int64)}
+        batch = engine.graph.plan.slicing.arrange(given.batch | keys)
+        return given, [engine.predict(batch)["predictions"]]
+    loader = job.loader(_Pictures(given))
+    batch = loader.take(np.arange(probes.COUNT))
+    batch[saved_model.ORIGINAL_SIZE] = np.array([p.shape[:2] for p in given.pictures], np.int32)
+    if job.settings.tile:
+        batch["image"] = np.stack(given.pictures)
+    results = run_pictures(engine, job.task, loader, job.framing)
+    return dataclasses.replace(given, batch=batch), [each.predictions for each in results]
+
+
+def _network(job: Job, plan: Plan, finish: Callable[[Tensors], Tensors]) -> Network:
+    if not job.task.maps:
+        return build_network(plan, finish)
+    wanted = (*job.task.predictions, *job.task.maps)
+    inner = build_network(plan, lambda found: {k: v for k, v in found.items() if k in wanted})
+    return framed_network(inner, plan.inputs["image"], job.framing, job.picture_size, finish)
+
+
+def _preprocessing(job: Job, shape: preprocessing.Shape) -> dict[str, Any]:
+    if not job.settings.tile:
+        return preprocessing.describe(shape, job.settings.scale)
+    any_size = {"resize": "none; any size is taken, and this one is typical"}
+    return preprocessing.describe((*job.picture_size, shape[2])) | any_size
+
+
+def _about_regions(job: Job, predictions: Arrays) -> dict[str, Any] | None:
+    if not isinstance(task := job.task, DefectDetection):
+        return None
+    kinds = kinds_of(predictions)
+    return {
+        "most": MOST_REGIONS,
+        "kinds": task.region_kinds(None if kinds is None else kinds.shape[-1]),
+        "picture_size": list(job.picture_size),
+    }
 
 
 def _as_saved_model(
@@ -115,14 +176,18 @@ def _as_saved_model(
     given: probes.Probes,
 ) -> list[Arrays]:
     try:
-        saved_model.write_saved_model(draft, network, weights, bool(manifest.preprocessing))
+        steps = manifest.preprocessing or {}
+        saved_model.write_saved_model(draft, network, weights, bool(steps), steps.get("factor"))
     except tf.errors.OpError as error:
         raise OSError(error.message.splitlines()[0]) from None
     loaded = saved_model.LoadedModel(draft, use_gpu=False)
+    sized = saved_model.ORIGINAL_SIZE
     arrays: dict[str, Any] = given.batch | {saved_model.IMAGE_BYTES: given.files}
     return [
         loaded.run(name, {key: arrays[key] for key in signature.inputs})
         for name, signature in loaded.signatures.items()
+        # One that is not told the pictures' sizes is the same graph, with other sizes.
+        if sized not in network.inputs or {sized, saved_model.IMAGE_BYTES} & set(signature.inputs)
     ]
 
 

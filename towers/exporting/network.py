@@ -81,10 +81,17 @@ def _build(plan: Plan, finish: Callable[[Tensors], Tensors], batch: int | None) 
             "The model predicts nothing that could be exported. Return its results in "
             "Outputs(predictions=...)."
         )
+    return bare_network(graph, inputs, weights, outputs, batch)
+
+
+def bare_network(
+    graph: tf.Graph, inputs: Tensors, weights: Tensors, outputs: Tensors, batch: int | None
+) -> Network:
+    """Just that part of a graph which the outputs need."""
     bare = _bare(graph, [tensor.op.name for tensor in outputs.values()])
     kept = {node.name for node in bare.node}
     inputs, weights = (_among(tensors, kept) for tensors in (inputs, weights))
-    return Network(bare, inputs, weights, outputs, batch)
+    return Network(bare, inputs, weights, dict(outputs), batch)
 
 
 def _bare(graph: tf.Graph, outputs: list[str]) -> tf.compat.v1.GraphDef:

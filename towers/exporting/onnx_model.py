@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from towers.errors import UserError
 from towers.exporting.network import Network
-from towers.exporting.saved_model import Arrays
+from towers.exporting.saved_model import ORIGINAL_SIZE, Arrays
 from towers.exporting.versions import MODEL_FILES, Manifest
 
 try:
@@ -22,7 +23,8 @@ except ImportError as error:
         f'--format onnx needs {error.name}. In the checkout, run: pip install ".[onnx]"'
     ) from None
 
-_OPSET = 17
+_OPSET = 18  # The first whose scatter takes a minimum or a maximum.
+_REDUCTIONS = {"TensorScatterAdd": "add", "TensorScatterMax": "max", "TensorScatterMin": "min"}
 
 
 def write_onnx(folder: Path, network: Network, weights: Arrays, manifest: Manifest) -> None:
@@ -40,6 +42,7 @@ def write_onnx(folder: Path, network: Network, weights: Arrays, manifest: Manife
             output_names=[tensor.name for tensor in outputs.values()],
             tensors_to_rename=names,
             opset=_OPSET,
+            custom_op_handlers={op: (_scatter, [op, kind]) for op, kind in _REDUCTIONS.items()},
         )
         onnx.checker.check_model(model)
     except Exception as error:  # The converter has no error class of its own.
@@ -50,10 +53,27 @@ def write_onnx(folder: Path, network: Network, weights: Arrays, manifest: Manife
     if network.batch is None:
         for value in (*model.graph.input, *model.graph.output):
             value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    if ORIGINAL_SIZE in inputs:  # An input with a value of its own is optional.
+        unknown = onnx.numpy_helper.from_array(np.zeros((1, 2), np.int32), ORIGINAL_SIZE)
+        model.graph.initializer.append(unknown)
     metadata = manifest.as_json()
     metadata |= metadata.pop("calibration")
     onnx.helper.set_model_props(model, {key: json.dumps(item) for key, item in metadata.items()})
     onnx.save(model, folder / MODEL_FILES["onnx"])
+
+
+def _scatter(graph: Any, node: Any, name: str, arguments: list[str]) -> None:
+    """ONNX Runtime spreads a ScatterND over threads, which race where indices repeat."""
+    indices = graph.make_node("Cast", node.input[1:2], {"to": onnx.TensorProto.INT64}).output[0]
+    node.type = "ScatterND"
+    if graph.get_rank(node.input[0]) == 1:
+        flat = graph.make_const(f"{name}/flat", np.array([-1], np.int64)).output[0]
+        node.type, indices = (
+            "ScatterElements",
+            graph.make_node("Reshape", [indices, flat]).output[0],
+        )
+    graph.replace_input(node, node.input[1], indices, 1)
+    node.set_attr("reduction", arguments[-1])
 
 
 def run_onnx(folder: Path, inputs: Arrays, batch: int | None) -> dict[str, np.ndarray]:

@@ -6,10 +6,12 @@ tests hold it to their pixels.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from towers.data.feeding.frame_ops import covered_sizes, mirrored
 from towers.exporting.headers import jpeg_orientation, number_at, png_orientation
 
 Shape = tuple[int, int, int]
@@ -20,27 +22,45 @@ _LEAST_OVERLAP = 1e-3  # When it shrinks, OpenCV leaves out slivers below this.
 _BMP_STANDARD_MASKS = (0xFF0000, 0xFF00, 0xFF)
 
 
-def describe(shape: Shape) -> dict[str, Any]:
+def describe(shape: Shape, scale: float | None = None) -> dict[str, Any]:
     """The same steps in words, for those who must feed the tensor themselves."""
-    return {
+    steps = {
         **dict(zip(("height", "width", "channels"), shape, strict=True)),
         "decode": "8 bits a channel, without alpha, turned upright as EXIF says",
         "colour": "RGB" if shape[2] == 3 else "grey, 0.299 R + 0.587 G + 0.114 B, rounded",
         "resize": "in float32, shrink by area, then enlarge bilinearly, then round; no cropping",
         "scale": "none; feed uint8 as [batch, height, width, channels]",
     }
+    fit = (
+        "resize both sides by the factor, or by less if they would not fit, rounding halves up; "
+        "then mirror down and to the right, up to the height and width"
+    )
+    return steps | ({"factor": scale, "fit": fit} if scale else {})
 
 
-def prepare_images(files: tf.Tensor, shape: Shape) -> tf.Tensor:
-    """A batch of encoded files, of any sizes, as uint8 of [batch, *shape]."""
+def prepare_images(
+    files: tf.Tensor, shape: Shape, scale: float | None = None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """A batch of encoded files, of any sizes, as uint8 of [batch, *shape]; and those sizes."""
 
-    def prepare(file: tf.Tensor) -> tf.Tensor:
-        pixels, orientation = _decode(file)
-        pixels = _upright(_grey(pixels) if shape[2] == 1 else pixels, orientation)
-        return tf.broadcast_to(_resize(pixels, shape[:2]), shape)
+    def prepare(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        pixels = read_picture(file, shape[2])
+        original = tf.shape(pixels)[:2]
+        covered = tf.unstack(covered_sizes(original, shape[:2], scale)) if scale else shape[:2]
+        pixels = _resize(pixels, covered)
+        for axis in (0, 1) if scale else ():
+            pixels = tf.gather(pixels, mirrored(tf.range(shape[axis]), covered[axis]), axis=axis)
+        return tf.broadcast_to(pixels, shape), original
 
-    one = tf.TensorSpec(shape, tf.uint8)
-    return tf.map_fn(prepare, files, fn_output_signature=one, parallel_iterations=4)
+    one = (tf.TensorSpec(shape, tf.uint8), tf.TensorSpec([2], tf.int32))
+    images, sizes = tf.map_fn(prepare, files, fn_output_signature=one, parallel_iterations=4)
+    return images, sizes
+
+
+def read_picture(file: tf.Tensor, channels: int) -> tf.Tensor:
+    """Upright, at its own size. A grey picture has one channel, whatever `channels` says."""
+    pixels, orientation = _decode(file)
+    return _upright(_grey(pixels) if channels == 1 else pixels, orientation)
 
 
 def _decode(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -118,7 +138,7 @@ def _upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     return tf.cond(orientation > 1, turn, lambda: pixels)
 
 
-def _resize(pixels: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
+def _resize(pixels: tf.Tensor, size: Sequence[tf.Tensor | int]) -> tf.Tensor:
     """The sums of OpenCV in their order, so that even a tie mostly rounds the same way.
 
     `tf.image.resize` finds a pixel's edges in float32, which puts hundreds of pixels of a large
@@ -138,15 +158,15 @@ def _resize(pixels: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
     return tf.cast(tf.round(pixels * share), tf.uint8)
 
 
-def _resize_rows(pixels: tf.Tensor, count: int, divides: tf.Tensor) -> tf.Tensor:
+def _resize_rows(pixels: tf.Tensor, count: tf.Tensor | int, divides: tf.Tensor) -> tf.Tensor:
     """Each new row is the mean over a window: its own extent, or one old row if that is more.
 
     The first is shrinking by area, and the second is bilinear enlarging.
     """
     shape = tf.shape(pixels)
-    rows, ratio = tf.reshape(pixels, [shape[0], -1]), tf.cast(shape[0], tf.float64) / count
+    rows, ratio = tf.reshape(pixels, [shape[0], -1]), tf.truediv(shape[0], count)
     window = tf.maximum(ratio, 1)
-    starts = (tf.range(count, dtype=tf.float64) + 0.5) * ratio - window / 2
+    starts = (tf.cast(tf.range(count), tf.float64) + 0.5) * ratio - window / 2
     places = tf.floor(starts) + tf.range(tf.math.ceil(window) + 1)[:, None]
     overlaps = tf.minimum(starts + window, places + 1) - tf.maximum(starts, places)
     overlaps *= tf.cast(overlaps > _LEAST_OVERLAP * tf.sign(window - 1), tf.float64)

@@ -14,25 +14,31 @@ import tensorflow as tf
 from tensorflow.python.saved_model import loader_impl
 
 from towers.convolution import onednn
-from towers.exporting.preprocessing import prepare_images
+from towers.exporting.preprocessing import prepare_images, read_picture
 
 if TYPE_CHECKING:
     from towers.exporting.network import Network
 
-DEFAULT, TENSOR = "serving_default", "tensor"  # Signatures.
-IMAGE_BYTES = "image_bytes"
+DEFAULT, TENSOR, SIZED_TENSOR = "serving_default", "tensor", "sized_tensor"  # Signatures.
+IMAGE_BYTES, ORIGINAL_SIZE = "image_bytes", "original_size"
 
 Arrays = Mapping[str, np.ndarray]
 
 
-def write_saved_model(folder: Path, network: Network, weights: Arrays, takes_files: bool) -> None:
+def write_saved_model(
+    folder: Path, network: Network, weights: Arrays, takes_files: bool, scale: float | None
+) -> None:
     """Unless it `takes_files`, the default signature takes tensors like the other."""
     module = tf.Module()
     with tf.device("CPU"):  # Not saved; it only keeps the export off a GPU that is training.
         module.weights = {name: tf.Variable(weights[name], name=name) for name in network.weights}
 
+    rows = {name: tf.TensorSpec(t.shape[1:], t.dtype) for name, t in network.outputs.items()}
+
     @tf.function(autograph=False)
     def from_tensors(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        if ORIGINAL_SIZE in network.inputs and ORIGINAL_SIZE not in inputs:
+            inputs[ORIGINAL_SIZE] = tf.zeros([tf.shape(inputs["image"])[0], 2], tf.int32)
         values = {name: variable.read_value() for name, variable in module.weights.items()}
         if network.batch is None:
             return network.apply(inputs, values)
@@ -41,19 +47,34 @@ def write_saved_model(folder: Path, network: Network, weights: Arrays, takes_fil
             outputs = network.apply({name: row[None] for name, row in sample.items()}, values)
             return {name: rows[0] for name, rows in outputs.items()}
 
-        rows = {name: tf.TensorSpec(t.shape[1:], t.dtype) for name, t in network.outputs.items()}
         return dict(tf.map_fn(one, inputs, fn_output_signature=rows, parallel_iterations=1))
 
     @tf.function(autograph=False)
     def from_files(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         shape = tuple(network.inputs["image"].shape[1:])
-        return dict(from_tensors(image=prepare_images(inputs.pop(IMAGE_BYTES), shape), **inputs))
+        if shape[0] is None:
+            files = inputs[IMAGE_BYTES]
+            return dict(
+                tf.map_fn(at_its_size, files, fn_output_signature=rows, parallel_iterations=1)
+            )
+        images, sizes = prepare_images(inputs.pop(IMAGE_BYTES), shape, scale)
+        inputs |= {ORIGINAL_SIZE: sizes} if ORIGINAL_SIZE in network.inputs else {}
+        return dict(from_tensors(image=images, **inputs))
+
+    def at_its_size(file: tf.Tensor) -> dict[str, tf.Tensor]:
+        pixels = read_picture(file, channels := network.inputs["image"].shape[3])
+        pixels = tf.broadcast_to(pixels, [1, tf.shape(pixels)[0], tf.shape(pixels)[1], channels])
+        return {name: row[0] for name, row in from_tensors(image=pixels).items()}
 
     specs = {
         name: tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype, name)
         for name, tensor in network.inputs.items()
     }
-    signatures = dict.fromkeys((DEFAULT, TENSOR), _traced(from_tensors, specs))
+    signatures = {}
+    if ORIGINAL_SIZE in specs:
+        signatures[SIZED_TENSOR] = _traced(from_tensors, specs)
+        del specs[ORIGINAL_SIZE]
+    signatures |= dict.fromkeys((DEFAULT, TENSOR), _traced(from_tensors, specs))
     if takes_files:
         del specs["image"]
         specs[IMAGE_BYTES] = tf.TensorSpec([None], tf.string, IMAGE_BYTES)

@@ -34,6 +34,8 @@ class Manifest:
     palette: list[list[int]]
     calibration: dict[str, Any]
     preprocessing: dict[str, Any] | None  # From a file to the tensor "image", if there is one.
+    # Of a defect model: the names of the kinds, and the number that regions are padded to.
+    regions: dict[str, Any] | None = None
 
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -51,7 +53,8 @@ class Manifest:
                     f"{version} has format version {found}, but this towergrad reads only up to "
                     f"{FORMAT_VERSION}. Upgrade towergrad to open it."
                 )
-            return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls)})
+            names = (field.name for field in dataclasses.fields(cls))
+            return cls(**{name: content[name] for name in names if name in content})
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(
                 f"{version / _MANIFEST} is missing or damaged. Write a new version with "
@@ -94,13 +97,17 @@ def check_successor(folder: Path, manifest: Manifest) -> list[str]:
         newest = Manifest.read([*versions_in(folder).values()][-1])
     except (IndexError, UserError):
         return []
-    if set(newest.outputs) != set(manifest.outputs):
+    old, new = set(newest.outputs), set(manifest.outputs)
+    # Clients pass over added outputs. But a lone output has no name in an answer, until it is joined.
+    if old != new and not (old < new and len(old) > 1):
         raise UserError(
             f"{folder} holds {newest.model}, whose clients expect the outputs {newest.outputs}, "
             f"but {manifest.model} gives {manifest.outputs}. Check --model_dir, or give this "
             "model its own --export_dir."
         )
     notes = []
+    if added := sorted(new - old):
+        notes.append(f"The version before lacks the outputs {', '.join(added)}.")
     if newest.model != manifest.model:
         notes.append(f"The version before is {newest.model}; serve --name keeps its URL.")
     if newest.labels != manifest.labels:

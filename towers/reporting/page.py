@@ -66,6 +66,8 @@ def _table(figures: Figures, meanings: Mapping[str, str]) -> list[tuple[str, Any
 
 
 def _number(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name} {_number(inner)}" for name, inner in value.items())
     if isinstance(value, tuple):
         return " to ".join(map(_number, value))
     if not isinstance(value, float | np.floating):

@@ -69,7 +69,8 @@ def _free_path(path: str) -> str:
 def _panels(job: Job, result: Scored, indices: list[int]) -> dict[int, list[np.ndarray]]:
     """These few are run again, since keeping every sample's prediction may fill the memory."""
     loader = job.loader(Subset(result.source, indices))
-    examples = evaluate_source(result.engine, job.task, loader, range(len(indices))).examples
+    kept = range(len(indices))
+    examples = evaluate_source(result.engine, job.task, loader, job.framing, kept).examples
     return {
         indices[row]: job.task.panels(sample, prediction, result.dataset)
         or ([as_rgb(sample["image"])] if "image" in sample else [])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import os
@@ -10,6 +9,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -22,14 +23,22 @@ from towers.data.source import Sample, Source
 from towers.data.unlabelled import ImageFile, list_images
 from towers.engine.sessions import PredictEngine
 from towers.errors import UserError
-from towers.evaluation.evaluator import check_predictions, run_batches
-from towers.evaluation.prediction_folder import PredictionFolder, Row, is_earlier_output
+from towers.evaluation.evaluator import check_predictions
+from towers.evaluation.framing import rows_of, run_pictures
+from towers.evaluation.prediction_folder import (
+    DEFECTS,
+    PREDICTIONS,
+    PredictionFolder,
+    Row,
+    is_earlier_output,
+)
 from towers.runs.job import Job
 from towers.runs.scoring import restored
 from towers.tasks.base import Figures
 
-TARGETS = {"label", "mask", "has_mask", "kind_mask"}
+TARGETS = {"label", "mask", "has_mask", "kind", "kind_mask", "ignored", "covered"}
 _WRITERS = min(os.cpu_count() or 1, 4)  # Each holds an image at its original size.
+_Described = tuple[Row, list[Sequence[Any]]]
 
 
 class _Images(Source):
@@ -69,11 +78,19 @@ def predict_job(
     with restored(job, checkpoint) as (engine, marker):
         check_predictions(engine.graph, job.task)
         _check_images_suffice(job, engine, loader)
-        calibration = {**job.task.default_calibration, **marker.record.calibration}
+        calibration = job.calibration(marker)
         describe = functools.partial(_describe, job, calibration, images, folder)
-        with folder.table() as add_row, contextlib.closing(_rows(engine, loader, describe)) as rows:
-            for row in rows:
+        columns = job.task.defect_columns
+        with (
+            folder.table(PREDICTIONS) as add_row,
+            folder.table(DEFECTS, ("file", *columns)) if columns else nullcontext() as add_defect,
+            closing(_rows(job, engine, loader, describe)) as rows,
+        ):
+            for row, defects in rows:
                 add_row(row)
+                for defect in defects:
+                    assert add_defect
+                    add_defect({"file": row["file"], **dict(zip(columns, defect, strict=True))})
                 if row["error"]:
                     log.warning(row["error"])
                     failed.append({"file": row["file"], "error": row["error"]})
@@ -96,19 +113,16 @@ def predict_job(
 
 
 def _rows(
-    engine: PredictEngine, loader: Loader, describe: Callable[[int, Sample], Row]
-) -> Generator[Row, None, None]:
+    job: Job, engine: PredictEngine, loader: Loader, describe: Callable[[int, Sample], _Described]
+) -> Generator[_Described, None, None]:
     shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
     with (
         ThreadPoolExecutor(_WRITERS) as writers,
         tqdm(total=len(loader.source), unit=" images", disable=not shown, leave=False) as bar,
     ):
-        for batch, results in run_batches(engine, loader):
-            indices = batch["index"].tolist()
-            predictions = (
-                {name: values[row] for name, values in results["predictions"].items()}
-                for row in range(len(indices))
-            )
+        for results in run_pictures(engine, job.task, loader, job.framing):
+            indices = results.batch["index"].tolist()
+            predictions = (rows_of(results.predictions, row) for row in range(len(indices)))
             yield from writers.map(describe, indices, predictions)
             bar.update(len(indices))
 
@@ -120,11 +134,12 @@ def _describe(
     folder: PredictionFolder,
     index: int,
     prediction: Sample,
-) -> Row:
-    """Write one file's pictures, and return its row. Every row has the same columns."""
+) -> _Described:
+    """Write one file's pictures, and return its row and its defects. All rows have one form."""
     task, file, error = job.task, images.files[index], images.errors.get(index)
     if not error and any(v.dtype.kind == "f" and np.isnan(v).any() for v in prediction.values()):
         error = f"{file.path}: the model's output is NaN. Try another --checkpoint or run."
+    prediction = prediction | task.decide(prediction, calibration)
     cells = task.columns(prediction, calibration, job.facts.class_names)
     mask = task.mask(prediction, images.sizes.get(index, (1, 1)))
     if mask is not None:
@@ -137,7 +152,8 @@ def _describe(
         else:
             overlay = task.overlay(image, prediction, job.facts.palette)
             cells |= folder.add_pictures(file, mask, overlay)
-    return {"file": file.path, **(dict.fromkeys(cells) if error else cells), "error": error}
+    row = {"file": file.path, **(dict.fromkeys(cells) if error else cells), "error": error}
+    return row, [] if error else task.defects(prediction)
 
 
 def _check_images_suffice(job: Job, engine: PredictEngine, loader: Loader) -> None:

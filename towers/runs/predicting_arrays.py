@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from towers.data.from_python import as_source
 from towers.data.source import Sample, Source
 from towers.errors import UserError
-from towers.evaluation.evaluator import check_predictions, run_batches
+from towers.evaluation.evaluator import check_predictions
+from towers.evaluation.framing import run_pictures
 from towers.runs.job import Job
+from towers.runs.outputs import output_arrays
 from towers.runs.predicting import TARGETS, check_inputs_suffice
 from towers.runs.scoring import restored
 
@@ -38,13 +39,8 @@ def predict_arrays(job: Job, data: Any, checkpoint: str) -> dict[str, np.ndarray
     with restored(job, checkpoint) as (engine, marker):
         check_predictions(engine.graph, job.task)
         check_inputs_suffice(engine, loader, sorted(set(missing) - TARGETS), "the given arrays")
-        parts = [results["predictions"] for _, results in run_batches(engine, loader)]
-    predictions = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    calibration = {**job.task.default_calibration, **marker.record.calibration}
-    with tf.device("CPU"):
-        tensors = {name: tf.constant(rows) for name, rows in predictions.items()}
-        outputs = job.task.exported(tensors, calibration, job.facts.class_names)
-    arrays = predictions | {name: tensor.numpy() for name, tensor in outputs.items()}
+        parts = (each.predictions for each in run_pictures(engine, job.task, loader, job.framing))
+        arrays = output_arrays(job, job.calibration(marker), parts, with_predictions=True)
     return {
         name: np.char.decode(rows.astype(bytes), errors="replace") if rows.dtype == object else rows
         for name, rows in arrays.items()

@@ -65,9 +65,10 @@ def evaluate_job(job: Job, data: Any, split: str | None, checkpoint: str) -> Fig
 def scored(job: Job, data: Any, split: str | None, checkpoint: str) -> Iterator[Scored]:
     dataset, split, source = _data_to_score(job, data, split)
     with restored(job, checkpoint) as (engine, marker):
-        evaluation = evaluate_source(engine, job.task, job.loader(source))
+        evaluation = evaluate_source(engine, job.task, job.loader(source), job.framing)
         record, notices = marker.record, engine.graph.notices
-        figures = evaluation.figures(job.task, record.calibration, job.facts.class_names)
+        calibration = record.calibration | job.set_by_hand
+        figures = evaluation.figures(job.task, calibration, job.facts.class_names)
         notes = [*dataset.notes, *notices, *figures.pop("warnings", ())]
         if split == "val" and (record.calibration or (checkpoint == "best" and record.best_step)):
             notes.append("This split also chose the checkpoint or threshold, which flatters it.")

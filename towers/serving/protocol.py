@@ -141,7 +141,10 @@ def _array(name: str, column: list[Any], tensor: Any) -> np.ndarray:
         words += f" from {np.iinfo(dtype).min} to {np.iinfo(dtype).max}"
     wanted = f"Each instance of {name} must be {words} in the shape {shape}"
     array = np.array(column, object)  # Or one long text among numbers would widen them all.
-    if list(array.shape[1:]) != shape:
+    fits = (
+        size == own or (size < 0 < own) for size, own in zip(shape, array.shape[1:], strict=False)
+    )
+    if array.ndim != len(shape) + 1 or not all(fits):
         raise UserError(f"{wanted}, not {list(array.shape[1:])}.")
     with contextlib.suppress(OverflowError):
         if set(map(type, array.flat)) <= kinds:

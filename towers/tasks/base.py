@@ -36,6 +36,11 @@ class Task:
     maximize = False
     least_to_rank = 0  # With fewer validation samples of a class, the last checkpoint is the best.
     default_calibration: Mapping[str, Any] = {}  # Holds where none was fitted.
+    # Predictions that are maps over the image. A task with any also finds "frame" among a
+    # picture's predictions, which says where they lie on the original.
+    maps: tuple[str, ...] = ()
+    summed: tuple[str, ...] = ()  # Records that are too large to keep, and are added up instead.
+    defect_columns: tuple[str, ...] = ()  # Without any, `predict` writes no defects.csv.
 
     def check_data(self, dataset: Dataset) -> None:
         """Raise UserError if training on this data cannot work."""
@@ -55,6 +60,15 @@ class Task:
         """Small per-sample records. Those of all batches are joined for the methods below.
 
         The record "loss", each sample's own, is added to them.
+        """
+        return {}
+
+    def measure_picture(
+        self, sample: Arrays, prediction: Arrays, outside: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
+        """For a task with maps: more records, of one sample at its own size.
+
+        `outside` is true for the pixels that the run's region of interest leaves out.
         """
         return {}
 
@@ -80,6 +94,14 @@ class Task:
             charts=[Histogram("Losses", "Each sample's own.", axis="loss", groups={"": losses})],
             galleries=[Gallery("Worst samples", "Those with the highest loss.", cases)],
         )
+
+    def decide(self, prediction: Arrays, calibration: Figures) -> dict[str, np.ndarray]:
+        """What follows from one image's prediction. It joins that for the next four methods."""
+        return {}
+
+    def defects(self, prediction: Arrays) -> list[Sequence[Any]]:
+        """One image's rows in defects.csv, each with a value for every one of `defect_columns`."""
+        return []
 
     def columns(
         self, prediction: Arrays, calibration: Figures, class_names: Sequence[str]

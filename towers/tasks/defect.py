@@ -1,19 +1,35 @@
-"""Surface defects: a score and a verdict an image, and a coarse mask of where."""
+"""Surface defects: a score and a verdict an image, and regions that say where and what."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 
+from towers.data.feeding.frames import FRAME
 from towers.data.feeding.resizing import Size, resize_defects, resize_image
 from towers.data.source import Dataset, Sample, lacking_masks
 from towers.errors import UserError
 from towers.tasks.base import Arrays, Figures, Palette, Task, Tensors, check_classes, check_labels
+from towers.tasks.defect_pictures import (
+    HEAT_MAPS,
+    KIND_MAPS,
+    NOT_JUDGED,
+    frame_of,
+    heat_of,
+    judged_kind,
+    kinds_of,
+    pixel_counts,
+    regions_of,
+)
 from towers.tasks.defect_review import review_defects
-from towers.tasks.drawing import as_rgb, heat_overlay
+from towers.tasks.drawing import as_rgb, heat_overlay, marked_overlay
+from towers.tasks.pixel_ranking import pixel_auroc
+from towers.tasks.region_ops import region_tensors
+from towers.tasks.regions import CUT
 from towers.tasks.review import Review
 from towers.tasks.scores import (
     VERDICTS,
@@ -21,6 +37,8 @@ from towers.tasks.scores import (
     errors_at,
     fit_threshold,
     flagged_at,
+    flagged_in,
+    lowest_flagged,
     ranking_figures,
     rate_interval,
 )
@@ -31,6 +49,9 @@ _DEFAULT: Figures = {"threshold": 0.5, "threshold_source": "default"}
 class DefectDetection(Task):
     """The model predicts "score", [samples], and "mask", [samples, h, w], both from 0 to 1.
 
+    It may add "outline", a sharper "mask" that regions are then taken from, and "kinds",
+    [samples, h, w, kinds], the probability of each kind of defect in each cell.
+
     Its batches have "mask", and "has_mask", which is 0 for a defective image that lacks one.
     With several `kinds`, they also have "kind_mask": 0 where there is no defect, else its kind.
     """
@@ -40,9 +61,26 @@ class DefectDetection(Task):
     key_metric, maximize = "average_precision", True
     default_calibration = _DEFAULT
     least_to_rank = 10
+    maps = (*HEAT_MAPS, *KIND_MAPS)
+    summed = ("pixels",)
+    defect_columns = ("kind", "score", "x", "y", "width", "height", "area")
+
+    kind_names: Sequence[str] = ()
+    min_area = 0
 
     def __init__(self, kinds: int = 1) -> None:
         self._kinds = kinds
+
+    def for_run(self, kind_names: Sequence[str], min_area: int) -> Self:
+        task = copy.copy(self)
+        task.kind_names, task.min_area = kind_names, min_area
+        return task
+
+    def region_kinds(self, count: int | None) -> list[str]:
+        """The names of a model's `count` kinds. Those that the data does not name go by number."""
+        if count is None:
+            return list(self.kind_names) if len(self.kind_names) == 1 else ["defect"]
+        return [*self.kind_names, *map(str, range(len(self.kind_names) + 1, count + 1))]
 
     def check_data(self, dataset: Dataset) -> None:
         check_labels(dataset)
@@ -101,6 +139,16 @@ class DefectDetection(Task):
             "union": (found | true).sum(axis=(1, 2)) * batch["has_mask"],
         }
 
+    def measure_picture(
+        self, sample: Arrays, prediction: Arrays, outside: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
+        regions = regions_of(prediction, self.min_area)
+        return {
+            "pixels": pixel_counts(sample, prediction, outside),
+            "regions": np.array([len(regions), regions.areas.sum()]),  # If it is flagged.
+            "kinds": np.array(judged_kind(sample, regions, kinds_of(prediction) is not None)),
+        }
+
     def calibrate(self, records: Arrays, target_recall: float | None) -> Figures:
         labels = records["label"]
         if labels.all() or not labels.any():
@@ -128,7 +176,8 @@ class DefectDetection(Task):
         labels, scores, union = records["label"], records["score"], records["union"].sum()
         calibration = _DEFAULT | calibration
         by_mask = ranking_figures(labels, records["mask_max"])["average_precision"]
-        errors = errors_at(labels, flagged_at(scores, calibration["threshold"]))
+        flagged = flagged_in(records, calibration["threshold"])
+        errors = errors_at(labels, flagged)
         figures = {
             "defective": int(labels.sum()),
             **ranking_figures(labels, scores),
@@ -138,6 +187,8 @@ class DefectDetection(Task):
             "miss_rate_interval_95": _interval(errors["misses"], labels == 1),
             "false_alarm_rate_interval_95": _interval(errors["false_alarms"], labels == 0),
             "mask_iou": float(records["overlap"].sum() / union) if union else None,
+            "pixel_auroc": pixel_auroc(records["pixels"].sum(0)) if "pixels" in records else None,
+            **self._kind_figures(records, flagged),
             **best_f1_figures(labels, scores),
         }
         if labels.any() and records["mask_max"].max() < 0.5:
@@ -148,37 +199,89 @@ class DefectDetection(Task):
             ]
         return figures
 
+    def _kind_figures(self, records: Arrays, flagged: np.ndarray) -> Figures:
+        if "kinds" not in records:
+            return {}
+        (kinds, is_right), defective = records["kinds"].T, records["label"] == 1
+        judged = defective & flagged & (is_right != NOT_JUDGED)
+        names = self.kind_names or self.region_kinds(None)
+        members = (defective & ((kinds == k) | (len(names) == 1)) for k in range(len(names)))
+        return {
+            "by_kind": {
+                name: {"count": int(among.sum()), "misses": int((among & ~flagged).sum())}
+                for name, among in zip(names, members, strict=True)
+            },
+            "kind_accuracy": float(is_right[judged].mean()) if judged.any() else None,
+        }
+
     def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
-        image, masks = sample["image"], (sample["mask"], prediction["mask"])
-        return [as_rgb(image), *(heat_overlay(image, mask) for mask in masks)]
+        image, masks = sample["image"], (sample["mask"], heat_of(prediction))
+        height, width = sample.get("covered", image.shape[:2])  # The rest is a mirror image.
+        pictures = [as_rgb(image), *(heat_overlay(image, mask) for mask in masks)]
+        return [picture[:height, :width] for picture in pictures]
 
     def review(self, records: Arrays, figures: Figures, dataset: Dataset) -> Review:
         return review_defects(records, figures)
 
+    def decide(self, prediction: Arrays, calibration: Figures) -> dict[str, np.ndarray]:
+        """A picture's verdict and its regions are settled together, so that they agree."""
+        regions, kinds = regions_of(prediction, self.min_area), kinds_of(prediction)
+        verdict = flagged_at(prediction["score"], calibration["threshold"]) & (len(regions) > 0)
+        names = np.array(self.region_kinds(None if kinds is None else kinds.shape[-1]))
+        kept = slice(None if verdict else 0)
+        return {
+            "verdict": verdict,
+            "region_cells": regions.cells & verdict,
+            "region_kind": names[regions.kinds[kept]],
+            "region_score": regions.scores[kept],
+            "region_box": regions.boxes[kept],
+            "region_area": regions.areas[kept],
+        }
+
+    def defects(self, prediction: Arrays) -> list[Sequence[Any]]:
+        columns = (prediction[f"region_{name}"] for name in ("kind", "score", "box", "area"))
+        return [
+            (str(kind), score, *box.tolist(), int(area))
+            for kind, score, box, area in zip(*columns, strict=True)
+        ]
+
     def columns(
         self, prediction: Arrays, calibration: Figures, class_names: Sequence[str]
     ) -> dict[str, Any]:
-        score, threshold = prediction["score"], calibration["threshold"]
+        heat = heat_of(prediction)
+        shown = heat[frame_of(prediction).cells_shown(heat.shape)]
         return {
-            "score": score,
-            "verdict": VERDICTS[int(flagged_at(score, threshold))],
-            "threshold": threshold,
-            "defect_share": np.mean(prediction["mask"] >= 0.5, dtype=np.float32),
+            "score": prediction["score"],
+            "verdict": VERDICTS[int(prediction["verdict"])],
+            "threshold": calibration["threshold"],
+            "defect_share": np.mean(shown >= CUT, dtype=np.float32),
         }
 
     def mask(self, prediction: Arrays, size: Size) -> np.ndarray:
-        heat = resize_image(prediction["mask"].astype(np.float32), size)
-        return (heat >= 0.5).astype(np.uint8) * 255
+        heat = frame_of(prediction, size).smooth(heat_of(prediction))
+        return (heat >= CUT).astype(np.uint8) * 255
 
     def overlay(self, image: np.ndarray, prediction: Arrays, palette: Palette) -> np.ndarray:
-        return heat_overlay(image, prediction["mask"])
+        frame = frame_of(prediction, image.shape[:2])
+        return marked_overlay(image, frame.blocky(prediction["region_cells"]))
 
     def exported(
         self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
     ) -> dict[str, tf.Tensor]:
-        score, mask = predictions["score"], predictions["mask"]
-        kinds = {"kind_masks": predictions["kind_masks"]} if self._kinds > 1 else {}
-        return {"score": score, "verdict": score >= calibration["threshold"], "mask": mask} | kinds
+        score, kinds = predictions["score"], kinds_of(predictions)
+        flagged = score >= lowest_flagged(calibration["threshold"])
+        heat, frames = heat_of(predictions), predictions[FRAME]
+        regions = region_tensors(heat, frames, flagged, kinds, self.min_area)
+        present = regions.pop("present")
+        regions["kind"] += present - 1
+        regions["count"] = tf.reduce_sum(present, 1)
+        masks = ("mask", "kind_masks") if self._kinds > 1 else ("mask",)
+        return {
+            "score": score,
+            "verdict": regions["count"] > 0,
+            **{name: predictions[name] for name in masks},
+            **{f"region_{name}": values for name, values in regions.items()},
+        }
 
 
 def _interval(count: int, among: np.ndarray) -> tuple[float, float] | None:

@@ -17,7 +17,7 @@ from towers.tasks.review import (
     Review,
     lowest,
 )
-from towers.tasks.scores import VERDICTS, flagged_at, precision_recall, rate_interval
+from towers.tasks.scores import VERDICTS, flagged_at, flagged_in, precision_recall, rate_interval
 
 if TYPE_CHECKING:
     from towers.tasks.base import Arrays, Figures
@@ -36,6 +36,9 @@ _MEANINGS = {
     "false_alarm_rate_interval_95": "The same for the share of good images that are flagged.",
     "accuracy": "The share of right verdicts. It says little where defects are rare.",
     "mask_iou": "Overlap over union of true and predicted masks, on the prediction's coarse grid.",
+    "min_area": "Regions of fewer pixels are dropped. An image with none left is good.",
+    "pixel_auroc": "The chance that a defect's pixel is higher on the map than a good pixel.",
+    "kind_accuracy": "Of the flagged defects, the share whose strongest region has the right kind.",
     "false_alarms_at_zero_misses": f"The price of catching every defect. {_OPTIMISTIC}.",
     "best_f1_on_this_split": f"The best F1 of any threshold. {_OPTIMISTIC}, as in papers.",
     "best_f1_threshold_on_this_split": "That threshold. No verdict uses it.",
@@ -46,7 +49,7 @@ _MEANINGS = {
 
 def review_defects(records: Arrays, figures: Figures) -> Review:
     defective, scores = records["label"] == 1, records["score"]
-    flagged = flagged_at(scores, figures["threshold"])
+    flagged = flagged_in(records, figures["threshold"])
 
     def cases(indices: list[int], fault: str) -> list[Case]:
         return [

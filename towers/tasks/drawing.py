@@ -25,6 +25,13 @@ def heat_overlay(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
     return (as_rgb(image) * (1 - strength) + strength * _RED).astype(np.uint8)
 
 
+def marked_overlay(image: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """Red over the pixels where `marked` is true. All others stay as they are."""
+    picture = np.array(as_rgb(image))
+    picture[marked] = (picture[marked] + _RED) / 2
+    return picture
+
+
 def class_overlay(
     image: np.ndarray, classes: np.ndarray, palette: Sequence[Sequence[int]]
 ) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,21 @@ import numpy as np
 VERDICTS = ("good", "defective")
 
 
-def flagged_at(scores: np.ndarray, threshold: float | np.ndarray) -> np.ndarray:
+def flagged_at(scores: np.ndarray | np.floating, threshold: float | np.ndarray) -> np.ndarray:
     """In float64, since a threshold between two float32 scores may round to one of them."""
     return np.asarray(scores, np.float64) >= threshold
+
+
+def lowest_flagged(threshold: float) -> np.float32:
+    """The lowest float32 score that is flagged, for a graph that has no float64."""
+    nearest = np.float32(np.clip(threshold, -1e38, 1e38))
+    return nearest if flagged_at(nearest, threshold) else np.nextafter(nearest, np.float32("inf"))
+
+
+def flagged_in(records: Mapping[str, np.ndarray], threshold: float | np.ndarray) -> np.ndarray:
+    """Each image's verdict. One whose regions were all too small is good, whatever its score."""
+    has_regions = records["regions"][:, 0] > 0 if "regions" in records else True
+    return np.asarray(flagged_at(records["score"], threshold) & has_regions)
 
 
 def ranking_figures(labels: np.ndarray, scores: np.ndarray) -> dict[str, Any]:

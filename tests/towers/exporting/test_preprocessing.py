@@ -19,7 +19,7 @@ COLOUR, GREY = (*SIZE, 3), (*SIZE, 1)
 def prepare():
     with tf.Graph().as_default():
         files = tf.compat.v1.placeholder(tf.string, [None])
-        images = {shape: prepare_images(files, shape) for shape in (COLOUR, GREY)}
+        images = {shape: prepare_images(files, shape)[0] for shape in (COLOUR, GREY)}
     session = tf.compat.v1.Session(graph=files.graph)
     yield lambda shape, *given: session.run(images[shape], {files: given})
     session.close()
@@ -128,7 +128,7 @@ def test_any_sizes_in_one_batch_differ_only_where_rounding_is_a_tie(prepare):
 
 def test_a_large_input_is_resized_as_exactly_as_a_small_one():
     file, shape = encoded(picture(size=(1263, 500)).convert("L"), "BMP"), (640, 256, 1)
-    found = prepare_images(tf.constant([file]), shape)[0]
+    found = prepare_images(tf.constant([file]), shape)[0][0]
     assert np.count_nonzero(found != as_in_training(file, shape)) < 10
 
 

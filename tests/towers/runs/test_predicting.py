@@ -42,7 +42,7 @@ def test_verdicts_use_the_stored_threshold_and_pictures_have_the_original_size(s
     assert (load(Path("predictions", a["mask"])) != spotted(255, (64, 32))).sum() <= 3  # A corner.
     assert load(Path("predictions", b["mask"])).shape == (37, 51)
     overlay = load(Path("predictions", b["overlay"]))
-    assert overlay.shape == (37, 51, 3) and overlay[0, 0, 2] > 51 and not overlay[-1, -1].any()
+    assert np.array_equal(overlay, load("photos/deep/b.bmp"))  # A good picture has no red.
 
 
 def test_unreadable_files_are_reported_and_the_rest_are_scored(spots, capfd):
@@ -140,5 +140,5 @@ def test_a_model_that_needs_more_than_images_is_refused():
 def test_a_threshold_between_neighbouring_scores_parts_them():
     task, scores = DefectDetection(), np.float32([0.5, np.nextafter(np.float32(0.5), 1)])
     calibration = task.calibrate({"label": np.arange(2), "score": scores}, None)
-    rows = [task.columns({"score": s, "mask": np.zeros(1)}, calibration, ()) for s in scores]
-    assert [row["verdict"] for row in rows] == ["good", "defective"]
+    decided = [task.decide({"score": s, "mask": np.zeros((1, 1))}, calibration) for s in scores]
+    assert [each["verdict"] for each in decided] == [False, True]

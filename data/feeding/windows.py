@@ -1,0 +1,98 @@
+"""Large pictures as a source of small windows, for training."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import defaultdict
+
+import cv2
+import numpy as np
+
+from towers.data.feeding.resizing import Size, resize_classes
+from towers.data.feeding.roi import Roi
+from towers.data.feeding.roles import DEFECT_EXTRAS
+from towers.data.feeding.sampler import uniforms
+from towers.data.feeding.tiles import Tiling, window_of
+from towers.data.source import Sample, Source
+from towers.errors import UserError
+
+_WINDOWS_A_DEFECT = 8
+_MOST_DEFECTS = 32  # Of one picture. The tiles cover the others too.
+
+
+class Windows(Source):
+    """Each picture's tiles, and some more that have its defects at other places.
+
+    A defective picture without a mask gives none, since no window's label would be known.
+    """
+
+    def __init__(self, source: Source, tile: Size, roi: Roi | None, cache_bytes: float) -> None:
+        self._source, self._tile, self._roi = source, tile, roi
+        self._places: list[tuple[int, Size]] = []
+        self.pictures_left_out, labels, largest = 0, [], 1
+        for index in range(len(source)):
+            sample = self._read(index)
+            if sample["label"] and "mask" not in sample:
+                self.pictures_left_out += 1
+                continue
+            largest = max(largest, sum(values.nbytes for values in sample.values()))
+            for corner, label in self._windows(sample, index):
+                self._places.append((index, corner))
+                labels.append(label)
+        if self.pictures_left_out and not any(labels):
+            raise UserError(
+                "--tile needs masks, which tell the windows that hold a defect, but no training "
+                "defect has one. Draw a few, or learn from good parts with --model patchcore."
+            )
+        names = [f"{source.names[index]} at {x},{y}" for index, (y, x) in self._places]
+        super().__init__(labels, names, [source.groups[index] for index, _ in self._places])
+        self.channels = source.channels
+        self._cached = functools.lru_cache(max(int(cache_bytes // largest), 2))(self._read)
+        self._locks = defaultdict[int, threading.Lock](threading.Lock)
+
+    def get(self, index: int) -> Sample:
+        picture, corner = self._places[index]
+        with self._locks[picture]:  # Or every thread would decode the same picture.
+            sample = self._cached(picture)
+        return window_of(sample, corner, self._tile, self._roi)
+
+    def _read(self, index: int) -> Sample:
+        return whole_sample(self._source, index)
+
+    def _windows(self, sample: Sample, index: int) -> list[tuple[Size, int]]:
+        tiling = Tiling(sample["image"].shape[:2], self._tile)
+        corners = tiling.corners(self._roi)
+        if not sample["label"]:
+            return [(corner, 0) for corner in corners]
+        marked = sample["mask"] > 0
+        if self._roi is not None:
+            marked &= ~self._roi.outside_of(tiling.picture, tiling.picture)
+        corners += _around_defects(marked, tiling, index)
+        height, width = self._tile
+        return [((y, x), int(marked[y : y + height, x : x + width].any())) for y, x in corners]
+
+
+def whole_sample(source: Source, index: int) -> Sample:
+    """As arrays, with its label, an axis of channels, and masks of the image's size."""
+    given = {"label": source.labels[index], **source.get(index)}
+    sample = {name: np.asarray(values) for name, values in given.items()}
+    size = sample["image"].shape[:2]
+    for name in {"mask", *DEFECT_EXTRAS} & set(sample):
+        if (mask := sample[name]).shape != size:
+            sample[name] = resize_classes(mask, size) if mask.any() else np.zeros(size, mask.dtype)
+    return sample | {"image": np.atleast_3d(sample["image"])}
+
+
+def _around_defects(marked: np.ndarray, tiling: Tiling, key: int) -> list[Size]:
+    """Corners of windows that each have a point of a defect's outline, away from their edges."""
+    outlines = cv2.findContours(marked.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0]
+    chosen = sorted(outlines, key=len, reverse=True)[:_MOST_DEFECTS] * _WINDOWS_A_DEFECT
+    dice = uniforms(np.array([key]), 3 * len(chosen)).reshape(-1, 3)
+    last = np.maximum(np.subtract(tiling.picture, tiling.tile), 0)
+    corners = []
+    for outline, die in zip(chosen, dice, strict=True):
+        point = outline[int(die[0] * len(outline)), 0, ::-1]
+        y, x = np.clip(point - (0.1 + 0.8 * die[1:]) * tiling.tile, 0, last).astype(int).tolist()
+        corners.append((y, x))
+    return corners

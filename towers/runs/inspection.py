@@ -1,0 +1,94 @@
+"""The settings that say how a run inspects pictures: tiles, and the region of interest."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from towers.console import log
+from towers.data.feeding.roi import Roi
+from towers.data.feeding.tiles import ALIGNMENT, aligned
+from towers.data.feeding.windows import Windows
+from towers.data.reading.images import opened, upright
+from towers.data.reading.problems import naming
+from towers.data.source import Dataset
+from towers.data.tf_datasets import Stream
+from towers.errors import UserError
+from towers.evaluation.framing import Framing
+from towers.runs import storage
+from towers.runs.settings import DECISION, Settings
+from towers.tasks.base import Task
+from towers.tasks.defect import DefectDetection
+from towers.tasks.segmentation import Segmentation
+
+_TILE_SIDES = range(2 * ALIGNMENT, 4096 + 1)
+_MOST_STRETCH = 1.1  # Between the shapes of a region of interest and of the pictures.
+
+
+def check_task_inspects(task: Task, settings: Settings) -> None:
+    given = [name for name in ("tile", "roi", *DECISION) if getattr(settings, name) is not None]
+    if given and not isinstance(task, DefectDetection):
+        raise UserError(f"--{given[0]} applies only to models that detect defects. Leave it out.")
+    if settings.scale and isinstance(task, Segmentation):
+        raise UserError("--scale does not apply to segmentation. Give an --image_size instead.")
+
+
+def with_tile(settings: Settings, given: Mapping[str, Any]) -> Settings:
+    """A tile is the model's input. `given` is what the user said, as opposed to defaults."""
+    if settings.tile is None:
+        return settings
+    tile = aligned(settings.tile)
+    if not all(side in _TILE_SIDES for side in tile):
+        raise UserError(
+            f"A tile's sides must be from {_TILE_SIDES[0]} to {_TILE_SIDES[-1]} pixels. Try "
+            "--tile 256x256."
+        )
+    if given.get("scale") or given.get("image_size") not in (None, settings.tile, tile):
+        raise UserError(
+            "--tile keeps pictures at their full resolution, and the tile is the model's input. "
+            "Leave out --image_size and --scale."
+        )
+    if tile != settings.tile:
+        log.info("Tiles are {}x{}, since their sides are multiples of {}.".format(*tile, ALIGNMENT))
+    return dataclasses.replace(settings, tile=tile, image_size=tile, scale=None)
+
+
+def read_roi(path: str) -> Roi:
+    """Bright is inspected, and dark or transparent is left out."""
+    content = storage.read_bytes(path)
+    with naming(f"--roi {path}"), opened(content) as (image, header):
+        pixels = upright(np.array(image.convert("RGBA")), header.orientation)
+    brightness = pixels[..., :3].max(axis=2) * (pixels[..., 3] > 127)
+    if not brightness.any():
+        raise UserError(f"--roi {path} is all black. Paint the part to inspect white.")
+    return Roi(brightness <= brightness.max() // 2)
+
+
+def check_roi_fits(roi: Roi, picture: Sequence[int]) -> None:
+    height, width = roi.outside.shape
+    if abs(math.log(height / width * picture[1] / picture[0])) > math.log(_MOST_STRETCH):
+        raise UserError(
+            f"The --roi mask has another shape than the pictures, which are typically "
+            f"{picture[0]}x{picture[1]}. Draw it over one of them."
+        )
+    log.info(f"The region of interest is {1 - roi.outside.mean():.0%} of each picture.")
+
+
+def for_training(dataset: Dataset, framing: Framing, cache_gb: float) -> Dataset:
+    """With tiles, the training split becomes windows. The other splits stay whole pictures."""
+    if framing.tile is None:
+        return dataset
+    if isinstance(dataset.train, Stream):
+        raise UserError("--tile picks its windows, which a streamed tf.data.Dataset cannot give.")
+    windows = Windows(dataset.train, framing.tile, framing.roi, cache_gb * 2**30)
+    log.info(
+        f"  Training sees {len(windows)} windows of {framing.tile[0]}x{framing.tile[1]}, "
+        f"{np.count_nonzero(windows.labels)} of them with a defect."
+    )
+    if windows.pictures_left_out:
+        log.info(f"  It leaves out the {windows.pictures_left_out} defects without a mask.")
+    return dataclasses.replace(dataset, train=windows)
