@@ -18,7 +18,7 @@ from towers.runs.predicting import predict_job
 from towers.runs.predicting_arrays import predict_arrays
 from towers.runs.resolving import ModelLike, given_layers, new_job, stored_job
 from towers.runs.scoring import evaluate_job
-from towers.runs.settings import EVALUATION, HARDWARE
+from towers.runs.settings import EVALUATION, PREDICTION
 from towers.training.chosen_hooks import HooksLike
 from towers.training.crossval import cross_validate
 from towers.training.stages import Commands, train_job
@@ -88,7 +88,7 @@ def predict(
     Given arrays, or other data as for `train`, it writes nothing and returns arrays by name.
     """
     refuse_work_on_import()
-    refuse_unknown(settings, ("data_dir", "batch_size", *HARDWARE), "setting for prediction")
+    refuse_unknown(settings, ("data_dir", *PREDICTION), "setting for prediction")
     if isinstance(images, Iterator | Set):
         images = list(images)
     data_dir = settings.pop("data_dir", None)
@@ -135,9 +135,12 @@ def export(
     checkpoint: str = "best",
     format: str = "savedmodel",
     optimize_for: str = "cpu",
+    threshold: float | None = None,
+    min_area: int | None = None,
 ) -> dict[str, Any]:
     """Write a run as the next version in `export_dir`. Returns what `--json` prints."""
     refuse_work_on_import()
+    decision: dict[str, Any] = {"threshold": threshold, "min_area": min_area}
     return export_run(
         None if model_dir is None else os.fspath(model_dir),
         os.fspath(export_dir),
@@ -145,6 +148,7 @@ def export(
         checkpoint=checkpoint,
         format=format,
         optimize_for=optimize_for,
+        **{name: value for name, value in decision.items() if value is not None},
     )
 
 

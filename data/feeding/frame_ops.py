@@ -8,13 +8,13 @@ import tensorflow as tf
 
 
 def cell_starts(frames: tf.Tensor, axis: int, cells: tf.Tensor | int) -> tf.Tensor:
-    steps = frames[:, 2 + axis, None] / tf.cast(cells, tf.float32)
+    steps = frames[:, axis + 2 : axis + 3] / tf.cast(cells, tf.float32)
     return tf.cast(tf.range(cells + 1), tf.float32) * steps
 
 
 def cell_edges(frames: tf.Tensor, axis: int, cells: tf.Tensor | int) -> tf.Tensor:
     edges = tf.floor(cell_starts(frames, axis, cells) + 0.5)
-    return tf.cast(tf.minimum(edges, frames[:, axis, None]), tf.int32)
+    return tf.cast(tf.minimum(edges, frames[:, axis : axis + 1]), tf.int32)
 
 
 def gather_cells(
@@ -31,7 +31,7 @@ def spanning(maps: tf.Tensor, frames: tf.Tensor, grid: Sequence[int]) -> tf.Tens
     places = []
     for axis, count in enumerate(grid):
         cells = tf.cast(tf.shape(maps)[axis + 1], tf.float32)
-        step = frames[:, axis, None] / frames[:, 2 + axis, None] * (cells / count)
+        step = frames[:, axis : axis + 1] / frames[:, axis + 2 : axis + 3] * (cells / count)
         places.append(tf.cast((tf.range(count, dtype=tf.float32) + 0.5) * step, tf.int32))
     samples = tf.range(tf.shape(maps)[0])[:, None, None]
     return gather_cells(maps, samples, places[0][:, :, None], places[1][:, None])

@@ -39,7 +39,7 @@ class Frame(NamedTuple):
         return np.array([*self.size, *self.extent], np.float32)
 
     def edges(self, grid: Sequence[int]) -> list[np.ndarray]:
-        """For rows and for columns, the pixel at which each cell starts, and where the last ends."""
+        """For rows and for columns: the pixel where each cell starts, and the last one's end."""
         return [
             np.minimum(np.floor(starts + 0.5), side).astype(np.int64)
             for starts, side in zip(self._starts(grid), self.size, strict=True)

@@ -82,6 +82,8 @@ def without_nan(value: Any) -> Any:
 def format_value(value: Any) -> str:
     if value is None:
         return "undefined"
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name} {format_value(inner)}" for name, inner in value.items())
     if isinstance(value, tuple):
         return " to ".join(map(format_value, value))
     return f"{value:.4g}" if isinstance(value, float) else str(value)

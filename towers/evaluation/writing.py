@@ -7,6 +7,7 @@ import csv
 import io
 import os
 import re
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
@@ -17,7 +18,7 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
 
 
 @contextlib.contextmanager
-def created(path: str) -> Iterator[IO[bytes]]:
+def created(path: str, shown: str | None = None) -> Iterator[IO[bytes]]:
     """A file to write, with the folders above it."""
     try:
         storage.make_folder(os.path.dirname(path) or ".")
@@ -25,8 +26,25 @@ def created(path: str) -> Iterator[IO[bytes]]:
             yield file
     except OSError as error:
         raise UserError(
-            f"Cannot write {path}: {error.strerror}. Free some space, or name another place."
+            f"Cannot write {shown or path}: {error.strerror}. Free some space, or name another place."
         ) from None
+
+
+def write_whole(path: str, content: bytes) -> None:
+    """If this fails, whatever was at `path` is still there, and nothing else is."""
+    if storage.is_url(path):  # A store of objects shows one only once it is whole.
+        with created(path) as file:
+            file.write(content)
+        return
+    target = os.path.realpath(path)
+    draft = f"{target}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        with created(draft, shown=path) as file:
+            file.write(content)
+        os.replace(draft, target)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(draft)
 
 
 def csv_heading(columns: Sequence[str]) -> bytes:

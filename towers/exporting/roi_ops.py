@@ -20,8 +20,8 @@ class RoiOps:
         """Windows at `corners` of pictures of these sizes, and whether any of each is inspected."""
         spans = []
         for axis, own in enumerate(self._shape):
-            side = pictures[:, axis, None]
-            places = mirrored(corners[:, axis, None] + tf.range(images.shape[axis + 1]), side)
+            side = pictures[:, axis : axis + 1]
+            places = mirrored(corners[:, axis : axis + 1] + tf.range(images.shape[axis + 1]), side)
             spans.append((places * own // side, ((places + 1) * own + side - 1) // side))
         (top, bottom), (left, right) = spans
 
@@ -39,7 +39,7 @@ class RoiOps:
         middles = []
         for axis, own in enumerate(self._shape):
             edges = cell_edges(frames, axis, tf.shape(maps)[axis + 1])
-            side = tf.cast(frames[:, axis, None], tf.int32)
+            side = tf.cast(frames[:, axis : axis + 1], tf.int32)
             middles.append(tf.minimum((edges[:, :-1] + edges[:, 1:]) * own // (2 * side), own - 1))
         outside = gather_cells(self._outside, 0, middles[0][:, :, None], middles[1][:, None])
         inside = 1 - tf.cast(outside, maps.dtype)

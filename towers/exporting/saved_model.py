@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -111,6 +112,13 @@ class LoadedModel:
         fetches = {name: tensors.outputs[name].name for name in sorted(tensors.outputs)}
         feeds = {tensors.inputs[name].name: values for name, values in inputs.items()}
         return dict(self._session.run(fetches, feeds))
+
+
+def reason_of(error: tf.errors.OpError) -> str:
+    """TensorFlow's own reason, without the graph's nodes and traceback around it."""
+    message = error.message.rpartition("most recent call last):")[2].partition("[[")[0]
+    reason = re.sub(r"\(\d\) \w+: +|assertion failed: ", "", message.strip().splitlines()[-1])
+    return reason.strip(" [].")
 
 
 @contextlib.contextmanager

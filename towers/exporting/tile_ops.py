@@ -44,19 +44,22 @@ def predict_by_tiles(
         maps = {k: v * tf.reshape(seen, [-1] + [1] * (v.shape.rank - 1)) for k, v in found.items()}
         return {"score": score, **maps}
 
-    def run(turn: tf.Tensor, lists: dict[str, tf.TensorArray]) -> tuple[Any, ...]:
-        found = some_tiles(tf.minimum(turn * at_once + tf.range(at_once), count * each - 1))
-        return turn + 1, {name: rows.write(turn, found[name]) for name, rows in lists.items()}
+    # Plain tensors grow here, since the converter to ONNX cannot take this loop's lists.
+    def run(first: tf.Tensor, done: dict[str, tf.Tensor]) -> tuple[Any, ...]:
+        found = some_tiles(tf.minimum(first + tf.range(at_once), count * each - 1))
+        return first + at_once, {k: tf.concat([rows, found[k]], 0) for k, rows in done.items()}
 
-    like, turns = some_tiles(tf.range(at_once)), (count * each + at_once - 1) // at_once
-    lists = {
-        name: tf.TensorArray(t.dtype, turns, element_shape=t.shape) for name, t in like.items()
-    }
-    _, lists = tf.while_loop(lambda turn, _: turn < turns, run, (0, lists), parallel_iterations=1)
+    like = some_tiles(tf.range(at_once))
+    _, done = tf.while_loop(
+        lambda first, _: first < count * each,
+        run,
+        (0, {name: tf.zeros([1, *t.shape[1:]], t.dtype) for name, t in like.items()}),
+        (tf.TensorShape([]), {k: tf.TensorShape([None, *t.shape[1:]]) for k, t in like.items()}),
+        parallel_iterations=1,
+    )
     predictions = {}
-    for name, rows in lists.items():
-        shape = like[name].shape[1:]
-        rows = tf.reshape(rows.stack(), [-1, *shape])[: count * each]
+    for name, rows in done.items():
+        rows = rows[1 : count * each + 1]
         if name == "score":
             predictions[name] = tf.reduce_max(tf.reshape(rows, [count, each]), 1)
         else:

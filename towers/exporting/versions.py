@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from towers.errors import UserError
 
 FORMAT_VERSION = 1
@@ -98,7 +100,7 @@ def check_successor(folder: Path, manifest: Manifest) -> list[str]:
     except (IndexError, UserError):
         return []
     old, new = set(newest.outputs), set(manifest.outputs)
-    # Clients pass over added outputs. But a lone output has no name in an answer, until it is joined.
+    # Clients pass over added outputs. But a lone output is answered without its name.
     if old != new and not (old < new and len(old) > 1):
         raise UserError(
             f"{folder} holds {newest.model}, whose clients expect the outputs {newest.outputs}, "
@@ -133,15 +135,31 @@ def draft_in(folder: Path) -> Iterator[Path]:
     """An empty folder that servers pass over. It is removed unless it is published."""
     draft = folder / f".draft-{uuid.uuid4().hex}"
     try:
-        draft.mkdir(parents=True)
-        yield draft
+        folder.mkdir(parents=True, exist_ok=True)
+        for other in folder.glob(".draft-" + "[0-9a-f]" * 32):
+            # The system frees the lock of an export that was killed, so that its draft goes here.
+            with contextlib.suppress(OSError), _removed_after(other):
+                pass
+        with _removed_after(draft):
+            draft.mkdir()
+            yield draft
     except OSError as error:
         raise UserError(
             f"Cannot write into {folder}: {error.strerror or error}. Free some space, or give "
             "another --export_dir."
         ) from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _removed_after(draft: Path) -> Iterator[None]:
+    """Raises TimeoutError, an OSError, if the draft belongs to an export that is still running."""
+    lock = Path(f"{draft}.lock")
+    with filelock.FileLock(lock, blocking=False):
+        try:
+            yield
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            lock.unlink(missing_ok=True)
 
 
 def publish(draft: Path) -> Path:

@@ -14,7 +14,7 @@ from towers.data.reading import storage
 from towers.data.source import Subset
 from towers.errors import UserError
 from towers.evaluation.evaluator import evaluate_source
-from towers.evaluation.writing import created
+from towers.evaluation.writing import write_whole
 from towers.runs.job import Job
 from towers.runs.loading import short_name
 from towers.runs.scoring import Scored, scored
@@ -39,7 +39,13 @@ def report_on_job(
     with scored(job, data, split, checkpoint) as result:
         dataset = dataclasses.replace(result.dataset, class_names=tuple(job.facts.class_names))
         review = job.task.review(result.evaluation.records, result.figures, dataset)
-        shown = sorted({case.index for gallery in review.galleries for case in gallery.cases})
+        shown = sorted(
+            {
+                case.index
+                for gallery in review.galleries
+                for case in gallery.cases[: gallery.pictured]
+            }
+        )
         panels = _panels(job, result, shown) if shown else {}
     attempts = {name: each.attempt for name, each in result.marker.stages.items() if not each.stale}
     page = render(
@@ -50,8 +56,7 @@ def report_on_job(
         names=result.source.names,
         panels=panels,
     )
-    with created(path) as file:
-        file.write(page.encode(errors="backslashreplace"))
+    write_whole(path, page.encode(errors="backslashreplace"))
     return result.figures | {"report": path}
 
 

@@ -11,11 +11,14 @@ from collections.abc import Iterator
 import filelock
 
 from towers.console import log
+from towers.data.feeding.roi import Roi
+from towers.data.reading.images import encode_png
 from towers.data.source import Dataset
 from towers.errors import UserError
 from towers.runs import storage
 from towers.runs.checkpoints import Checkpoints
 from towers.runs.inputs import DataFacts
+from towers.runs.inspection import read_roi
 from towers.runs.settings import Layer, parse_settings
 from towers.runs.split_list import Row, format_split, parse_split
 from towers.runs.storage import gfile
@@ -23,6 +26,7 @@ from towers.versions import versions
 
 RUNS = "runs"
 _FACTS, _SETTINGS, _SEEN, _VERSIONS = "run.json", "settings.toml", "seen.json", "versions.json"
+_ROI = "inspected_area.png"
 _SPLIT = "split.csv"
 
 
@@ -103,6 +107,15 @@ class RunFolder:
         storage.write_json(self._file(_SEEN), {"images": sorted(seen_images)})
         storage.write_text(self._file(_SETTINGS), settings_text)
 
+    def roi(self) -> Roi:
+        return read_roi(self._file(_ROI))
+
+    def keep_roi(self, roi: Roi | None) -> None:
+        """The run has its own copy, so that it outlasts the user's file."""
+        if roi is not None and not self.has_progress:
+            with storage.writing(self._file(_ROI)), gfile.GFile(self._file(_ROI), "wb") as file:
+                file.write(encode_png((~roi.outside).astype("uint8") * 255))
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The system drops the lock with its process, so a killed run leaves none behind."""
@@ -132,7 +145,7 @@ class RunFolder:
             return
         if gfile.exists(self.path) and not gfile.isdir(self.path):
             raise UserError(f"--model_dir {self.path} is a file. Name a folder.")
-        for name in (_SETTINGS, "checkpoint", "checkpoints", "metrics.jsonl", _SPLIT):
+        for name in (_SETTINGS, _ROI, "checkpoint", "checkpoints", "metrics.jsonl", _SPLIT):
             if gfile.exists(self._file(name)):
                 raise UserError(
                     f"{self.path} holds a {name} that no towergrad run wrote. Use another "

@@ -22,6 +22,7 @@ from towers.data.feeding.resizing import (
     resize_by_role,
     with_channels,
 )
+from towers.data.feeding.roi import Roi, blanked
 from towers.data.feeding.roles import DEFECT_EXTRAS, spatial_names
 from towers.data.few_masks import with_few_masks
 from towers.data.from_python import as_source
@@ -63,6 +64,7 @@ class DataFacts:
     palette: list[list[int]]
     inputs: dict[str, dict[str, Any]]  # The dtype and shape of each array of a prepared sample.
     kind_names: list[str] = dataclasses.field(default_factory=list)  # Of defects, if several.
+    picture_size: list[int] | None = None  # The typical height and width, before resizing.
     value_range: list[float] | None = None  # The values of its files that become 0 and 1.
     takes_bytes: bool = True  # Whether it was trained on 8-bit files.
     stores_split: bool = False  # Runs that began before format version 3 store none.
@@ -193,6 +195,7 @@ def make_loader(
     spatial: Collection[str] = (),
     cache_gb: float = 0,
     scale: float | None = None,
+    roi: Roi | None = None,
 ) -> Loader:
     """`spatial` names the arrays that are resized with the image, unless the task does so."""
 
@@ -207,10 +210,10 @@ def make_loader(
         for name in (name for name in DEFECT_EXTRAS if name in spatial and name not in sample):
             sample[name] = np.zeros(size, np.uint8)  # Other data than the run's may lack them.
             sample |= {"kind": np.array(NO_KIND, np.int64)} if name == "kind_mask" else {}
-        if scale is None:
-            return sample
-        filled = {name: mirror_to(sample[name], image_shape[:2]) for name in spatial_names(sample)}
-        return sample | filled | {"covered": np.array(size, np.int32)}
+        if scale is not None:
+            sample |= {n: mirror_to(sample[n], image_shape[:2]) for n in spatial_names(sample)}
+            sample["covered"] = np.array(size, np.int32)
+        return sample if roi is None else blanked(sample, roi.outside_of(size, image_shape[:2]))
 
     return Loader(source, prepare, cache_gb * 2**30)
 
@@ -252,6 +255,7 @@ def survey(
         stores_split=known.stores_split if known else True,
         palette=[list(colour) for colour in dataset.palette],
         inputs={k: {"dtype": v.dtype.name, "shape": list(v.shape)} for k, v in example.items()},
+        picture_size=[height, width] if image_shape else None,
     )
 
 

@@ -11,11 +11,13 @@ import tensorflow as tf
 from towers.data.feeding.augmentation import load_size
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import TrainingBatches
+from towers.data.feeding.roi import Roi
 from towers.data.feeding.streamed import StreamedBatches
 from towers.data.source import Source
 from towers.data.tf_datasets import Stream
 from towers.engine.graph import Plan
 from towers.engine.placement import Placement
+from towers.evaluation.framing import Framing
 from towers.fields import refuse_unknown
 from towers.model import Model
 from towers.runs import inputs
@@ -29,6 +31,8 @@ from towers.runs.settings import (
 )
 from towers.stage import Stage
 from towers.tasks import Task, task_of
+from towers.tasks.base import Figures
+from towers.tasks.defect import DefectDetection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +43,35 @@ class Job:
     facts: inputs.DataFacts
     folder: RunFolder
     placement: Placement
+    roi: Roi | None = None
     _exact: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)  # By stage.
 
     @property
     def task(self) -> Task:
-        return task_of(self.model)
+        task = task_of(self.model)
+        if isinstance(task, DefectDetection):
+            return task.for_run(self.facts.kind_names, self.settings.min_area or 0)
+        return task
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.settings.scale, self.settings.tile, self.roi)
+
+    @property
+    def picture_size(self) -> tuple[int, int]:
+        """That of a typical picture. A run that did not note it takes its input's."""
+        height, width = (self.facts.picture_size or self.facts.inputs["image"]["shape"])[:2]
+        return height, width
+
+    @property
+    def set_by_hand(self) -> Figures:
+        """What the settings lay over a checkpoint's calibration, which stays as it was fitted."""
+        threshold, min_area = self.settings.threshold, self.settings.min_area
+        cut = {} if threshold is None else {"threshold": threshold, "threshold_source": "by hand"}
+        return cut | ({"min_area": min_area} if min_area else {})
+
+    def calibration(self, marker: Marker) -> Figures:
+        return {**self.task.default_calibration, **marker.record.calibration, **self.set_by_hand}
 
     def plan(self, stage: Stage, training: bool = False, marker: Marker | None = None) -> Plan:
         """With a `marker`, the model can ask what has been trained."""
@@ -79,21 +107,32 @@ class Job:
 
     def loader(self, source: Source) -> Loader:
         shape, scale = self.facts.image_shape, self.settings.scale
-        loader = inputs.make_loader(source, self.task, shape, self.facts.spatial, scale=scale)
+        loader = inputs.make_loader(
+            source, self.task, shape, self.facts.spatial, scale=scale, roi=self._input_roi
+        )
         self.facts.check_fits(loader.example)
         return loader
 
     def batches(self, source: Source, plan: Plan) -> TrainingBatches:
         stage, shape, budget = plan.stage, self.facts.image_shape, self.settings.cache_gb
         loaded = shape and (*load_size(shape[:2], stage), shape[2])
+        if self.settings.tile:  # The pictures that windows are cut from are kept instead.
+            budget = 0
         moving = self.moving(plan.run_version)
         scale = self.settings.scale
         if scale and shape and loaded:
             scale *= loaded[0] / shape[0]
-        loader = inputs.make_loader(source, self.task, loaded, moving, budget, scale=scale)
+        loader = inputs.make_loader(
+            source, self.task, loaded, moving, budget, scale=scale, roi=self._input_roi
+        )
         kind = StreamedBatches if isinstance(source, Stream) else TrainingBatches
         fixed = set(self.facts.spatial) - set(moving)
         return kind(loader, stage, plan.slicing, plan.seed, shape and shape[:2], fixed)
+
+    @property
+    def _input_roi(self) -> Roi | None:
+        """A tile has had its own part of the mask applied when it was cut."""
+        return None if self.settings.tile else self.roi
 
     def running_stages(self) -> list[Stage]:
         return [

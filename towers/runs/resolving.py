@@ -9,12 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from towers.console import log
+from towers.data.feeding.roi import Roi
 from towers.data.layouts import data_name
 from towers.data.source import Dataset
 from towers.errors import UserError
 from towers.fields import refuse_unknown
 from towers.model import Model
-from towers.runs import gpus, inputs, storage
+from towers.runs import gpus, inputs, inspection, storage
 from towers.runs.descriptions import described, is_description
 from towers.runs.folder import RUNS, RunFolder
 from towers.runs.hardware import join_cluster, local_placement
@@ -80,6 +81,8 @@ def new_job(
     )
     if known and is_stored:  # Each sample has been compared, and --skip_bad may leave some out.
         facts = dataclasses.replace(facts, fingerprint=known.fingerprint)
+    if roi and facts.picture_size:
+        inspection.check_roi_fits(roi, facts.picture_size)
     paths: dict[str, Any] = {
         name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))
     }
@@ -102,6 +105,7 @@ def new_job(
         facts=facts,
         folder=folder,
         placement=placement,
+        roi=roi,
     )
     return job, dataset
 
@@ -113,6 +117,7 @@ def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> J
     run = {name: value for name, value in saved.run.items() if name not in HARDWARE}
     layers = [dataclasses.replace(saved, run=run), *given_layers(model, None, values)]
     settings, instance = model_for(model, layers)
+    inspection.check_task_inspects(task_of(instance), settings)
     return Job(
         settings=settings,
         model=instance,
@@ -120,6 +125,7 @@ def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> J
         facts=folder.facts(),
         folder=folder,
         placement=local_placement(settings),
+        roi=folder.roi() if settings.roi else None,
     )
 
 
@@ -130,6 +136,15 @@ def _run_on_path(model: ModelLike, given: Sequence[Layer], data: Any) -> str | N
     settings = model_for(model, [*_layers_of_origin(model, given), *given])[0]
     model_dir = default_model_dir(settings, data_name(os.path.expanduser(path)))
     return model_dir if RunFolder(model_dir).has_progress else None
+
+
+def _roi(settings: Settings, folder: RunFolder, saved: Sequence[Layer]) -> Roi | None:
+    """A run that is resumed falls back on its own copy, if the user's file is gone."""
+    if not (path := settings.roi):
+        return None
+    is_saved = any(layer.run.get("roi") == storage.absolute(path) for layer in saved)
+    is_gone = is_saved and not storage.gfile.exists(path)
+    return folder.roi() if is_gone else inspection.read_roi(path)
 
 
 def _saved_layers(folder: RunFolder, given: Sequence[Layer], data: Any) -> list[Layer]:

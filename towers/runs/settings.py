@@ -45,6 +45,10 @@ class Settings:
     scale: float | None = setting(
         None, "resize images by this factor, keeping their shapes", above=0, most=16
     )
+    tile: tuple[int, int] | None = setting(
+        None, "HxW; inspect large images at full resolution, in overlapping tiles of this size"
+    )
+    roi: str | None = setting(None, "a mask file that is white where images are to be inspected")
     folds_file: str | None = setting(None, "a CSV of group and fold")
     fold: int | None = setting(None, "test on this fold, and train on the rest", least=0)
     val_fraction: float = setting(
@@ -55,6 +59,10 @@ class Settings:
     )
     false_alarm_rate: float | None = setting(
         None, "fit the threshold to flag this share of good images", above=0, below=1
+    )
+    threshold: float | None = setting(None, "flag an image whose score is at least this")
+    min_area: int | None = setting(
+        None, "drop defects of fewer pixels; an image with none left is good", least=0, below=2**31
     )
     max_masks: int | None = setting(
         None, "train with the masks of only N defects, to see what more are worth", least=0
@@ -138,7 +146,8 @@ PACE = (
     "steps_per_log",
     "keep_checkpoints",
 )
-PATHS = ("data_dir", "folds_file", "init_from")
+PATHS = ("data_dir", "folds_file", "init_from", "roi")
+DECISION = ("threshold", "min_area")  # Any command that uses a run may set these by hand.
 READING = ("layout", "encoding", "skip_bad")
 EVALUATION = ("data_dir", *READING, "folds_file", "batch_size", *HARDWARE)
 # These speak of one command, so a run does not remember them.

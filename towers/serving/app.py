@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import re
+import urllib.parse
 from importlib import resources
 
 import tensorflow as tf
@@ -15,9 +15,10 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from towers.errors import UserError
-from towers.exporting.saved_model import IMAGE_BYTES
+from towers.exporting.saved_model import IMAGE_BYTES, reason_of
 from towers.serving import protocol
 from towers.serving.batching import Batcher, Run
+from towers.serving.files import BadFile
 from towers.serving.options import Options
 from towers.serving.protocol import Refusal
 from towers.serving.watching import Version, Watcher
@@ -92,7 +93,7 @@ class _Api:
         """TensorFlow does not say which file it could not decode, so each is tried alone."""
         files = query.inputs.get(IMAGE_BYTES)
         if files is None:
-            return UserError(f"The model cannot take these values: {_reason(error)}.")
+            return UserError(f"The model cannot take these values: {reason_of(error)}.")
         index = 0
         while index < len(files) - 1:
             row = {name: values[index : index + 1] for name, values in query.inputs.items()}
@@ -102,9 +103,9 @@ class _Api:
                 error = own
                 break
             index += 1
-        return UserError(
-            f"{IMAGE_BYTES}[{index}] cannot be decoded: {_reason(error)}. Send whole JPEG, PNG or "
-            "BMP files."
+        return BadFile(
+            f"{IMAGE_BYTES}[{index}] cannot be decoded: {reason_of(error)}. Send whole image files.",
+            "the image is truncated, damaged or stored in a rare way. Save it again as a PNG.",
         )
 
     async def error(self, request: Request, error: Exception) -> Response:
@@ -121,6 +122,8 @@ class _Api:
             status, message = 500, f"The server failed with {type(error).__name__}; see its log."
         if status == 503:
             headers["Retry-After"] = "1"
+        if isinstance(error, BadFile):  # For the page. The protocol's body has no place for it.
+            headers["Plain-Cause"] = urllib.parse.quote(error.cause)
         return JSONResponse({"error": message}, status, headers)
 
     def _check_name(self, request: Request) -> None:
@@ -159,10 +162,3 @@ class _Api:
                 408, f"The body did not arrive within --max_body_seconds, which is {seconds:g}."
             ) from None
         return bytes(body)
-
-
-def _reason(error: tf.errors.OpError) -> str:
-    """TensorFlow's own reason, without the graph's nodes and traceback around it."""
-    message = error.message.rpartition("most recent call last):")[2].partition("[[")[0]
-    reason = re.sub(r"\(\d\) \w+: +|assertion failed: ", "", message.strip().splitlines()[-1])
-    return reason.strip(" [].")

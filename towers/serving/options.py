@@ -20,6 +20,7 @@ class Options:
     max_pixels: int = setting(40_000_000, "in one image file", least=1)
     max_request_pixels: int = setting(200_000_000, "in all files of one request", least=1)
     max_queue: int = setting(64, "requests that are being received, waiting or running", least=1)
+    shutdown_seconds: int = setting(10, "after SIGTERM or Ctrl-C, for requests to finish", least=1)
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import json
+import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,13 +15,12 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.json_format import MessageToDict
 
-from towers.data.reading.images import opened
 from towers.errors import UserError
 from towers.exporting.saved_model import DEFAULT, IMAGE_BYTES, Arrays
 from towers.fields import refuse_unknown
+from towers.serving.files import for_the_graph, size_of
 from towers.serving.options import Options
 
-_FORMATS = ("JPEG", "PNG", "BMP")
 # For each NumPy kind of input: the types that JSON may give for it, and their name.
 _ACCEPTED: dict[str, tuple[set[type], str]] = {
     "f": ({float, int}, "numbers"),
@@ -64,16 +64,16 @@ def parse_query(body: bytes, signatures: Mapping[str, Any], options: Options) ->
     if len({len(_batch(name, column, options)) for name, column in columns.items()}) > 1:
         raise UserError("The inputs differ in length. Give each one value an instance.")
     inputs = {name: _array(name, columns[name], tensors[name]) for name in names}
-    pixels = sum(
-        _checked_pixels(f"{IMAGE_BYTES}[{index}]", file, options.max_pixels)
-        for index, file in enumerate(inputs.get(IMAGE_BYTES, ()))
-    )
+    files = {f"{IMAGE_BYTES}[{n}]": file for n, file in enumerate(inputs.get(IMAGE_BYTES, ()))}
+    pixels = sum(_checked_pixels(what, file, options.max_pixels) for what, file in files.items())
     if pixels > options.max_request_pixels:
         raise Refusal(
             413,
             f"The files have {pixels:,} pixels in all, past the limit of "
             f"{options.max_request_pixels:,}. Split the request, or raise --max_request_pixels.",
         )
+    if files:
+        inputs[IMAGE_BYTES] = np.array([for_the_graph(*each) for each in files.items()], object)
     return Query(signature, inputs, in_rows)
 
 
@@ -158,6 +158,11 @@ def _bytes(what: str, value: Any) -> bytes:
             return value.encode()
         # Line breaks are what the base64 command writes by default.
         text = "".join(value["b64"].split())
+        if ("-" in text or "_" in text) and re.fullmatch(r"[\w=-]+", text):
+            raise UserError(
+                f"{what} is in URL-safe base64, which has - and _. Send standard base64, with + "
+                "and / in their place."
+            )
         return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except (ValueError, TypeError, KeyError, AttributeError):
         raise UserError(f'{what} must be {{"b64": "..."}}, with the bytes in base64.') from None
@@ -165,16 +170,7 @@ def _bytes(what: str, value: Any) -> bytes:
 
 def _checked_pixels(what: str, file: bytes, max_pixels: int) -> int:
     """Before any pixel is decoded, since a small file may claim an enormous size."""
-    try:
-        with opened(file) as (_, header):
-            height, width = header.shape
-    except UserError as error:
-        raise UserError(
-            f"{what}: {str(error).split('. ')[0].split(' (')[0]}. Send a JPEG, PNG or BMP file "
-            'as {"b64": "..."}.'
-        ) from None
-    if header.format not in _FORMATS:
-        raise UserError(f"{what} is a {header.format} file. Send JPEG, PNG or BMP.")
+    height, width = size_of(what, file)
     if height * width > max_pixels:
         raise Refusal(
             413,

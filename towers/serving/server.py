@@ -34,7 +34,7 @@ class Server:
     _listener: socket.socket
 
     def run(self) -> None:
-        """Until `stop`, SIGINT or SIGTERM. Requests that have begun are answered first."""
+        """Until `stop`, SIGINT or SIGTERM. Requests under way get `shutdown_seconds` to end."""
         self._uvicorn.run([self._listener])
 
     def stop(self) -> None:
@@ -54,7 +54,13 @@ def open_server(export_dir: str, options: Options) -> Iterator[Server]:
         watcher.polling(options.poll_seconds),
     ):
         app = create_app(name, watcher, batcher, options)
-        config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none")
+        config = uvicorn.Config(
+            app,
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=options.shutdown_seconds,
+        )
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         yield Server(url, name, watcher.current.number, uvicorn.Server(config), listener)

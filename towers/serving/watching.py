@@ -19,7 +19,7 @@ import tensorflow as tf
 from towers.console import log
 from towers.data.reading.images import encode_png
 from towers.errors import UserError
-from towers.exporting.saved_model import IMAGE_BYTES, LoadedModel
+from towers.exporting.saved_model import IMAGE_BYTES, LoadedModel, reason_of
 from towers.exporting.versions import MODEL_FILES, Manifest, versions_in
 
 Stamp = frozenset[tuple[Path, int, int]]  # Each file's path, size and time of change.
@@ -120,7 +120,14 @@ def _load(path: Path) -> tuple[Manifest, LoadedModel]:
     manifest = Manifest.read(path)
     if (path / MODEL_FILES["onnx"]).exists():
         raise UserError("It is an ONNX model. Export with --format savedmodel to serve it here.")
-    model = LoadedModel(path)
+    try:
+        model = LoadedModel(path)
+    except (tf.errors.OpError, OSError, ValueError, RuntimeError) as error:
+        reason = reason_of(error) if isinstance(error, tf.errors.OpError) else str(error)
+        raise UserError(
+            "Its files are incomplete or damaged, as while it is still being copied. It is tried "
+            f"again when they change. TensorFlow says: {reason}"
+        ) from None
     for name, signature in model.signatures.items():  # A first call optimises the graph.
         model.run(name, {key: _blank(key, tensor) for key, tensor in signature.inputs.items()})
     return manifest, model

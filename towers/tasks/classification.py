@@ -12,6 +12,7 @@ from towers.data.source import Dataset
 from towers.errors import UserError
 from towers.tasks.base import Arrays, Figures, Task, Tensors, check_classes, check_labels, named
 from towers.tasks.review import (
+    ERRORS_PICTURED,
     Case,
     Chart,
     Confusion,
@@ -106,9 +107,14 @@ class Classification(Task):
                 f"{names[records['predicted'][index]]} with confidence {confidence[index]:.3f}",
                 "wrong",
             )
-            for index in lowest(-confidence, ~right)
+            for index in lowest(-confidence, ~right, count=None)
         ]
-        worst = Gallery("Worst mistakes", "The wrong answers with the most confidence.", cases)
+        worst = Gallery(
+            "Worst mistakes",
+            "Every wrong answer, the most confident first.",
+            cases,
+            pictured=ERRORS_PICTURED,
+        )
         return Review(headlines=headlines, charts=charts, galleries=[worst])
 
     def columns(

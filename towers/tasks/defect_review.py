@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from towers.tasks.review import (
+    ERRORS_PICTURED,
+    Bars,
     Case,
     Chart,
     Confusion,
@@ -22,6 +24,7 @@ from towers.tasks.scores import VERDICTS, flagged_at, flagged_in, precision_reca
 if TYPE_CHECKING:
     from towers.tasks.base import Arrays, Figures
 
+_NEAR_ERRORS = 3
 _OPTIMISTIC = "Optimistic: its threshold is picked on the scored split itself"
 _MEANINGS = {
     "defective": "Images whose label is defective.",
@@ -51,15 +54,12 @@ def review_defects(records: Arrays, figures: Figures) -> Review:
     defective, scores = records["label"] == 1, records["score"]
     flagged = flagged_in(records, figures["threshold"])
 
-    def cases(indices: list[int], fault: str) -> list[Case]:
-        return [
-            Case(
-                index,
-                f"score {scores[index]:.3f}" + ("" if records["has_mask"][index] else ", no mask"),
-                fault if flagged[index] != defective[index] else "",
-            )
-            for index in indices
-        ]
+    def gallery(title: str, caption: str, among: np.ndarray, fault: str = "") -> Gallery:
+        """All errors, the worst first; or the few right verdicts that were nearest to one."""
+        order = lowest(np.where(defective, scores, -scores), among, None if fault else _NEAR_ERRORS)
+        lacking = np.where(records["has_mask"], "", ", no mask")
+        cases = [Case(n, f"score {scores[n]:.3f}{lacking[n]}", fault) for n in order]
+        return Gallery(title, caption, cases, pictured=ERRORS_PICTURED)
 
     return Review(
         headlines=[
@@ -71,15 +71,16 @@ def review_defects(records: Arrays, figures: Figures) -> Review:
         ],
         charts=_charts(defective, scores, flagged, figures),
         galleries=[
-            Gallery(
-                "Worst misses" if figures["misses"] else "Closest to a miss",
-                "The defective images with the lowest scores.",
-                cases(lowest(scores, defective), "missed"),
+            gallery("Misses", "Every defective image that passed.", defective & ~flagged, "missed"),
+            gallery(
+                "False alarms",
+                "Every good image that was flagged.",
+                ~defective & flagged,
+                "false alarm",
             ),
-            Gallery(
-                "Worst false alarms" if figures["false_alarms"] else "Closest to a false alarm",
-                "The good images with the highest scores.",
-                cases(lowest(-scores, ~defective), "false alarm"),
+            gallery("Closest to a miss", "Rightly flagged, by the least.", defective & flagged),
+            gallery(
+                "Closest to a false alarm", "Rightly passed, by the least.", ~defective & ~flagged
             ),
         ],
         panel_titles=("image", "true mask", "heat map"),
@@ -108,6 +109,9 @@ def _charts(
         ),
         Confusion("Confusion matrix", "At the stored threshold.", names=VERDICTS, counts=counts),
     ]
+    if len(kinds := figures.get("by_kind", {})) > 1:
+        found = {k: 1 - n["misses"] / n["count"] if n["count"] else None for k, n in kinds.items()}
+        charts.append(Bars("Found, by kind", "The share of images that is flagged.", shares=found))
     if figures["average_precision"] is None:
         return charts
     thresholds = {

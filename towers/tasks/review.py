@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 CASES_SHOWN = 6
+ERRORS_PICTURED = 24  # Further errors are listed by name.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Gallery:
     caption: str
     cases: Sequence[Case]
     colours: Mapping[str, Sequence[int]] = field(default_factory=dict)  # A key to the pictures.
+    pictured: int | None = None  # Cases after this many are listed without pictures.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +75,9 @@ class Review:
     meanings: Mapping[str, str] = field(default_factory=dict)  # By the figure's name.
 
 
-def lowest(values: np.ndarray, among: np.ndarray | None = None) -> list[int]:
-    """The indices of the few lowest values, of those where `among` is true."""
+def lowest(
+    values: np.ndarray, among: np.ndarray | None = None, count: int | None = CASES_SHOWN
+) -> list[int]:
+    """The indices of the `count` lowest values, of those where `among` is true."""
     order = np.argsort(values, kind="stable")
-    return list((order if among is None else order[among[order]])[:CASES_SHOWN].tolist())
+    return list((order if among is None else order[among[order]])[:count].tolist())

@@ -69,9 +69,9 @@ def cross_validate(
         hardware = {"num_gpus": job.settings.num_gpus, "device": job.settings.device}
         job, test = stored_job(model_dir, model, hardware), dataset.splits["test"]
         with restored(job) as (engine, marker):
-            evaluations.append(evaluate_source(engine, job.task, job.loader(test)))
+            evaluations.append(evaluate_source(engine, job.task, job.loader(test), job.framing))
             notes += [*dataset.notes, *engine.graph.notices]
-        calibrations.append(marker.record.calibration)
+        calibrations.append(marker.record.calibration | job.set_by_hand)
         folds.append({"fold": fold, **_figures(job, evaluations[-1], calibrations[-1])})
         groups += test.groups
         samples += [(name, fold) for name in test.names]
@@ -117,7 +117,7 @@ def _figures(job: Job, evaluation: Evaluation, calibration: Figures) -> Figures:
 
 def _resampled(job: Job, evaluation: Evaluation, rows: np.ndarray) -> Figures:
     records = {name: values[rows] for name, values in evaluation.records.items()}
-    return _figures(job, dataclasses.replace(evaluation, records=records, means={}), {})
+    return _figures(job, dataclasses.replace(evaluation, records=records, means={}, totals={}), {})
 
 
 def _write_folds(root: str, folds: dict[str, int], reading: Reading) -> str:

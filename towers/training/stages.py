@@ -32,6 +32,7 @@ from towers.runs.checkpoints import MAX_SKIPS_IN_A_ROW, Marker, StageRecord
 from towers.runs.descriptions import name_of
 from towers.runs.failures import LOST_PEER, explained
 from towers.runs.hardware import check_hosts_agree
+from towers.runs.inspection import for_training
 from towers.runs.job import Job
 from towers.runs.ledger import Ledger
 from towers.runs.loading import short_name
@@ -61,8 +62,9 @@ def train_job(
     job: Job, dataset: Dataset, given_hooks: HooksLike, commands: Commands
 ) -> dict[str, Any]:
     hooks = made_hooks(given_hooks)
-    lengths = {stage.name: _last_step(stage, dataset.train) for stage in job.running_stages()}
     inputs.announce(dataset)
+    windowed = for_training(dataset, job.framing, job.settings.cache_gb)
+    lengths = {stage.name: _last_step(stage, windowed.train) for stage in job.running_stages()}
     if "val" not in dataset.splits:
         log.info("  No validation split: the run uses its last weights and any default threshold.")
     with (
@@ -75,11 +77,11 @@ def train_job(
         restore_hooks(hooks, ledger.marker.hooks)
         summaries = {}
         take = functools.partial(
-            train_part, job, dataset, ledger=ledger, metrics=metrics, own_hooks=hooks, stop=stop
+            train_part, job, windowed, ledger=ledger, metrics=metrics, own_hooks=hooks, stop=stop
         )
         for stage in job.running_stages():
             summaries[stage.name], stopped = _train_stage(
-                job, dataset.train, stage, lengths[stage.name], ledger, take
+                job, windowed.train, stage, lengths[stage.name], ledger, take
             )
             if stopped or ledger.record.diverged:
                 break
@@ -101,7 +103,7 @@ def train_job(
         best, state = job.folder.checkpoints.load(best=True)
         record = best.record
         log.info(f"Later commands use step {record.step}, the best on validation data.")
-    for name, value in record.calibration.items():
+    for name, value in (record.calibration | job.set_by_hand).items():
         if isinstance(value, float):
             log.info(f"The run's {name} is {value:.4g}.")
     job.model.on_trained(evaluation_weights(state))
@@ -132,6 +134,7 @@ def _opened(
         if is_chief:
             text = format_settings(job.settings, job.model.options, job.stages.values())
             folder.describe(job.facts, text, inputs.seen_images(dataset))
+            folder.keep_roi(job.roi)
             if job.facts.stores_split and not isinstance(dataset.train, Stream):
                 folder.store_split(dataset)
             metrics = MetricsLog(folder.log_path, marker.log_lines)
@@ -281,5 +284,6 @@ def _shared_settings(job: Job) -> dict[str, Any]:
         **{f"option {name}": value for name, value in job.model.options.items()},
         **settings_by_stage(job.stages.values()),
         "data (fingerprint)": job.facts.fingerprint,
+        "roi (checksum)": job.roi and job.roi.checksum,
         "TensorFlow": tf.__version__,
     }

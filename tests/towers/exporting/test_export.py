@@ -148,6 +148,31 @@ def test_concurrent_exports_each_get_a_version_of_their_own(tmp_path):
     assert not list(tmp_path.glob(".draft*"))
 
 
+def test_the_draft_of_a_killed_export_goes_and_that_of_a_running_one_stays(tmp_path):
+    killed, mine = tmp_path / f".draft-{'0' * 32}", tmp_path / ".draft-of-my-own"
+    for folder in (killed / "variables", mine):
+        folder.mkdir(parents=True)
+    Path(f"{killed}.lock").touch()
+    with versions.draft_in(tmp_path) as running:
+        versions.check_folder(str(tmp_path), "savedmodel")
+        assert running.exists()
+    assert list(tmp_path.iterdir()) == [mine]
+
+
+def test_a_version_may_add_outputs_but_not_to_a_lone_one(tmp_path):
+    def with_outputs(*names):
+        return dataclasses.replace(MANIFEST, outputs=list(names))
+
+    (tmp_path / "1").mkdir()
+    with_outputs("score", "mask").write(tmp_path / "1")
+    (note,) = versions.check_successor(tmp_path, with_outputs("score", "mask", "region_x"))
+    assert "lacks the outputs region_x" in note
+    for before, after in [(("score", "mask"), ("score", "x")), (("score",), ("score", "mask"))]:
+        with_outputs(*before).write(tmp_path / "1")
+        with pytest.raises(UserError, match="clients expect"):
+            versions.check_successor(tmp_path, with_outputs(*after))
+
+
 def test_training_exports_only_when_it_is_complete_and_only_once(tmp_path, capfd):
     def train_stage(stage):
         flags = f"--model tests.tiny_models:BatchNormNet --stage {stage} --train_steps 1"

@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+import resource
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
@@ -13,6 +14,7 @@ from tests import inspection_kit as kit
 from towers import UserError
 from towers.api import evaluate
 from towers.cli.main import main
+from towers.evaluation.writing import write_whole
 from towers.reporting.history import training_curves
 from towers.reporting.page import render
 from towers.tasks.review import Confusion, Review
@@ -72,8 +74,9 @@ def test_the_page_has_the_figures_the_charts_and_the_notes(page):
 
 
 def test_the_worst_cases_come_first_with_their_own_pictures(page):
-    assert f"{MARKUP} missed score 0.302 image true mask heat map sure score 1.000" in page.text
-    assert "glare false alarm score 0.702 image true mask heat map dim score 0.102" in page.text
+    assert f"passed. {MARKUP} missed score 0.302 image true mask heat map False alarms" in page.text
+    assert "flagged. glare false alarm score 0.702 image true mask heat map Closest" in page.text
+    assert re.search("to a miss .* sure score 1.000 .* to a false alarm .* dim score", page.text)
     assert page.picture("image of glare")[1, 1] == pytest.approx([179] * 3, abs=6)
     blue, _, red = page.picture("heat map of glare")[1, 1].astype(int)
     assert red - blue > 60 and np.ptp(page.picture("true mask of glare")[1, 1]) < 6
@@ -86,6 +89,25 @@ def test_the_page_stands_alone_and_names_make_no_markup(page):
         assert all(link.startswith(("data:", "#")) for link in links)
     ids = [values["id"] for _, values in page.tags if "id" in values]
     assert len(ids) == len(set(ids))
+
+
+def test_every_error_is_named(spots):
+    names = [f"part-{n}." for n in range(30)]
+    page = report_on(spots, kit.dataset(test=kit.source(range(30), [1] * 30, names)))
+    assert all(name in page.text for name in names) and "And 6 more" in page.text
+    assert [tag for tag, _ in page.tags].count("img") == 3 * 24
+
+
+def test_a_full_disk_leaves_the_earlier_report_and_nothing_else(tmp_path):
+    path, limits = tmp_path / "report.html", resource.getrlimit(resource.RLIMIT_FSIZE)
+    write_whole(str(path), b"earlier")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"Cannot write .*report.html: "):
+            write_whole(str(path), bytes(2**23))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"earlier"
 
 
 def test_a_split_without_defects_still_has_a_report(spots):

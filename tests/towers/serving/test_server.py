@@ -23,6 +23,7 @@ from tests.tiny_models import BatchNormNet
 from towers import UserError
 from towers.cli.main import main
 from towers.exporting.export import export_run
+from towers.serving import protocol
 from towers.serving.protocol import format_answer
 from towers.serving.watching import Watcher
 
@@ -63,6 +64,7 @@ def test_every_form_of_a_request_gets_the_same_answer(url):
     for body in (
         {"instances": wrapped, "signature_name": "serving_default"},
         {"instances": [{"b64": b64(file)["b64"].rstrip("=")} for file in FILES]},
+        instances(encoded(IMAGES[0], "TIFF"), encoded(IMAGES[1], "WEBP", lossless=True)),
         {"instances": PIXELS, "signature_name": "tensor"},
         {"instances": [{"image": image} for image in PIXELS], "signature_name": "tensor"},
     ):
@@ -113,7 +115,8 @@ REFUSALS = {
     "in base64": (400, {"instances": [{"b64": "a?"}]}),
     "image_bytes[0] must be": (400, {"instances": [None]}),
     "image_bytes[1]: not an image": (400, instances(FILES[0], b"text")),
-    "GIF file": (400, instances(encoded(IMAGES[0], "GIF"))),
+    "URL-safe base64": (400, {"instances": [{"b64": base64.urlsafe_b64encode(FILES[0]).decode()}]}),
+    "pages": (400, instances(encoded(IMAGES[0], "TIFF", save_all=True, append_images=IMAGES))),
     "cannot be decoded: Invalid PNG": (400, instances(FILES[0][:-60])),
     "cannot be decoded: jpeg": (400, instances(encoded(picture(), "JPEG")[:-99])),
     "cannot be decoded: the BMP file is cut": (400, instances(encoded(picture(), "BMP")[:-99])),
@@ -179,6 +182,23 @@ def test_a_body_that_never_comes_gives_408(exports):
         assert client.connection.getresponse().status == 408
 
 
+@pytest.mark.parametrize("name", ["saved_model.pb", "variables/variables.data-00000-of-00001"])
+def test_a_half_copied_version_is_called_so(exports, tmp_path, name, capfd):
+    file = shutil.copytree(exports / "1", tmp_path / "1") / name
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    assert main(["serve", f"--export_dir={tmp_path}"]) == 2
+    assert "Its files are incomplete or damaged" in capfd.readouterr().err
+
+
+def test_a_client_that_stops_reading_does_not_keep_the_server_alive(exports, monkeypatch):
+    monkeypatch.setattr(protocol, "format_answer", lambda *_: " " * 2**25)
+    with contextlib.ExitStack() as stack, server_thread(exports, shutdown_seconds=1) as url:
+        connection = stack.enter_context(contextlib.closing(Client(url))).connection
+        connection.request("POST", PREDICT, json.dumps(instances(FILES[0])))
+        answer = connection.getresponse()
+    assert answer.status == 200  # Leaving the block has waited for the server's thread to end.
+
+
 def test_versions_come_break_and_go(exports, tmp_path):
     shutil.copytree(exports / "1", tmp_path / "9")
     watcher = Watcher(tmp_path)
@@ -190,6 +210,7 @@ def test_versions_come_break_and_go(exports, tmp_path):
     watcher.refresh()
     assert (watcher.current.number, list(watcher.errors)) == (9, [11, 10])
     assert "Upgrade towergrad" in watcher.errors[11]
+    assert "incomplete or damaged" in watcher.errors[10]
     assert watcher.current.model is first()
 
     shutil.copy(exports / "1/saved_model.pb", tmp_path / "10")  # A slow copy ends.

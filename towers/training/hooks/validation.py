@@ -43,6 +43,7 @@ class Validator:
         if not self._validates:
             source, self._drawn = Subset(source, self._drawn), list(range(len(self._drawn)))
         self._loader = job.loader(source)
+        self._framing, self._by_hand = job.framing, job.set_by_hand
         # In float32, like every later command that applies the threshold fitted here.
         plan = job.plan(stage, marker=marker)
         self._engine = PredictEngine(dataclasses.replace(plan, precision="float32"))
@@ -58,7 +59,7 @@ class Validator:
         """Write the figures and the calibration into `record`, and return the pictures."""
         task = self.task
         self._engine.load(state)
-        evaluation = evaluate_source(self._engine, task, self._loader, keep=self._drawn)
+        evaluation = evaluate_source(self._engine, task, self._loader, self._framing, self._drawn)
         if not math.isfinite(evaluation.means["loss"]):
             log.warning(f"Evaluation at step {record.step} gave a loss that is not finite.")
             record.validation, record.calibration = {}, {}
@@ -66,7 +67,7 @@ class Validator:
         calibration = {}
         if self._validates:
             calibration = task.calibrate(evaluation.records, self._target_recall)
-        figures = evaluation.figures(task, calibration, self._dataset.class_names)
+        figures = evaluation.figures(task, calibration | self._by_hand, self._dataset.class_names)
         # Early in a stage, poor figures are no cause for a warning.
         warnings = [*calibration.pop("warnings", ()), *figures.pop("warnings", ())]
         for warning in dict.fromkeys(warnings) if is_last else ():
