@@ -26,7 +26,8 @@ def created(path: str, shown: str | None = None) -> Iterator[IO[bytes]]:
             yield file
     except OSError as error:
         raise UserError(
-            f"Cannot write {shown or path}: {error.strerror}. Free some space, or name another place."
+            f"Cannot write {shown or path}: {error.strerror}. Free some space, or name "
+            "another place."
         ) from None
 
 

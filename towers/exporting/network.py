@@ -65,6 +65,7 @@ def _build(plan: Plan, finish: Callable[[Tensors], Tensors], batch: int | None) 
             training=False,
             stage=plan.stage,
             num_classes=plan.num_classes,
+            num_kinds=plan.num_kinds,
             dtype=tf.float32,
             progress=tf.ones([]),
             keys=tf.ensure_shape(tf.zeros(rows, tf.int64), [batch]),

@@ -78,7 +78,7 @@ def check_roi_fits(roi: Roi, picture: Sequence[int]) -> None:
     log.info(f"The region of interest is {1 - roi.outside.mean():.0%} of each picture.")
 
 
-def for_training(dataset: Dataset, framing: Framing, cache_gb: float) -> Dataset:
+def with_windows(dataset: Dataset, framing: Framing, cache_gb: float) -> Dataset:
     """With tiles, the training split becomes windows. The other splits stay whole pictures."""
     if framing.tile is None:
         return dataset

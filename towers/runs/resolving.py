@@ -71,6 +71,9 @@ def new_job(
             dataset = inputs.read_data(instance, settings.data_dir, data, val_data, reading=reading)
     layers = [*(_for_stages_of(instance, layer) for layer in defaults), *given]
     settings = dataclasses.replace(merge_settings(layers), model=settings.model)
+    inspection.check_task_inspects(task_of(instance), settings)
+    settings = inspection.with_tile(settings, {k: v for each in given for k, v in each.run.items()})
+    roi = _roi(settings, folder, saved)
     known = folder.facts() if saved else None
     dataset = dataclasses.replace(dataset, reading=inputs.reading_of(instance, settings, known))
     dataset, is_stored = for_training(

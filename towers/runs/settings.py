@@ -149,7 +149,8 @@ PACE = (
 PATHS = ("data_dir", "folds_file", "init_from", "roi")
 DECISION = ("threshold", "min_area")  # Any command that uses a run may set these by hand.
 READING = ("layout", "encoding", "skip_bad")
-EVALUATION = ("data_dir", *READING, "folds_file", "batch_size", *HARDWARE)
+PREDICTION = ("batch_size", *DECISION, *HARDWARE)
+EVALUATION = ("data_dir", *READING, "folds_file", *PREDICTION)
 # These speak of one command, so a run does not remember them.
 _UNSAVED = ("stage", "model_dir", "batch_size_per_gpu", "profile")
 

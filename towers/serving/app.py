@@ -104,7 +104,7 @@ class _Api:
                 break
             index += 1
         return BadFile(
-            f"{IMAGE_BYTES}[{index}] cannot be decoded: {reason_of(error)}. Send whole image files.",
+            f"{IMAGE_BYTES}[{index}] cannot be decoded: {reason_of(error)}. Send whole files.",
             "the image is truncated, damaged or stored in a rare way. Save it again as a PNG.",
         )
 

@@ -32,7 +32,7 @@ from towers.runs.checkpoints import MAX_SKIPS_IN_A_ROW, Marker, StageRecord
 from towers.runs.descriptions import name_of
 from towers.runs.failures import LOST_PEER, explained
 from towers.runs.hardware import check_hosts_agree
-from towers.runs.inspection import for_training
+from towers.runs.inspection import with_windows
 from towers.runs.job import Job
 from towers.runs.ledger import Ledger
 from towers.runs.loading import short_name
@@ -63,7 +63,7 @@ def train_job(
 ) -> dict[str, Any]:
     hooks = made_hooks(given_hooks)
     inputs.announce(dataset)
-    windowed = for_training(dataset, job.framing, job.settings.cache_gb)
+    windowed = with_windows(dataset, job.framing, job.settings.cache_gb)
     lengths = {stage.name: _last_step(stage, windowed.train) for stage in job.running_stages()}
     if "val" not in dataset.splits:
         log.info("  No validation split: the run uses its last weights and any default threshold.")
