@@ -1,7 +1,6 @@
 """Regions, decisions by hand, tiles and the ROI: predict, evaluate and exports give the same."""
 
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -113,7 +112,6 @@ def test_onnx_runtime_and_openvino_give_the_regions_of_predict(run, tmp_path):
     for name, image in PICTURES.items():
         outputs = dict(zip(names, session.run(None, onnx_inputs(run, image)), strict=True))
         assert exported_regions(outputs, [name]).get(name) == REGIONS.get(name)
-    shutil.copy(path, f"/tmp/regions/{run.is_tiled}.onnx")
 
 
 def test_a_threshold_by_hand_holds_everywhere_and_can_be_taken_back(tmp_path, capfd, monkeypatch):
