@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from towers.data import balancing, labelling, layouts
-from towers.data.layouts import class_folders, columns, listed, pairing
+from towers.data.layouts import class_folders, columns, listed, packed, pairing
 from towers.data.reading import defect_values, images, text
 from towers.data.reading.classes import Classes
 from towers.data.reading.files import Files
@@ -59,6 +59,14 @@ def decode_new_image(data: bytes) -> np.ndarray:
     return pixels
 
 
+def _as_stored(array: np.ndarray) -> np.ndarray:
+    if array.dtype == np.uint16 and array.max() > 255:
+        return (array >> 8).astype(np.uint8)
+    if array.dtype.kind not in "buif" or not 0 <= array.min() <= array.max() <= 255:
+        raise UserError("pixels must lie in 0 to 255, or 0 to 1, as those of the run did.")
+    return np.rint(array * np.float32(255 if array.max() <= 1 else 1)).astype(np.uint8)
+
+
 def _inspect_image(data: bytes) -> tuple[images.Header, Known]:
     header = images.check_image(data)
     return header, Known(header.shape, "uint8")
@@ -94,11 +102,13 @@ _STEPS: dict[Callable[..., Any], Callable[..., Any]] = {
     text.decode_text: _decode_text,
     images.inspect_image: _inspect_image,
     images.decode_pixels: decode_image,
+    packed.as_stored: _as_stored,
     columns.headings: lambda: columns.PLAIN_HEADINGS,  # So is_ok is a label like any other.
     columns.has_no_value: lambda cell: False,  # So #N/A is a class.
     columns.gaps: lambda *_: [],  # A blank group is the image's own, and a blank split is train.
     Classes.refuse_title: lambda *_: None,
     pairing.usual_names: lambda files: {},
+    pairing.looser_keys: lambda mask: (),
     defect_values.interpret_codes: lambda *_: defect_values.DefectValues(),  # 255 is a defect.
     labelling.can_be_parts: lambda *_: True,
     balancing.balanced: lambda source, held, *_: held,  # So a split may lack a class.

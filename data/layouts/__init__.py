@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from towers.data.comparing import difference_of
 from towers.data.layouts import (
     annotated,
     class_folders,
@@ -59,8 +60,6 @@ LAYOUTS = (
     paired.BESIDE,
     packed.NPZ,
 )
-
-_SAME_MASKS = 0.9  # The IoU from which two layouts agree on an image.
 
 Fit = tuple[Layout, str]  # With the reason why it fits.
 
@@ -158,7 +157,7 @@ def _read_agreed(files: Files, kind: str, chosen: Fit, rivals: Sequence[Fit]) ->
         return _read(files, kind, *chosen)
     try:
         dataset, *others = (_read(files, kind, *fit) for fit in (chosen, *rivals))
-        difference = next(filter(None, (_difference(dataset, other) for other in others)), "")
+        difference = next(filter(None, (difference_of(dataset, other) for other in others)), "")
     except UserError as error:
         difference = f"One of them cannot be read: {error}"
     if difference:
@@ -167,33 +166,6 @@ def _read_agreed(files: Files, kind: str, chosen: Fit, rivals: Sequence[Fit]) ->
         raise UserError("\n".join([heading, *lines, difference]))
     note = f"The layout {some(one.name for one, _ in rivals)} fits too, and gives the same samples."
     return replace(dataset, notes=(*dataset.notes, note))
-
-
-def _difference(one: Dataset, other: Dataset) -> str:
-    first, second = (
-        {
-            name: (split, data.class_names[label] if label >= 0 else "", source, index)
-            for split, source in data.splits.items()
-            for index, (name, label) in enumerate(zip(source.names, source.labels, strict=True))
-        }
-        for data in (one, other)
-    )
-    if lone := sorted(first.keys() ^ second.keys()):
-        return f"Only one of them lists {some(lone, 2)}."
-    for name, (split, label, source, index) in first.items():
-        if (split, label) != second[name][:2]:
-            return f"They give {name} different labels or splits."
-        rival, place = second[name][2:]
-        if label == "good" or not (source.known(index).has_mask or rival.known(place).has_mask):
-            continue
-        mine, theirs = source.get(index).get("mask"), rival.get(place).get("mask")
-        if mine is None or theirs is None:
-            return f"Only one of them gives {name} a mask."
-        marked = (mine > 0) | (theirs > 0)
-        if np.sum((mine == theirs) & marked) < _SAME_MASKS * marked.sum():
-            return f"They give {name} different masks."
-    is_alike = (one.class_names, one.kind_names) == (other.class_names, other.kind_names)
-    return "" if is_alike else "They name different classes."
 
 
 def _read(files: Files, kind: str, layout: Layout, reason: str) -> Dataset:

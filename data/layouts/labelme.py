@@ -16,7 +16,7 @@ from towers.data.reading.documents import field, parse_json
 from towers.data.reading.files import Files
 from towers.data.reading.images import decode_first_picture
 from towers.data.reading.problems import BadFile, naming
-from towers.data.reading.shapes import Drawing, Shape, Size, numbers_of, outlined
+from towers.data.reading.shapes import Drawing, Patch, Shape, Size, numbers_of, outlined
 from towers.errors import UserError
 
 _LEAST_POINTS = {
@@ -86,14 +86,14 @@ def _shape(shape: Any) -> Shape:
     return Shape(name, partial(outlined, form), points, form in _BOXES)
 
 
-def _pasted(numbers: tuple[np.ndarray, bytes], size: Size) -> np.ndarray:
+def _pasted(numbers: tuple[np.ndarray, bytes], size: Size) -> Patch:
     """A small picture, at its corner."""
     (left, top), patch = map(int, numbers[0]), decode_first_picture(numbers[1]).any(axis=2)
     mask = np.zeros(size, bool)
     patch = patch[max(-top, 0) :, max(-left, 0) :]
     window = mask[max(top, 0) :, max(left, 0) :][: patch.shape[0], : patch.shape[1]]
     window[...] = patch[: window.shape[0], : window.shape[1]]
-    return mask
+    return ..., mask
 
 
 def _decoded(text: str) -> bytes:

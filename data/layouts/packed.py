@@ -20,9 +20,10 @@ from towers.data.layouts.layout import FOLDERS, WRITTEN, Layout
 from towers.data.listing import Listing
 from towers.data.reading.classes import Classes
 from towers.data.reading.files import MAX_FILE_BYTES, Files
+from towers.data.reading.pixels import span_of
 from towers.data.reading.problems import Problems, naming, some
 from towers.data.scan import gather
-from towers.data.source import Dataset
+from towers.data.source import Dataset, Known
 from towers.errors import UserError
 
 _IDX_NAME = re.compile(r"idx\d[-.]\w+(\.gz)?$|\.idx(\.gz)?$", re.IGNORECASE)
@@ -137,20 +138,18 @@ def _dataset(
             found[split, "labels"],
         )
         with naming(image_place):
-            images = _as_images(images)
+            images = files.rule(as_stored)(_as_images(images))
         with problems.at(label_place):
             texts, codes = _as_labels(labels, len(images))
             classes = classes if sources else classes.or_named_by(texts)
             indices = np.array([classes.index(text) for text in texts], np.int64)
-            source = sources[split] = ArraySource({"image": images}, indices[codes])
-            source.names = source.groups = [f"{split}/{i:06}" for i in range(len(images))]
-            source.channels = images.shape[3]
+            sources[split] = _Images(images, indices[codes], split)
     problems.raise_if_any()
     return gather(sources, classes)
 
 
 def _as_images(array: np.ndarray) -> np.ndarray:
-    """[count, height, width, 1 or 3] and uint8."""
+    """[count, height, width, 1 or 3]."""
     if array.ndim == 2 and (side := math.isqrt(array.shape[1])) ** 2 == array.shape[1]:
         array = array.reshape(-1, side, side)
     if array.ndim == 3:
@@ -159,14 +158,41 @@ def _as_images(array: np.ndarray) -> np.ndarray:
         array = array.transpose(0, 2, 3, 1)
     if array.ndim != 4 or array.shape[3] not in (1, 3, 4) or not array.size:
         raise UserError("images must have the shape [count, height, width] or [..., channels].")
-    array = array[..., :3]
+    return array[..., :3]
+
+
+def as_stored(array: np.ndarray) -> np.ndarray:
+    """uint8, if the values go from 0 to 255 or to 1. Others stay as they are."""
+    if array.dtype.kind not in "buif":
+        raise UserError(f"pixels must be numbers, not {array.dtype}. Save them as such.")
     if array.dtype == np.uint8 and array.max() > 1:
         return np.ascontiguousarray(array)
-    if array.dtype == np.uint16 and array.max() > 255:
-        return (array >> 8).astype(np.uint8)
-    if array.dtype.kind not in "buif" or not 0 <= array.min() <= array.max() <= 255:
-        raise UserError("pixels must lie in 0 to 255, or 0 to 1. Save them without normalising.")
-    return np.rint(array * np.float32(255 if array.max() <= 1 else 1)).astype(np.uint8)
+    if not 0 <= array.min() <= array.max() <= 255:
+        return array
+    levels = array * np.float32(255 if array.max() <= 1 else 1)
+    return np.rint(levels).astype(np.uint8) if _is_whole(levels) else array
+
+
+def _is_whole(levels: np.ndarray) -> bool:
+    """Floats of fewer digits are a little off the levels that they stand for."""
+    return all(
+        np.abs(rows - np.rint(rows)).max() < 0.1 for rows in levels[:: len(levels) // 64 + 1]
+    )
+
+
+class _Images(ArraySource):
+    """Arrays from files, which are scaled as image files are."""
+
+    def __init__(self, images: np.ndarray, labels: np.ndarray, split: str) -> None:
+        super().__init__({"image": images}, labels)
+        self.names = self.groups = [f"{split}/{i:06}" for i in range(len(images))]
+        self.channels = images.shape[3]
+        rows = images.reshape(-1, *images.shape[2:])
+        span = None if images.dtype == np.uint8 else span_of(rows)
+        self._known = Known(images.shape[1:3], images.dtype.name, span, fits_bytes=not span)
+
+    def known(self, index: int) -> Known:
+        return self._known
 
 
 def _as_labels(array: np.ndarray, count: int) -> tuple[list[str], np.ndarray]:

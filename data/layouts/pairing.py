@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -26,6 +27,8 @@ _MASK_WORD = re.compile(
 )
 _PREVIEW_WORD = re.compile(r"visuali[sz]ations?|vi[sz]|previews?|overlays?")
 _INSTANCES = re.compile(r"(^|/)segmentation_?(object|instance)s?/", re.IGNORECASE)
+
+Key = tuple[str, tuple[str, ...] | None]  # An image's stem and folders. None stands for any.
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def _pair(files: Files) -> Pairs:
     not_png = {posixpath.splitext(n)[0] for n in names if not n.lower().endswith(".png")}
     masks = {}
     masks_of: dict[str, tuple[str, ...]] = {}
-    index: dict[tuple[str, tuple[str, ...] | None], list[str]] = defaultdict(list)
+    index: dict[Key, list[str]] = defaultdict(list)
     for name, meant in names.items():
         path, suffix = posixpath.splitext(name)
         namesake = suffix.lower() == ".png" and path in not_png
@@ -69,7 +72,8 @@ def _pair(files: Files) -> Pairs:
 
     strays, apart = {}, False
     for mask, meant in masks.items():
-        found = (index[key] for key in _owner_keys(meant) if key in index)
+        keys = chain(_owner_keys(meant), files.rule(looser_keys)(meant))
+        found = (index[key] for key in keys if key in index)
         owners = _closest(meant, next(found, []))
         if not owners:
             strays[mask] = "this mask has no image. Add the image or remove the mask."
@@ -85,19 +89,24 @@ def _is_named_a_mask(name: str) -> bool:
     return place_of(name).holds_masks or bool(_MASK_SUFFIX.search(stem_of(name)))
 
 
-def _owner_keys(mask: str) -> Iterator[tuple[str, tuple[str, ...] | None]]:
-    """The stem and folders that its image may have, the likeliest first."""
+def _owner_keys(mask: str) -> list[Key]:
+    """The stem and folders that its image may have."""
     place, stem = place_of(mask), stem_of(mask)
     rest = None if place.holds_masks and not place.rest else place.rest  # A flat mask folder.
-    yield _MASK_SUFFIX.sub("", stem), rest
-    yield stem_of(stem), rest  # As in "a.jpg.png".
-    if place.holds_masks:
-        if place.rest:  # A folder for each image, as in masks/a/0.png.
-            yield place.rest[-1].lower(), place.rest[:-1] or None
-        for shorter in _shorter(stem):
-            yield shorter, rest
-        for shorter in (_MASK_SUFFIX.sub("", stem), *_shorter(stem)):  # As in masks/crack/a.png.
-            yield shorter, ()
+    return [(_MASK_SUFFIX.sub("", stem), rest), (stem_of(stem), rest)]  # Also "a.jpg.png".
+
+
+def looser_keys(mask: str) -> Iterator[Key]:
+    """Where an image has several masks, their names or folders tell them apart."""
+    place, stem = place_of(mask), stem_of(mask)
+    if not place.holds_masks:
+        return
+    if place.rest:  # A folder for each image, as in masks/a/0.png.
+        yield place.rest[-1].lower(), place.rest[:-1] or None
+    for shorter in _shorter(stem):  # As in masks/a_1.png.
+        yield shorter, place.rest or None
+    for shorter in (_MASK_SUFFIX.sub("", stem), *_shorter(stem)):  # As in masks/crack/a.png.
+        yield shorter, ()
 
 
 def _shorter(stem: str) -> list[str]:

@@ -14,7 +14,11 @@ from pycocotools import mask as coco
 
 from towers.errors import UserError
 
+# pycocotools raises it for every mask, and its users can do nothing about it.
+warnings.filterwarnings("ignore", "__array__ implementation", module=r"pycocotools\.")
+
 Size = tuple[int, int]
+Patch = tuple[Any, Any]
 
 MAX_POINTS = 100_000  # Of one shape.
 _FARTHEST = 4  # A point may lie this many image sizes from the origin.
@@ -23,10 +27,10 @@ _LINE_WIDTH, _POINT_RADIUS = 10, 5  # As LabelMe draws them.
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """`draw(numbers, size)` gives its pixels: a mask, or the slices of a box."""
+    """`draw(numbers, size)` gives a window of the image, and which of its pixels are inside."""
 
     name: str
-    draw: Callable[[Any, Size], Any]
+    draw: Callable[[Any, Size], Patch]
     numbers: Any
     is_box: bool = False
 
@@ -41,7 +45,8 @@ class Drawing:
     def mask(self, size: Size, values: dict[str, int]) -> np.ndarray:
         mask = np.zeros(size, np.uint8)
         for shape in self.shapes:
-            mask[shape.draw(shape.numbers, size)] = values[shape.name]
+            window, inside = shape.draw(shape.numbers, size)
+            mask[window][inside] = values[shape.name]
         return mask
 
 
@@ -68,32 +73,37 @@ def _near(points: np.ndarray, size: Size) -> np.ndarray:
     return points
 
 
-def box(corners: np.ndarray, size: Size) -> tuple[slice, slice]:
+def box(corners: np.ndarray, size: Size) -> Patch:
     """Two corners, on the edges of pixels. A box always covers at least one pixel."""
     (left, top), (right, bottom) = np.sort(np.floor(_near(corners, size) + 0.5), 0).astype(int)
     rows, columns = (top, max(bottom, top + 1)), (left, max(right, left + 1))
-    return slice(*(max(0, at) for at in rows)), slice(*(max(0, at) for at in columns))
+    return tuple(slice(max(0, start), max(0, stop)) for start, stop in (rows, columns)), ...
 
 
-def polygon(points: np.ndarray, size: Size) -> np.ndarray:
+def polygon(points: np.ndarray, size: Size) -> Patch:
     """As COCO draws it. One too thin to cover a pixel's centre keeps its outline."""
     if np.abs(np.diff(_near(points, size), axis=0)).sum() > 10 * size[0] * size[1]:
         raise UserError("a polygon's outline is longer than its image can hold. Draw it again.")
-    with warnings.catch_warnings(action="ignore"):  # pycocotools predates NumPy 2.
-        mask = coco.decode(coco.frPyObjects([points.ravel().tolist()], *size))[..., 0].view(bool)
-    return mask if mask.any() else outlined("polygon", points, size)
+    # Only the window around it is drawn, so that its cost does not grow with the image.
+    left, top = np.clip(points.min(axis=0) - 1, 0, np.array(size[::-1]) - 1).astype(int).tolist()
+    right, bottom = np.clip(points.max(axis=0) + 2, 1, size[::-1]).astype(int).tolist()
+    moved, sides = points - (left, top), (bottom - top, right - left)
+    inside = coco.decode(coco.frPyObjects([moved.ravel().tolist()], *sides))[..., 0].view(bool)
+    if not inside.any():
+        return outlined("polygon", points, size)
+    return np.s_[top:bottom, left:right], inside
 
 
-def relative(draw: Callable[[np.ndarray, Size], Any], points: np.ndarray, size: Size) -> Any:
+def relative(draw: Callable[[np.ndarray, Size], Patch], points: np.ndarray, size: Size) -> Patch:
     return draw(points * size[::-1], size)
 
 
-def runs(numbers: tuple[Size, np.ndarray], size: Size) -> np.ndarray:
+def runs(numbers: tuple[Size, np.ndarray], size: Size) -> Patch:
     """COCO's run-length encoding: down the columns, and the background first."""
-    (height, width), lengths = numbers
-    if (height, width) != size or lengths.min() < 0 or lengths.sum() != height * width:
+    stated, lengths = numbers
+    if stated != size or lengths.sum() != math.prod(size):
         raise UserError("a run-length mask does not fill its image. Export it again.")
-    return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(width, height).T
+    return ..., np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(size[::-1]).T
 
 
 def run_lengths(counts: Any) -> np.ndarray:
@@ -116,7 +126,7 @@ def run_lengths(counts: Any) -> np.ndarray:
     return np.array(counts, np.int64)
 
 
-def outlined(form: str, points: np.ndarray, size: Size) -> np.ndarray:
+def outlined(form: str, points: np.ndarray, size: Size) -> Patch:
     """As LabelMe draws it: with the pixels that the outline touches."""
     image = Image.new("L", size[::-1])
     pen, first = ImageDraw.Draw(image), _near(points, size)[0]
@@ -132,4 +142,4 @@ def outlined(form: str, points: np.ndarray, size: Size) -> np.ndarray:
         pen.line(points.ravel().tolist(), 1, _LINE_WIDTH)
     else:
         pen.polygon(points.ravel().tolist(), 1, 1)
-    return np.asarray(image) > 0
+    return ..., np.asarray(image) > 0

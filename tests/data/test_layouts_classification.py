@@ -158,7 +158,7 @@ def test_npz_forms(tmp_path, arrays):
     [
         ("a.npz", npz(x=IMAGES, y=np.array([{}] * 4)), "pickled objects, never loaded"),
         ("a.npz", npz(x=IMAGES, y=LABELS[:3]), "each of 4 images"),
-        ("a.npz", npz(x=IMAGES - 0.5 - IMAGES, y=LABELS), "without normalising"),
+        ("a.npz", npz(x=IMAGES * np.nan, y=LABELS), "holds no number"),
         ("a.npz", npz(x_train=IMAGES), "no train labels"),
         ("a.npz", npz(foo=IMAGES), "Name the arrays"),
         ("a.npz", npz(x=IMAGES)[:-9], "is damaged"),
