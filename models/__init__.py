@@ -2,6 +2,7 @@
 
 BUILT_IN = {
     "segdecnet": "towers.models.segdecnet:SegDecNet",
+    "patchcore": "towers.models.patchcore:PatchCore",
     "unet": "towers.models.unet:UNet",
     "convnet": "towers.models.convnet:ConvNet",
     "vgg16": "towers.models.vgg:VGG16",

@@ -81,7 +81,7 @@ class Pretrainable(Classifier):
         return shrunk_size(typical, pixels=_IMAGENET_SIDE**2, least=32, multiple=32)
 
     def logits(self, image: tf.Tensor, context: Context) -> tf.Tensor:
-        net = self.trunk(_standardize(image), context)
+        net = self.trunk(standardize(image), context)
         if context.stage.name == "last_block":
             net = context.reusable(net)
         net = tf.reduce_mean(widen(self.last_block(net, context)), axis=[1, 2])
@@ -129,7 +129,7 @@ class Pretrainable(Classifier):
             return {v.op.name: tuple(v.shape) for v in tf.compat.v1.global_variables()}
 
 
-def _standardize(image: tf.Tensor) -> tf.Tensor:
+def standardize(image: tf.Tensor) -> tf.Tensor:
     """Grey broadcasts to colour. The scaling is variables, so that checkpoints carry it."""
     if image.shape[-1] not in (1, 3):
         raise UserError(f"The images have {image.shape[-1]} channels. Give grey or RGB images.")

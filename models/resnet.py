@@ -41,13 +41,18 @@ class ResNet(Pretrainable):
     }
 
     def trunk(self, image: tf.Tensor, context: Context) -> tf.Tensor:
+        return self.trunk_layers(image, context)[-1]
+
+    def trunk_layers(self, image: tf.Tensor, context: Context) -> list[tf.Tensor]:
+        """What `layer1` to `layer3` give, at a 4th, an 8th and a 16th of the image's size."""
         with self._without_outer_norms(context):
             net = _convolve(image, self.width, 7, 2, "conv1")
         net = tf.nn.relu(layers.batch_norm(net, context, scope="bn1"))
         net = slim.max_pool2d(_pad(net, 3), 3, stride=2)  # After ReLU, a padded 0 never wins.
+        outputs = []
         for number in (1, 2, 3):
-            net = self._layer(net, number, context)
-        return net
+            outputs.append(net := self._layer(net, number, context))
+        return outputs
 
     def last_block(self, net: tf.Tensor, context: Context) -> tf.Tensor:
         return self._layer(net, 4, context)

@@ -9,18 +9,29 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import tensorflow as tf
 import tf_slim as slim
 
-from towers import Context, Loss, Model, Outputs, Stage, UserError, layers
+from towers import Context, Loss, Model, Outputs, Source, Stage, UserError, layers
+from towers.data.sizes import Sizes
 from towers.data.source import IGNORE_INDEX
+from towers.models import cells, segdecnet_stages
 from towers.models.common import shrunk_size, widen
+from towers.models.frozen_resnet import frozen_features, frozen_weights, layout_of
+from towers.models.image_scale import scale_for
+from towers.models.kinds import kinds_of
+from towers.models.outline import outline_of
+from towers.models.pretrained_features import adapt, evenly_lit
 from towers.tasks.defect import DefectDetection
 
 _GROUPS = ((2, 1), (3, 2), (4, 2))  # 5x5 convolutions, and their width in multiples of `width`.
 _MASK_PRIOR = -4.0  # Few pixels are defects; starting there saves the first hundreds of steps.
 _EPSILON = 1e-4  # Keeps the log-odds of a saturated mask finite.
-_DEEPEST_DEFECT = 8  # In mask cells; distances to the edge are capped here.
+_PIXELS = 640 * 256
+_PEAK_CELLS = 32
+
+Batch = Mapping[str, tf.Tensor]
 
 
 class SegDecNet(Model):
@@ -30,7 +41,7 @@ class SegDecNet(Model):
     demo: ClassVar[Mapping[str, Any]] = {
         "image_size": (128, 64),
         "stage": {
-            "seg": {"train_steps": 60, "window": None, "mask_dilation": 1},
+            "seg": {"train_steps": 60, "window": None},
             "dec": {"train_steps": 200, "views": 1},
             "joint": {"train_steps": 120},
             "mixed": {"train_steps": 120},
@@ -41,78 +52,150 @@ class SegDecNet(Model):
     features: int = 1024
     decision_weight: float = 1.0  # δ, in the stage `mixed`.
     defect_kinds: int = 1  # With more, masks hold each defect's kind, and each kind has a logit.
+    hard_cells: int = (
+        10  # The background cells that an image's loss counts; 0 is all, as papers do.
+    )
+    outlines: bool = True  # Whether to learn the sharp map "outline" beside the mask.
+    pretrained: str | None = None  # A ResNet's Hugging Face name, or a safetensors file.
+    resnet: str | None = None  # Its depth and width, such as 18x64. The weights tell.
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         if not 1 <= self.defect_kinds < IGNORE_INDEX:
             raise UserError(f"defect_kinds must be from 1 to 254, not {self.defect_kinds}.")
+        if self.hard_cells < 0:
+            raise UserError(f"hard_cells must be at least 0, not {self.hard_cells}.")
         if self.defect_kinds > 1 and self.task == "defect":
             vars(self)["task"] = DefectDetection(self.defect_kinds)
+        self._resnet = self._frozen_resnet()
+
+    def _frozen_resnet(self) -> str | None:
+        """Its layout. A subclass that declares `pretrained` to load weights itself gets none."""
+        cls = type(self)
+        has_own = self._overrides("backbone") or self._overrides("initial_weights")
+        below = cls.__mro__[: cls.__mro__.index(SegDecNet)]
+        if not self.pretrained or (has_own and any("pretrained" in vars(c) for c in below)):
+            return None
+        if self._overrides("backbone"):
+            raise UserError(
+                f"--pretrained takes the place of the backbone, but {cls.__name__} has its own. "
+                "Leave out one of the two."
+            )
+        self.resnet = self.resnet or layout_of(self.pretrained)
+        return self.resnet
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(SegDecNet, method)
 
     def stages(self) -> Sequence[Stage]:
-        common: dict[str, Any] = {
-            "batch_size": 4,
-            "balance": True,
-            "augment": ("flip", "flip_vertical", "scale", "contrast"),
-            "mask_dilation": 2,
-        }
-        # For the stages that learn masks from scratch. `dec` has too few views to spend on it.
-        turned: dict[str, Any] = common | {"augment": (*common["augment"], "rotate")}
-        return [
-            Stage("seg", "seg", "segment", train_steps=900, window=(256, 256), **turned),
-            Stage("dec", "dec", "decision", "seg", train_steps=600, views=2, **common),
-            Stage("joint", ("seg", "dec"), optional=True, train_steps=600, **common),
-            Stage("mixed", ("seg", "dec"), optional=True, train_steps=600, **turned),
-        ]
+        return segdecnet_stages.on_resnet() if self._resnet else segdecnet_stages.from_scratch()
+
+    def stages_for(self, source: Source, size: tuple[int, int] | None) -> Sequence[Stage]:
+        if self._overrides("stages") or not size:
+            return self.stages()
+        return segdecnet_stages.fitted(self.stages(), source, size)
 
     def image_size(self, typical: tuple[int, int]) -> tuple[int, int]:
-        size = shrunk_size(typical, pixels=640 * 256, least=32, multiple=32)
+        size = shrunk_size(typical, pixels=_PIXELS, least=32, multiple=32)
         return size if max(size) > 64 else (96, 96)
 
-    def tower(self, batch: Mapping[str, tf.Tensor], context: Context) -> Outputs:
+    def image_scale(self, sizes: Sizes) -> float | None:
+        return None if self._overrides("image_size") else scale_for(sizes, _PIXELS)
+
+    def initial_weights(self) -> Mapping[str, np.ndarray]:
+        return frozen_weights(self._resnet, str(self.pretrained)) if self._resnet else {}
+
+    def tower(self, batch: Batch, context: Context) -> Outputs:
         image, mixed = batch["image"], context.stage.name == "mixed"
         if max(image.shape[1:3]) <= 64:
             raise UserError(
                 f"SegDecNet cannot take {image.shape[1]}x{image.shape[2]} images: decision/conv3 "
                 "would normalise a single pixel. Use an --image_size with a side above 64."
             )
+        learns_on_resnet = self._resnet and context.trains("segment")
+        if self._resnet:
+            # With the deviation of a photograph, about its mean.
+            frozen = frozen_features(self._resnet, 0.45 + 0.225 * evenly_lit(image), context)
+            frozen = [context.reusable(each) if learns_on_resnet else each for each in frozen]
         with slim.arg_scope([slim.conv2d], normalizer_fn=layers.instance_norm):
             with tf.compat.v1.variable_scope("segment"):
-                features = self.backbone(image, context)
+                features = adapt(frozen, context) if self._resnet else self.backbone(image, context)
                 mask_logits = self.mask_head(features, context)
-            pooled_mask = tf.cast(_pool(self._any_kind(mask_logits)), features.dtype)
-            pooled = tf.concat([_pool(features), pooled_mask], -1)
-            # All that the decision needs, and a quarter of the features' size.
-            pooled, mask_logits = context.reusable(pooled), context.reusable(mask_logits)
+            pooled_mask = tf.cast(cells.halve(self._any_kind(mask_logits)), features.dtype)
+            pooled = tf.concat([cells.halve(features), pooled_mask], -1)
+            if not learns_on_resnet:
+                # All that the decision needs, and a quarter of the features' size.
+                pooled, mask_logits = context.reusable(pooled), context.reusable(mask_logits)
             mask = self._any_kind(mask_logits)
             seen = tf.stop_gradient if mixed else tf.identity
             with tf.compat.v1.variable_scope("decision"):
                 logits = widen(self.decision_head(seen(pooled), seen(mask), context))
 
-        target = self.mask_target(batch, mask_logits)
-        seg = self.mask_loss(mask_logits, target, context)
+        seg, weights = self._seg_loss(batch, mask_logits, context)
+        details, detail_loss = self._details(batch, features, mask, context)
+        seg += tf.reshape(detail_loss, [-1] + [1] * (seg.shape.rank - 1))
         dec = self.decision_loss(logits, batch["label"], context)
         if mixed and context.training:
             progress = tf.cast(context.progress, dec.dtype)
-            seg *= (1 - progress) * (_centre_weights(target) if seg.shape.rank == 4 else 1)
+            seg *= 1 - progress
             dec *= progress * self.decision_weight
 
         score, has_trained = tf.nn.softmax(logits)[:, 1], context.has_trained("decision")
         if not (context.stage.name != "seg" if has_trained is None else has_trained):
             score = tf.reduce_max(mask, [1, 2, 3])
             context.notice("Until the stage dec is trained, the score is the mask's maximum.")
-        kinds = {"kind_masks": tf.sigmoid(mask_logits)} if self.defect_kinds > 1 else {}
+        if self.defect_kinds > 1:
+            details["kind_masks"] = tf.sigmoid(mask_logits)
         return Outputs(
-            losses={"seg": Loss(seg, batch["has_mask"]), "dec": dec},
-            predictions={"score": score, "mask": mask[..., 0], **kinds},
+            losses={"seg": Loss(seg, weights), "dec": dec},
+            predictions={"score": score, "mask": mask[..., 0], **details},
         )
 
-    def mask_target(self, batch: Mapping[str, tf.Tensor], like: tf.Tensor) -> tf.Tensor:
+    def _seg_loss(
+        self, batch: Batch, logits: tf.Tensor, context: Context
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The mask's loss, and each sample's weight in it."""
+        target, has_mask = self.mask_target(batch, logits), batch["has_mask"]
+        losses = self.mask_loss(logits, target, context)
+        if losses.shape.rank != 4:
+            return losses, has_mask
+        known = 1 - cells.shrink_like(_ignored(batch), logits) * (1 - target)
+        if context.stage.name == "mixed":
+            return losses * known * (
+                cells.centre_weights(target) if context.training else 1
+            ), has_mask
+        if _is_old(context) or not self.hard_cells:
+            return losses * known, has_mask
+        hardest = cells.hardest_cells(losses, target, known, self.hard_cells)
+        if context.training and context.stage.window:  # It may have missed an unmasked defect.
+            return hardest, has_mask
+        return tf.where(has_mask > 0, hardest, cells.somewhere(logits)), tf.ones_like(has_mask)
+
+    def _details(
+        self, batch: Batch, features: tf.Tensor, mask: tf.Tensor, context: Context
+    ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        """The predictions that describe a defect once it is found, and their loss a sample."""
+        details, loss = {}, tf.zeros_like(mask[:, 0, 0, 0])
+        if _is_old(context):
+            return details, loss
+        if self.outlines:
+            image, truth = evenly_lit(batch["image"]), tf.cast(batch["mask"][..., None], tf.float32)
+            with tf.compat.v1.variable_scope("segment/outline"):
+                details["outline"], loss = outline_of(
+                    image, features, mask, truth, 1 - _ignored(batch), context
+                )
+        if context.num_kinds > 1:
+            with tf.compat.v1.variable_scope("segment/kinds"):
+                details["kinds"], kind_loss = kinds_of(features, mask, batch, context)
+            loss += kind_loss
+        return details, loss
+
+    def mask_target(self, batch: Batch, like: tf.Tensor) -> tf.Tensor:
         """[samples, height, width, kinds] of 0 and 1, with the size and type of `like`."""
         if self.defect_kinds == 1:
-            return _shrink_like(tf.cast(batch["mask"], tf.float32)[..., None], like)
+            return cells.shrink_like(tf.cast(batch["mask"], tf.float32)[..., None], like)
         kinds = tf.one_hot(tf.cast(batch["kind_mask"], tf.int32) - 1, self.defect_kinds)
-        return _shrink_like(kinds, like)
+        return cells.shrink_like(kinds, like)
 
     def mask_loss(self, logits: tf.Tensor, target: tf.Tensor, context: Context) -> tf.Tensor:
         """One value a cell, or one a sample. Defects without a mask are left out afterwards."""
@@ -134,7 +217,7 @@ class SegDecNet(Model):
             for _ in range(convolutions):
                 number += 1
                 net = layers.conv2d(net, self.width * widening, 5, scope=f"conv{number}")
-            net = _pool(net)
+            net = cells.halve(net)
         return layers.conv2d(net, self.features, 15, scope="conv10")
 
     def mask_head(self, features: tf.Tensor, context: Context) -> tf.Tensor:
@@ -153,14 +236,16 @@ class SegDecNet(Model):
     def decision_head(self, pooled: tf.Tensor, mask: tf.Tensor, context: Context) -> tf.Tensor:
         """Two logits, good and defective. `pooled` is features and mask, max-pooled once."""
         net = layers.conv2d(pooled, 8, 5, scope="conv1")
-        net = layers.conv2d(_pool(net), 16, 5, scope="conv2")
-        net = widen(layers.conv2d(_pool(net), 32, 5, scope="conv3"))
+        net = layers.conv2d(cells.halve(net), 16, 5, scope="conv2")
+        net = widen(layers.conv2d(cells.halve(net), 32, 5, scope="conv3"))
         pools = (tf.reduce_mean, tf.reduce_max)
         # Dropout, or the head learns the few training defects by heart and overrules the mask.
         summary = [layers.dropout(tf.concat([p(net, [1, 2]) for p in pools], -1), context, 0.5)]
-        mean, peak = (pool(mask, [1, 2]) for pool in pools)
+        mean = tf.reduce_mean(mask, [1, 2])
         # In log-odds, so that a peak of 0.999 still stands well above one of 0.98.
-        summary += [mean, tf.math.log((peak + _EPSILON) / (1 - peak + _EPSILON))]
+        odds = tf.math.log((mask + _EPSILON) / (1 - mask + _EPSILON))
+        peak = cells.peak_of(odds, 1 if _is_old(context) else _PEAK_CELLS)
+        summary += [mean, peak[:, None]]
         return slim.fully_connected(
             tf.concat(summary, -1),
             2,
@@ -171,7 +256,7 @@ class SegDecNet(Model):
 
 
 def _trust_the_mask(shape: Sequence[int], dtype: tf.DType, **_: Any) -> tf.Tensor:
-    """Start by scoring with the last input, the mask's maximum, and learn corrections to that.
+    """Start by scoring with the last input, the mask's peak, and learn corrections to that.
 
     From a random start, a few dozen defects train a head that is worse than the mask alone.
     """
@@ -179,24 +264,11 @@ def _trust_the_mask(shape: Sequence[int], dtype: tf.DType, **_: Any) -> tf.Tenso
     return tf.cast(trust + tf.random.normal(shape, stddev=0.01), dtype)
 
 
-def _pool(net: tf.Tensor) -> tf.Tensor:
-    return slim.max_pool2d(net, 2, padding="SAME")
+def _is_old(context: Context) -> bool:
+    """Runs of these formats keep the net, the loss and the score that they began with."""
+    return context.run_version in (1, 2)
 
 
-def _shrink_like(target: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    """A cell is a defect if any of its pixels is. Pooling like the backbone keeps them aligned."""
-    while target.shape[1] > logits.shape[1] or target.shape[2] > logits.shape[2]:
-        target = _pool(target)
-    if target.shape[1:3] != logits.shape[1:3]:
-        target = tf.image.resize(target, logits.shape[1:3], "nearest")
-    return tf.cast(target, logits.dtype)
-
-
-def _centre_weights(target: tf.Tensor) -> tf.Tensor:
-    """(D / max D)² inside the mask, D the distance to its edge, where labels are least sure."""
-    distance = inner = target
-    for _ in range(_DEEPEST_DEFECT - 1):
-        inner = -slim.max_pool2d(-inner, 3, stride=1, padding="SAME")
-        distance += inner
-    deepest = tf.reduce_max(distance, [1, 2, 3], keepdims=True)
-    return 1 - target + tf.math.divide_no_nan(distance, deepest) ** 2
+def _ignored(batch: Batch) -> tf.Tensor:
+    pixels = batch["ignored"] if "ignored" in batch else tf.zeros_like(batch["mask"])
+    return tf.cast(pixels, tf.float32)[..., None]

@@ -1,6 +1,7 @@
 """Random weights with the names and shapes of timm's models, written without our own models."""
 
 import numpy as np
+import pytest
 
 
 class _Tensors(dict):
@@ -38,6 +39,12 @@ def resnet(depths, bottleneck=False, width=64, classes=10):
                 tensors.norm(f"{block}.downsample.1", channels)
     tensors.layer("fc", classes, channels, bias=True)
     return dict(tensors)
+
+
+def resnet_file(folder, depths=(2, 2, 2, 2), bottleneck=False):
+    path = str(folder / "net.safetensors")
+    pytest.importorskip("safetensors.numpy").save_file(resnet(depths, bottleneck, width=4), path)
+    return path
 
 
 def vgg16(width=64, classes=10):

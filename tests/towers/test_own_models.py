@@ -173,6 +173,7 @@ def test_init_from_brings_its_model_and_options_unless_others_are_given(tmp_path
 
 class TwoKinds(SmallSegDecNet):
     defect_kinds: int = 2
+    outlines: bool = False
 
     def mask_loss(self, logits, target, context):
         return tf.reduce_sum(target * [1.0, 100.0] + 0 * logits, [1, 2, 3])

@@ -15,7 +15,7 @@ from towers.data.feeding.tiles import ALIGNMENT, aligned
 from towers.data.feeding.windows import Windows
 from towers.data.reading.images import opened, upright
 from towers.data.reading.problems import naming
-from towers.data.source import Dataset
+from towers.data.source import Dataset, Source
 from towers.data.tf_datasets import Stream
 from towers.errors import UserError
 from towers.evaluation.framing import Framing
@@ -30,7 +30,11 @@ _MOST_STRETCH = 1.1  # Between the shapes of a region of interest and of the pic
 
 
 def check_task_inspects(task: Task, settings: Settings) -> None:
-    given = [name for name in ("tile", "roi", *DECISION) if getattr(settings, name) is not None]
+    given = [
+        name
+        for name in ("tile", "roi", *DECISION, "false_alarm_rate")
+        if getattr(settings, name) is not None
+    ]
     if given and not isinstance(task, DefectDetection):
         raise UserError(f"--{given[0]} applies only to models that detect defects. Leave it out.")
     if settings.scale and isinstance(task, Segmentation):
@@ -76,6 +80,11 @@ def check_roi_fits(roi: Roi, picture: Sequence[int]) -> None:
             f"{picture[0]}x{picture[1]}. Draw it over one of them."
         )
     log.info(f"The region of interest is {1 - roi.outside.mean():.0%} of each picture.")
+
+
+def as_trained_on(source: Source, tile: tuple[int, int] | None, roi: Roi | None) -> Source:
+    """The samples that training will draw from, for counting them."""
+    return Windows(source, tile, roi, 0) if tile and not isinstance(source, Stream) else source
 
 
 def with_windows(dataset: Dataset, framing: Framing, cache_gb: float) -> Dataset:

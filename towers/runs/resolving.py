@@ -22,6 +22,7 @@ from towers.runs.hardware import join_cluster, local_placement
 from towers.runs.job import Job, running_names
 from towers.runs.loading import load_model_class, reference_to, short_name
 from towers.runs.settings import HARDWARE, PATHS, Layer, Settings, merge_settings, parse_settings
+from towers.runs.sizing import sized_for
 from towers.runs.splitting import for_training
 from towers.scopes import names_of
 from towers.stage import Stage
@@ -79,6 +80,7 @@ def new_job(
     dataset, is_stored = for_training(
         dataset, settings, task_of(instance), data is not None, folder if saved else None
     )
+    settings = settings if saved else sized_for(dataset.train, settings, instance)
     facts = inputs.survey(
         dataset, instance, settings.image_size, data is not None, known, settings.scale
     )
@@ -96,7 +98,8 @@ def new_job(
     size = facts.image_shape and facts.image_shape[:2]
     settings = dataclasses.replace(settings, image_size=size, **paths)
     placement = join_cluster(local_placement(settings))
-    stages = _stages(instance, settings, layers, placement.host.count)
+    seen = inspection.as_trained_on(dataset.train, settings.tile, roi)
+    stages = _stages(instance.stages_for(seen, size), settings, layers, placement.host.count)
     if unmet := list(_missing_objects(settings, stages, given)):
         raise UserError("\n".join(unmet))
     for text in _missing_objects(settings, stages, layers):  # A stage that has begun refuses it.
@@ -124,7 +127,7 @@ def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> J
     return Job(
         settings=settings,
         model=instance,
-        stages=_stages(instance, settings, layers, hosts=1),
+        stages=_stages(instance.stages(), settings, layers, hosts=1),
         facts=folder.facts(),
         folder=folder,
         placement=local_placement(settings),
@@ -199,7 +202,10 @@ def _for_stages_of(model: Model, layer: Layer) -> Layer:
 
 
 def declared_stages(model: Model) -> list[Stage]:
-    stages = model.stages()
+    return _listed(model.stages())
+
+
+def _listed(stages: Stage | Sequence[Stage]) -> list[Stage]:
     return [stages] if isinstance(stages, Stage) else list(stages)
 
 
@@ -225,9 +231,9 @@ def model_for(model: ModelLike, layers: Sequence[Layer]) -> tuple[Settings, Mode
 
 
 def _stages(
-    model: Model, settings: Settings, layers: Sequence[Layer], hosts: int
+    defaults: Stage | Sequence[Stage], settings: Settings, layers: Sequence[Layer], hosts: int
 ) -> dict[str, Stage]:
-    declared = declared_stages(model)
+    declared = _listed(defaults)
     names = [stage.name for stage in declared]
     for index, stage in enumerate(declared):
         if stage.name in (*names[:index], "all") or not re.fullmatch(r"[\w-]+", stage.name):

@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from towers.data.feeding.frames import FRAME
 from towers.data.feeding.resizing import Size, resize_defects, resize_image
-from towers.data.source import Dataset, Sample, lacking_masks
+from towers.data.source import Dataset, Sample
 from towers.errors import UserError
 from towers.tasks.base import Arrays, Figures, Palette, Task, Tensors, check_classes, check_labels
+from towers.tasks.defect_advice import chance_warnings, check_defects
 from towers.tasks.defect_pictures import (
     HEAT_MAPS,
     KIND_MAPS,
@@ -27,6 +28,7 @@ from towers.tasks.defect_pictures import (
 )
 from towers.tasks.defect_review import review_defects
 from towers.tasks.drawing import as_rgb, heat_overlay, marked_overlay
+from towers.tasks.false_alarms import calibration_for
 from towers.tasks.pixel_ranking import pixel_auroc
 from towers.tasks.region_ops import region_tensors
 from towers.tasks.regions import CUT
@@ -86,20 +88,15 @@ class DefectDetection(Task):
         check_labels(dataset)
 
     def check_training_split(self, dataset: Dataset) -> list[str]:
-        notes = check_classes(dataset)
-        if 0 < lacking_masks(dataset.train).sum() == np.sum(dataset.train.labels == 1):
-            notes.append(
-                "No training defect has a mask, so the model cannot learn where defects are, and "
-                "its verdicts will be poor. Draw masks for at least five."
-            )
+        notes = [*check_defects(dataset.train), *check_classes(dataset)]
         defects = map(dataset.train.get, np.flatnonzero(dataset.train.labels == 1).tolist())
         if self._kinds > 1 and not any(
             each["mask"].max() > 1 for each in defects if "mask" in each
         ):
             raise UserError(
                 f"The model has {self._kinds} kinds of defect, but no mask has a value above 1. "
-                "Masks from folders are read as one kind: give arrays or a Source, whose masks "
-                f"hold 1 to {self._kinds}."
+                "Leave out defect_kinds, since kinds in files are found without it, or give arrays "
+                f"or a Source whose masks hold 1 to {self._kinds}."
             )
         return notes
 
@@ -170,6 +167,9 @@ class DefectDetection(Task):
             ]
         return fitted
 
+    def calibrate_false_alarms(self, records: Arrays, rate: float) -> Figures:
+        return calibration_for(records["score"][records["label"] == 0], rate)
+
     def summarize(
         self, records: Arrays, calibration: Figures, class_names: Sequence[str]
     ) -> Figures:
@@ -197,6 +197,8 @@ class DefectDetection(Task):
                 "some training defects have masks. Then try more --train_steps, a lower "
                 "--learning_rate, a larger --mask_dilation or --image_size, and keep --balance on."
             ]
+        if warnings := chance_warnings(figures):
+            figures["warnings"] = [*figures.get("warnings", ()), *warnings]
         return figures
 
     def _kind_figures(self, records: Arrays, flagged: np.ndarray) -> Figures:

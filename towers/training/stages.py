@@ -46,6 +46,7 @@ from towers.training.hooks.validation import recalibrate
 from towers.training.signals import Interrupted, stop_on_signals
 from towers.training.trainer import Timing
 
+_THRESHOLD_AIMS = ("target_recall", "false_alarm_rate")
 _MAY_DIFFER_BY_HOST = (*PATHS, "timeout", "cache_gb", "feature_cache_gb")
 _LARGE_SHARE = 0.2  # Of a step, for moving variables.
 
@@ -128,7 +129,7 @@ def _opened(
         if job.placement.host.count > 1:
             start = {"checkpoint": marker.number, "weights (digest)": digest(state)[:16]}
             check_hosts_agree(job.placement, start)
-        if saved and saved.get("target_recall") != job.settings.target_recall:
+        if saved and any(saved.get(aim) != getattr(job.settings, aim) for aim in _THRESHOLD_AIMS):
             recalibrate(job, dataset, marker)
         metrics = None
         if is_chief:
@@ -171,7 +172,7 @@ def _train_stage(
         log.info(f"These have the image's size, and so move with it: {', '.join(moved)}.")
     if job.placement.host.index == 0:
         job.folder.note_versions()
-    _announce(stage, record, last_step, shape)
+    _announce(stage, record, last_step, shape, job.settings.scale)
     timings = []
     stage = dataclasses.replace(stage, window=None) if stage.collect else stage.for_images(shape)
     for part, steps in stage.parts(record.length, range(record.step, last_step)):
@@ -241,8 +242,11 @@ def _summary(record: StageRecord) -> dict[str, Any]:
     return {name: getattr(record, name) for name in kept}
 
 
-def _announce(stage: Stage, record: StageRecord, last_step: int, shape: Any) -> None:
+def _announce(
+    stage: Stage, record: StageRecord, last_step: int, shape: Any, scale: float | None
+) -> None:
     size = f" of {shape[0]}x{shape[1]} images" if shape else ""
+    size += f" at a scale of {scale:g}" if scale else ""
     how = f"{name_of(stage.optimizer)} at {peak_rate(stage, stage.batch_size):.3g}"
     log.info(
         f"Stage {stage.name}: steps {record.step + 1} to {last_step}, global batch "

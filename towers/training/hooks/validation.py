@@ -19,6 +19,7 @@ from towers.runs.checkpoints import Marker, StageRecord
 from towers.runs.job import Job
 from towers.runs.ledger import Ledger
 from towers.stage import Stage
+from towers.tasks.defect import DefectDetection
 from towers.training.hook import Hook, Step
 
 _PICTURES = 4
@@ -28,11 +29,9 @@ class Validator:
     """Without a validation split it only draws, from a few training samples."""
 
     def __init__(self, job: Job, stage: Stage, dataset: Dataset, marker: Marker) -> None:
-        self.task, self._target_recall, self._dataset = (
-            job.task,
-            job.settings.target_recall,
-            dataset,
-        )
+        self.task, self._dataset = job.task, dataset
+        self._target_recall = job.settings.target_recall
+        self._false_alarm_rate = job.settings.false_alarm_rate
         self._validates = "val" in dataset.splits
         source = dataset.splits.get("val", dataset.train)
         by_label = np.argsort(-source.labels, kind="stable")  # Defects first.
@@ -65,7 +64,9 @@ class Validator:
             record.validation, record.calibration = {}, {}
             return []
         calibration = {}
-        if self._validates:
+        if self._validates and self._false_alarm_rate and isinstance(task, DefectDetection):
+            calibration = task.calibrate_false_alarms(evaluation.records, self._false_alarm_rate)
+        elif self._validates:
             calibration = task.calibrate(evaluation.records, self._target_recall)
         figures = evaluation.figures(task, calibration | self._by_hand, self._dataset.class_names)
         # Early in a stage, poor figures are no cause for a warning.

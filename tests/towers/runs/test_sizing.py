@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+from towers.data.sizes import Sizes
+from towers.models.patchcore import PatchCore
+from towers.models.segdecnet import SegDecNet
+from towers.runs.settings import Settings
+from towers.runs.sizing import size_warnings, sized
+
+
+def sizes(images, defect=(40, 40)):
+    """One rectangular defect an image."""
+    each = np.ones(len(images))
+    measures = (np.prod(defect) * each, max(defect) * each, min(defect) * each)
+    return Sizes(np.array(images), *measures, np.array(images, float))
+
+
+@pytest.mark.parametrize(
+    "images, defect, scale, size",
+    [
+        ([(1280, 512)], (40, 40), 0.5, (640, 256)),
+        ([(1280, 512)], (10, 10), 0.8, (1024, 416)),  # Small defects hold the scale up.
+        ([(256, 4096)], (4, 4), 1, (256, 4096)),
+        ([(300, 200), (200, 300)], (40, 40), 1, (304, 304)),
+        ([(100, 100)] * 30 + [(4000, 4000)], (40, 40), 1, (104, 104)),
+        ([(36, 18)], (4, 4), 2, (72, 40)),
+    ],
+)
+def test_the_scale_follows_images_and_defects(images, defect, scale, size):
+    settings = sized(Settings(), SegDecNet(), sizes(images, defect))
+    assert (settings.scale, settings.image_size) == (scale, size)
+
+
+def test_what_is_given_wins():
+    class Sized(SegDecNet):
+        def image_size(self, typical):
+            return 96, 96
+
+    data = sizes([(1280, 512)])
+    assert sized(Settings(scale=0.25), PatchCore(), data).image_size == (320, 128)
+    assert sized(Settings(image_size=(96, 96)), SegDecNet(), data).scale is None
+    assert sized(Settings(), Sized(), data) == Settings()
+
+
+@pytest.mark.parametrize(
+    "image, defect", [((3648, 5472), (6, 6)), ((2048, 16384), (2, 400))], ids=["specks", "hairs"]
+)
+def test_lost_defects_are_named_with_their_size(image, defect):
+    data = sizes([image], defect)
+    settings = sized(Settings(), SegDecNet(), data)
+    (warning,) = size_warnings(data, settings.image_size, settings.scale)
+    assert f"{defect[0]} pixels wide and {defect[1]} long" in warning and "--tile" in warning
+
+
+def test_squashed_and_oversized_images_are_named():
+    data = sizes([(300, 200), (200, 300)])
+    assert "2.2 times" in size_warnings(data, (256, 256), None)[0]
+    assert "1 of 2 images" in size_warnings(data, (304, 200), 1)[0]
+    assert size_warnings(data, (304, 304), 1) == []
+    assert size_warnings(sizes([(300, 200)], (2, 2)), (304, 200), 1) == []

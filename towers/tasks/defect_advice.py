@@ -1,0 +1,46 @@
+"""What to tell the user when defect data, or a run on it, promises a useless model."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from towers.data.source import Source, lacking_masks
+from towers.errors import UserError
+from towers.tasks.base import Figures
+
+_FEW_DEFECTS = 10
+_WEAK_AUROC = 0.7
+_PRETRAINED = "--pretrained timm/resnet18.a1_in1k"
+
+
+def check_defects(train: Source) -> list[str]:
+    """Refuses data without a defect. Returns notes on data with too little to learn from."""
+    defects, lacking = int(np.sum(train.labels == 1)), int(lacking_masks(train).sum())
+    if not defects:
+        raise UserError(
+            "All training samples are of class 'good', but this model learns from defects. Add "
+            "some, or learn from good parts alone: towers train --model patchcore"
+        )
+    if lacking < defects:
+        return []
+    if defects < _FEW_DEFECTS:
+        return [
+            f"No training defect has a mask, and {defects} without one teach little. Use --model "
+            "patchcore, which needs only the good images, or draw their masks and use "
+            f"{_PRETRAINED}."
+        ]
+    return [
+        "No training defect has a mask, so the model must find out where defects are. That works "
+        f"best with {_PRETRAINED}, and better still with masks for five of them."
+    ]
+
+
+def chance_warnings(figures: Figures) -> list[str]:
+    if figures["auroc"] is None or figures["auroc"] >= _WEAK_AUROC:
+        return []
+    return [
+        f"This model is little better than chance on these images: its AUROC is "
+        f"{figures['auroc']:.2f}, where guessing gives 0.5. Do not rely on its verdicts. Check the "
+        f"labels and masks with `towers data --preview`. Then try SegDecNet with {_PRETRAINED}, "
+        "--tile if the defects are small, more --train_steps, or --model patchcore if they are few."
+    ]
