@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-import numpy as np
-
 from towers.data.comparing import difference_of
 from towers.data.layouts import (
     annotated,
