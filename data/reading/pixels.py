@@ -14,7 +14,7 @@ Range = tuple[float, float]
 
 _GAP = 4  # An extreme this many spans away from all other values stands for "no data".
 _REACH = 2  # A lone pixel this many spans away from the rest of its image is hot or dead.
-_FOURTEEN_BITS = 2**14
+FOURTEEN_BITS = 2**14
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def as_bytes(pixels: np.ndarray) -> np.ndarray:
     if pixels.dtype == np.uint16:
         top, rest = np.divmod(pixels, 256)
         is_widened = np.array_equal(top, rest) or not rest.any()
-        if is_widened or np.ptp(span_of(pixels)) > _FOURTEEN_BITS:
+        if is_widened or np.ptp(span_of(pixels)) > FOURTEEN_BITS:
             return top.astype(np.uint8)
     elif pixels.dtype.kind == "f":
         levels = pixels * (255 if pixels.max() <= 1 else 1)

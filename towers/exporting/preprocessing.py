@@ -12,7 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 from towers.data.feeding.frame_ops import covered_sizes, mirrored
+from towers.data.reading.pixels import PixelScale
 from towers.exporting.headers import jpeg_orientation, number_at, png_orientation
+from towers.exporting.value_range import fits_bytes, from_unit, to_unit
 
 Shape = tuple[int, int, int]
 
@@ -38,13 +40,24 @@ def describe(shape: Shape, scale: float | None = None) -> dict[str, Any]:
     return steps | ({"factor": scale, "fit": fit} if scale else {})
 
 
+def describe_values(values: PixelScale | None) -> dict[str, Any]:
+    """What a value range changes in `describe`."""
+    if values is None or values.value_range is None:
+        return {}
+    return {
+        "decode": f"{8 if values.takes_bytes else 16} bits a channel, without alpha, upright",
+        "value_range": list(values.value_range),
+        "scale": "none; feed the file's own values, unrounded, as float32. The model scales them",
+    }
+
+
 def prepare_images(
-    files: tf.Tensor, shape: Shape, scale: float | None = None
+    files: tf.Tensor, shape: Shape, scale: float | None = None, values: PixelScale | None = None
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """A batch of encoded files, of any sizes, as uint8 of [batch, *shape]; and those sizes."""
+    """A batch of encoded files, of any sizes, as [batch, *shape]; and those sizes."""
 
     def prepare(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        pixels = read_picture(file, shape[2])
+        pixels = read_picture(file, shape[2], values)
         original = tf.shape(pixels)[:2]
         covered = tf.unstack(covered_sizes(original, shape[:2], scale)) if scale else shape[:2]
         pixels = _resize(pixels, covered)
@@ -52,18 +65,37 @@ def prepare_images(
             pixels = tf.gather(pixels, mirrored(tf.range(shape[axis]), covered[axis]), axis=axis)
         return tf.broadcast_to(pixels, shape), original
 
-    one = (tf.TensorSpec(shape, tf.uint8), tf.TensorSpec([2], tf.int32))
+    dtype = tf.float32 if values and values.value_range else tf.uint8
+    one = (tf.TensorSpec(shape, dtype), tf.TensorSpec([2], tf.int32))
     images, sizes = tf.map_fn(prepare, files, fn_output_signature=one, parallel_iterations=4)
     return images, sizes
 
 
-def read_picture(file: tf.Tensor, channels: int) -> tf.Tensor:
-    """Upright, at its own size. A grey picture has one channel, whatever `channels` says."""
-    pixels, orientation = _decode(file)
+def read_picture(file: tf.Tensor, channels: int, values: PixelScale | None = None) -> tf.Tensor:
+    """Upright, at its own size. A grey picture has one channel, whatever `channels` says.
+
+    With a value range it is float32, and clipped to that. Runs of version 1 and 2 have no `values`.
+    """
+    is_deep = values is not None and not values.takes_bytes
+    pixels, orientation = _decode_deep(file) if is_deep else _decode(file, values is not None)
+    if values and values.value_range:
+        pixels = from_unit(to_unit(pixels, values.value_range), values.value_range)
     return _upright(_grey(pixels) if channels == 1 else pixels, orientation)
 
 
-def _decode(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _is_deep_png(data: tf.Tensor) -> tf.Tensor:
+    start = tf.pad(data[:25], [[0, 25]])
+    return tf.equal(start[1], ord("P")) & tf.equal(start[24], 16)
+
+
+def _decode_deep(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    data = tf.io.decode_raw(file, tf.uint8)
+    with _requiring(_is_deep_png(data), "this model takes PNG files of 16 bits, or tensors"):
+        pixels = tf.io.decode_png(tf.identity(file), channels=3, dtype=tf.uint16)
+    return pixels, png_orientation(data)
+
+
+def _decode(file: tf.Tensor, checks_depth: bool) -> tuple[tf.Tensor, tf.Tensor]:
     """The stored pixels, grey or RGB, and their orientation."""
     data = tf.io.decode_raw(file, tf.uint8)
 
@@ -72,7 +104,12 @@ def _decode(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.io.decode_jpeg(file, dct_method="INTEGER_ACCURATE"), jpeg_orientation(data)
 
     def png() -> tuple[tf.Tensor, tf.Tensor]:
-        return tf.io.decode_png(file, channels=3), png_orientation(data)
+        def fits() -> tf.Tensor:
+            return fits_bytes(tf.io.decode_png(file, channels=3, dtype=tf.uint16))
+
+        is_sound = tf.cond(_is_deep_png(data), fits, lambda: True) if checks_depth else True
+        with _requiring(is_sound, "the file has 16 bits, but the model was trained on 8"):
+            return tf.io.decode_png(file, channels=3), png_orientation(data)
 
     def bmp() -> tuple[tf.Tensor, tf.Tensor]:
         return _decode_bmp(data), tf.constant(1, tf.int64)
@@ -123,6 +160,8 @@ def _requiring(condition: tf.Tensor, message: str) -> Any:
 
 def _grey(pixels: tf.Tensor) -> tf.Tensor:
     def mix() -> tf.Tensor:
+        if pixels.dtype.is_floating:
+            return tf.reduce_sum(pixels * (0.299, 0.587, 0.114), -1, keepdims=True)
         total = tf.reduce_sum(tf.cast(pixels, tf.int32) * _GREY_WEIGHTS, -1, keepdims=True)
         return tf.cast((total + 2 ** (_GREY_BITS - 1)) // 2**_GREY_BITS, tf.uint8)
 
@@ -144,7 +183,7 @@ def _resize(pixels: tf.Tensor, size: Sequence[tf.Tensor | int]) -> tf.Tensor:
     `tf.image.resize` finds a pixel's edges in float32, which puts hundreds of pixels of a large
     image off by a level: enough to move a score by more than 1e-3.
     """
-    sides = tf.shape(pixels)[:2]
+    sides, is_float = tf.shape(pixels)[:2], pixels.dtype.is_floating
     # A thread of an image has few pixels, but would fill the memory when it is widened.
     with _requiring(
         tf.reduce_max(sides) <= _LONGEST_SIDE, f"a side is over {_LONGEST_SIDE} pixels"
@@ -155,7 +194,7 @@ def _resize(pixels: tf.Tensor, size: Sequence[tf.Tensor | int]) -> tf.Tensor:
     for side in reversed(size):
         pixels = _resize_rows(tf.transpose(pixels, [1, 0, 2]), side, divides=~is_whole)
     share = tf.where(is_whole, 1 / tf.cast(tf.reduce_prod(sides // size), tf.float32), 1.0)
-    return tf.cast(tf.round(pixels * share), tf.uint8)
+    return pixels * share if is_float else tf.cast(tf.round(pixels * share), tf.uint8)
 
 
 def _resize_rows(pixels: tf.Tensor, count: tf.Tensor | int, divides: tf.Tensor) -> tf.Tensor:

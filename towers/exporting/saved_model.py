@@ -15,6 +15,7 @@ import tensorflow as tf
 from tensorflow.python.saved_model import loader_impl
 
 from towers.convolution import onednn
+from towers.data.reading.pixels import PixelScale
 from towers.exporting.preprocessing import prepare_images, read_picture
 
 if TYPE_CHECKING:
@@ -27,7 +28,12 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def write_saved_model(
-    folder: Path, network: Network, weights: Arrays, takes_files: bool, scale: float | None
+    folder: Path,
+    network: Network,
+    weights: Arrays,
+    takes_files: bool,
+    scale: float | None,
+    pixel_scale: PixelScale | None = None,
 ) -> None:
     """Unless it `takes_files`, the default signature takes tensors like the other."""
     module = tf.Module()
@@ -58,12 +64,12 @@ def write_saved_model(
             return dict(
                 tf.map_fn(at_its_size, files, fn_output_signature=rows, parallel_iterations=1)
             )
-        images, sizes = prepare_images(inputs.pop(IMAGE_BYTES), shape, scale)
+        images, sizes = prepare_images(inputs.pop(IMAGE_BYTES), shape, scale, pixel_scale)
         inputs |= {ORIGINAL_SIZE: sizes} if ORIGINAL_SIZE in network.inputs else {}
         return dict(from_tensors(image=images, **inputs))
 
     def at_its_size(file: tf.Tensor) -> dict[str, tf.Tensor]:
-        pixels = read_picture(file, channels := network.inputs["image"].shape[3])
+        pixels = read_picture(file, channels := network.inputs["image"].shape[3], pixel_scale)
         pixels = tf.broadcast_to(pixels, [1, tf.shape(pixels)[0], tf.shape(pixels)[1], channels])
         return {name: row[0] for name, row in from_tensors(image=pixels).items()}
 

@@ -50,7 +50,8 @@ class _Images(Source):
         self.sizes: dict[int, Size] = {}
         self.errors: dict[int, str] = {}
         self._blank = {name: job.facts.blank(name) for name in job.facts.inputs}
-        self._blank["image"] = self._blank["image"].astype(np.uint8)
+        if not job.facts.value_range:  # Then files give bytes, whatever the run was trained on.
+            self._blank["image"] = self._blank["image"].astype(np.uint8)
 
     def get(self, index: int) -> Sample:
         try:
@@ -70,7 +71,7 @@ def predict_job(
             f"The model of {job.folder.path} takes no images, but {list(job.facts.inputs)}. "
             "Give towers.predict arrays, or score them with towers.evaluate(model_dir, data)."
         )
-    files = [file for file in list_images(paths) if not is_earlier_output(file)]
+    files = [file for file in list_images(paths, job.facts.decode) if not is_earlier_output(file)]
     if not files:
         raise UserError("Name the images to score: towers predict FILE_OR_FOLDER...")
     folder, images = PredictionFolder(output_dir, files), _Images(files, job)

@@ -135,6 +135,6 @@ def _load(path: Path) -> tuple[Manifest, LoadedModel]:
 
 def _blank(name: str, tensor: Any) -> np.ndarray:
     if name == IMAGE_BYTES:
-        return np.array([encode_png(np.zeros((8, 8), np.uint8))], object)
+        return np.array([encode_png(np.zeros((8, 8), np.uint16))], object)  # Fits any depth.
     shape = [abs(dimension.size) for dimension in tensor.tensor_shape.dim[1:]]  # -1 is any size.
     return np.zeros([1, *shape], tf.as_dtype(tensor.dtype).as_numpy_dtype)
