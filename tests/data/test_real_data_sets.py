@@ -5,6 +5,7 @@ import pytest
 
 from towers.data.layouts import guess_kind, open_dataset
 from towers.data.prepare import prepare
+from towers.data.reading.options import Reading
 from towers.data.splits import split_dataset
 
 pytestmark = pytest.mark.real_data
@@ -24,6 +25,22 @@ def test_kolektor_has_the_official_folds(real_data):
         for fold in range(3)
     ]
     assert [(len(test), test.labels.sum()) for test in tests] == [(135, 18), (136, 18), (128, 16)]
+
+
+def test_magnetic_tile_has_kinds_and_both_classes_in_each_split(real_data):
+    dataset = open_dataset(real_data / "magnetic_tile.zip", "defect")
+    assert (len(dataset.train), dataset.train.labels.sum(), len(dataset.kind_names)) == (
+        1344,
+        388,
+        5,
+    )
+    splits = split_dataset(dataset, seed=0, val_fraction=0.1).splits.values()
+    assert [source.labels.mean() for source in splits] == pytest.approx([388 / 1344] * 3, abs=0.02)
+
+
+def test_bottle_keeps_its_split_for_a_model_of_good_parts(real_data):
+    dataset = open_dataset(real_data / "bottle.zip", "defect", reading=Reading(good_only=True))
+    assert (sizes(dataset), dataset.test.labels.sum()) == ({"train": 209, "test": 83}, 63)
 
 
 def test_people(real_data):
