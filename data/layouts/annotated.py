@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
@@ -59,18 +60,39 @@ def namesakes(files: Files, name: str) -> list[str]:
 
 
 def _images_by_stem(files: Files) -> dict[str, list[str]]:
+    """By "a" and by "/train/a" alike."""
     images = defaultdict(list)
     for name in filter(is_image, files.names):
         images[stem_of(name)].append(name)
+        images["/" + posixpath.splitext(name)[0].lower()].append(name)
     return images
+
+
+def _in_the_usual_places(files: Files, annotation: str, path: str) -> list[str]:
+    """Spares comparing all namesakes, of which a folder for each part can give thousands."""
+    own = f"/{annotation.lower()}"
+    places = [own, "/images/".join(own.rsplit("/labels/", 1))]
+    if path:
+        places = [posixpath.join(posixpath.dirname(own), path), *[f"/{path}"] * ("/" in path)]
+    found = (files.once(_images_by_stem).get(posixpath.splitext(place)[0]) for place in places)
+    return next(filter(None, found), [])
+
+
+def class_name(written: Any) -> str:
+    if not (name := unicodedata.normalize("NFC", str(written)).strip()):
+        raise UserError("a class has no name. Give it one.")
+    return name
 
 
 def image_of(files: Files, annotation: str, written: str = "") -> str:
     """The image that an annotation file names or, failing a name, that is called like it."""
-    folder, path = posixpath.dirname(annotation), written.replace("\\", "/").lower()
-    found = namesakes(files, written or annotation)
+    folder = posixpath.dirname(annotation)
+    path = unicodedata.normalize("NFC", written).replace("\\", "/").lower()
+    found = _in_the_usual_places(files, annotation, path) or namesakes(files, path or annotation)
     exact = [name for name in found if posixpath.basename(path) == name.lower().split("/")[-1]]
-    photos = [name for name in exact or found if name in pair_masks(files).masks_of] or exact
+    photos = (
+        [name for name in exact or found if name in pair_masks(files).masks_of] or exact or found
+    )
     own = set(words(re.sub(r"(?<=\D)(?=\d)", " ", annotation if written else folder)))
     split = split_of(f"{posixpath.splitext(annotation)[0]}/" if written else annotation)
     likeness = {
@@ -160,6 +182,9 @@ def name_classes(listing: Listing, declared: Sequence[str] = ()) -> None:
     names = [name for name in every if name not in drawn]
     if len(names) > _MOST_CLASSES or listing.kind == "defect":
         names = [name for name in names if name in used]
+    if not names and listing.kind == "segmentation" and not listing.classes.expected:
+        listing.problems.raise_if_any()
+        raise UserError("The annotations hold no shape, so there is no class. Export them again.")
     if len(names) > _MOST_CLASSES:
         raise UserError(f"The annotations use over {_MOST_CLASSES} classes. Merge some of them.")
     if boxes := sum(shape.is_box for shape in shapes):

@@ -61,7 +61,9 @@ def _entries(
 ) -> tuple[list[Entry], list[str]]:
     """The file's samples, and the classes that it declares."""
     categories, images = (_by_id(document, key) for key in ("categories", "images"))
-    names = {key: str(field(one, "name", str | int)).strip() for key, one in categories.items()}
+    names = {
+        key: annotated.class_name(field(one, "name", str | int)) for key, one in categories.items()
+    }
     drawn, failed, used = defaultdict[str, list[Shape]](list), set(), set()
     for number, annotation in enumerate(field(document, "annotations", list), 1):
         image = _id(annotation, "image_id")

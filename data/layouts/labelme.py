@@ -76,8 +76,8 @@ def _annotation(files: Files, name: str) -> tuple[str, Drawing]:
 
 
 def _shape(shape: Any) -> Shape:
-    name = str(field(shape, "label", str | int)).strip()
-    form = field(shape, "shape_type", str, "polygon")
+    name = annotated.class_name(field(shape, "label", str | int))
+    form = field(shape, "shape_type", str, "polygon").strip().lower()
     if form not in _LEAST_POINTS:
         raise UserError(f"the type {form!r:.30} is unknown. Known: {', '.join(_LEAST_POINTS)}.")
     points = numbers_of(shape.get("points"), _LEAST_POINTS[form], f"the points of a {form}")

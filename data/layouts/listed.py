@@ -138,6 +138,9 @@ def _entry(files: Files, row: Row, cells: Cells, one: _List, listing: Listing) -
         cells = {"label": verdict if kind == "defect" else cells["class"]} | cells
     if kind == "defect" and "good" in cells:
         cells = _by_good_column(cells)
+    if kind == "defect" and {"label", "mask"} <= set(cells) and verdict_in(cells["label"]) is None:
+        # The mask gives the verdict, and such a label gives the kind.
+        cells = {"kind": cells["label"]} | {key: cells[key] for key in cells if key != "label"}
     if "image" not in cells or not any(column in cells for column in wanted):
         raise UserError(
             f"expected an image and its {' or '.join(wanted)}, not {list(row.cells)}. Fill in what "

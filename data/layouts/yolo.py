@@ -106,7 +106,7 @@ def _names(settings: Any) -> dict[int, str]:
     is_plain = all(isinstance(name, str) for name in found.values())
     if not isinstance(names, dict | list) or None in found or not is_plain:
         raise UserError("its names must be a list, such as [crack, pit], or a table by number.")
-    return {number: found[number] for number in sorted(n for n in found if n is not None)}
+    return {n: annotated.class_name(found[n]) for n in sorted(n for n in found if n is not None)}
 
 
 def _shape(line: str, names: Mapping[int, str], has_keypoints: bool) -> Shape:
@@ -116,7 +116,7 @@ def _shape(line: str, names: Mapping[int, str], has_keypoints: bool) -> Shape:
     if number is None or number < 0 or (names and number not in names):
         known = f"one of {some(names, 10)}" if names else "a whole number"
         raise UserError(f"the class is {cells[0]!r:.30}, but must be {known}. Correct it.")
-    name = names.get(number, f"class_{number}" if number else "object")
+    name = names.get(number, f"class_{number}")
     is_box = has_keypoints or len(cells) < 7  # A sixth number is a confidence.
     points = numbers_of(cells[1:5] if is_box else cells[1:], 2, "what follows the class")
     if np.abs(points).max() > 1.5:

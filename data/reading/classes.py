@@ -26,7 +26,6 @@ _BACKGROUNDS = (
     "none",
     "good",
     "ok",
-    "class0",
 )
 
 

@@ -38,7 +38,7 @@ def interpret_masks(
     classes: Classes, survey: MaskSurvey, problems: Problems
 ) -> tuple[Classes, np.ndarray]:
     """The classes and each stored value's class, or one error with all problems so far."""
-    if len(classes.names) == 1:
+    if len(classes.names) == 1 and not classes.ignores:
         problems.add(
             classes.file,
             f"it names only {classes.names[0]!r}, which makes that class 0. "

@@ -163,6 +163,11 @@ def test_coco_finds_each_splits_own_images(read, file, image):
     assert labelled(read({file.format(s): text for s in expected}, images=images)) == expected
 
 
+def test_a_name_may_have_its_accents_apart_and_escaped(read):
+    text = coco_file({"bbox": [1, 1, 2, 2]}, images=("e\\u0301.png",)).replace("\\\\", "\\")
+    assert read({"x.json": text}, images=("é.png",)).train.names == ["é.png"]
+
+
 def test_yolos_settings_give_the_splits_and_names(read, tmp_path):
     settings = "path: C:/x\ntrain: ../one/images\nval: [lists/v.txt]\nnames: [no, 'on']\n"
     files = {"one/labels/a.txt": "1 .3 .5 .4 .5", "two/labels/a.txt": "0 .3 .5 .4 .5"}

@@ -50,6 +50,12 @@ def test_a_column_is_read_the_way_that_its_heading_says(read, header, good, bad)
     assert list(read(table(f"image,{header}", good, good, bad)).train.labels) == [0, 0, 1]
 
 
+def test_beside_a_mask_a_label_may_be_the_kind(read):
+    files = table("image,label,mask", "normal,", "pit,m/1.png", "burr,m/2.png")
+    dataset = read(files | {"m/1.png": MARKED, "m/2.png": MARKED})
+    assert (list(dataset.train.labels), dataset.kind_names) == ([0, 1, 1], ("burr", "pit"))
+
+
 def test_an_unknown_heading_says_how_it_was_taken(read):
     assert noted(read(table("image,result", "TRUE", "FALSE")), "head that column is_ok")
 

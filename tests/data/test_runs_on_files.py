@@ -91,9 +91,7 @@ def test_prediction_and_the_export_use_the_runs_range(moved):
         towers.predict("run", [raw], model=Brightness)
     expected = towers.predict("run", [(raw - 29_700) / 119], model=Brightness)["probabilities"]
     with open(f"{summary['output_dir']}/predictions.csv", encoding="utf-8-sig") as file:
-        assert float(next(csv.DictReader(file))["probability"]) == pytest.approx(
-            expected.max(), 1e-4
-        )
+        assert float(next(csv.DictReader(file))["score"]) == pytest.approx(expected.max(), 1e-4)
 
     export = LoadedModel(Path(towers.export("run", "export", model=Brightness)["path"]))
     for signature, given in (
