@@ -88,7 +88,7 @@ def _shape(shape: Any) -> Shape:
 
 def _pasted(numbers: tuple[np.ndarray, bytes], size: Size) -> Patch:
     """A small picture, at its corner."""
-    (left, top), patch = map(int, numbers[0]), decode_first_picture(numbers[1]).any(axis=2)
+    (left, top), patch = map(int, numbers[0]), decode_first_picture(numbers[1]).max(axis=2) > 0
     mask = np.zeros(size, bool)
     patch = patch[max(-top, 0) :, max(-left, 0) :]
     window = mask[max(top, 0) :, max(left, 0) :][: patch.shape[0], : patch.shape[1]]

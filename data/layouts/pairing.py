@@ -129,7 +129,7 @@ def usual_names(files: Files) -> dict[str, str]:
         n for f in by_folder if meant[f] == f for n in by_folder[f] if not _is_named_a_mask(n)
     ]
     stems, paths = set(map(stem_of, photos)), {posixpath.splitext(n)[0].lower() for n in photos}
-    usual = {}
+    usual: dict[str, str] = {}
     for folder, names in by_folder.items():
         if meant[folder] == folder:
             continue

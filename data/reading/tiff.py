@@ -16,6 +16,8 @@ from towers.errors import UserError
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # Damage is reported with the file's name.
 
+_SIDE_PAGES = 0b101  # The bits that mark a thumbnail and a transparency mask.
+
 
 def is_tiff(data: bytes) -> bool:
     return data[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -27,7 +29,7 @@ def only_page(data: bytes) -> Iterator[Any]:
     try:
         with tifffile.TiffFile(io.BytesIO(data)) as file:
             first: Any = file.pages[0]
-            pages = sum(not (page.keyframe.subfiletype & 5) for page in file.pages)
+            pages = sum(not getattr(page, "subfiletype", 0) & _SIDE_PAGES for page in file.pages)
             # ImageJ writes a long stack as one page with the other pictures behind it.
             pages = max(pages, first.imagedepth, (file.imagej_metadata or {}).get("images", 1))
             if pages > 1:
@@ -56,9 +58,10 @@ def pixels_of(page: Any, data: bytes) -> tuple[np.ndarray, bool]:
     # OpenCV has the other codecs, but it mixes up the planes of a deep colour image.
     if page.axes[0] == "S":
         raise UserError("its colours lie in separate, compressed planes. Save it uncompressed.")
-    pixels = np.atleast_3d(cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED))
-    if pixels.dtype != page.dtype.newbyteorder("="):
+    decoded = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if decoded is None or decoded.dtype != page.dtype.newbyteorder("="):
         raise UserError("the image is damaged, or compressed in a rare way. Save it uncompressed.")
+    pixels = np.atleast_3d(decoded)
     if is_packed:  # OpenCV moves 10 to 14 bits to the top of 16.
         pixels = pixels >> (8 * pixels.itemsize - page.bitspersample)
     return pixels[..., :channels][..., ::-1], True

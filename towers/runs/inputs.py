@@ -124,7 +124,7 @@ def reading_of(model: Model, settings: Settings, known: DataFacts | None) -> Rea
     reading = dataclasses.replace(settings.reading, good_only=model.learns_from_good_only)
     if known and not known.stores_split:
         return version_1.old_reading(reading)
-    return dataclasses.replace(reading, kinds=known and tuple(known.kind_names))
+    return dataclasses.replace(reading, kinds=tuple(known.kind_names) if known else None)
 
 
 def read_data(

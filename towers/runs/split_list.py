@@ -57,10 +57,10 @@ class Comparison:
         return [f"{len(n)} {what}: {some(n, _MOST_NAMED)}" for what, n in names.items() if n]
 
     def applied_to(self, dataset: Dataset, keeps_changed: bool) -> Dataset:
-        members = defaultdict(list)
+        members = defaultdict[str, list[_Found]](list)
         for split, one, is_same in self.found:
             members[split] += [one] * (is_same or keeps_changed)
-        splits: dict[str, Any] = {
+        splits = {
             split: Pool(
                 [one[:2] for one in members[split]],
                 [one.row.sample for one in members[split]],
@@ -68,7 +68,7 @@ class Comparison:
             )
             for split in SPLITS
         }
-        kept = {
+        kept: dict[str, Any] = {
             split: one if len(one) or split == "train" else None for split, one in splits.items()
         }
         return replace(dataset, **kept)
