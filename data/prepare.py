@@ -60,9 +60,9 @@ def prepare(
         raise UserError(f"Unknown options: {' '.join(beam_args)}. Beam's options need --runner.")
     run = _beam_runner(runner, beam_args) if runner else _run_on_threads
     _check_output(data_dir, output)
+    kind = kind or guess_kind(data_dir, reading)
     # With good_only, MVTec's published split is written as it is.
     reading = replace(reading or Reading(), good_only=True)
-    kind = kind or guess_kind(data_dir, reading)
     dataset = open_dataset(data_dir, kind, reading=reading)
     shards = _plan(dataset, shard_size)
     manifest = {

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from towers.data.pooling import pooled
 from towers.data.reading.pixels import PixelScale, Range, joined
 from towers.data.reading.problems import BadFile, Problems, naming, some
 from towers.data.source import Dataset, Sample, Source, Subset
@@ -26,7 +27,8 @@ class _Scaled(Subset):
 
 def measure_scale(dataset: Dataset, given: Range | None) -> PixelScale:
     """The scale of a new run. Only images from files have one; arrays are never rescaled."""
-    known = [dataset.train.known(index) for index in range(len(dataset.train))]
+    source = dataset.train or pooled(dataset)
+    known = [source.known(index) for index in range(len(source))]
     if given and not any(one.pixel_type for one in known):
         raise UserError(
             "--value_range applies to image files, and this data has none. Scale the arrays "

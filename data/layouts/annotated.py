@@ -50,6 +50,14 @@ def first_holding(files: Files, names: Sequence[str], *marks: bytes) -> str:
     return ""
 
 
+def files_for_images(files: Files, suffix: str, mark: bytes) -> list[str]:
+    """Those called like an image, even if they are damaged, and the others that hold the mark."""
+    names = with_suffix(files, suffix)
+    own = [name for name in names if namesakes(files, name) or first_holding(files, [name], mark)]
+    files.opened -= set(names) - set(own)
+    return own
+
+
 def split_of(name: str) -> str | None:
     """As a folder says it, also as train2017 or obj_train_data."""
     return place_of(name).split or split_within(re.sub(r"\d", " ", posixpath.dirname(name)))

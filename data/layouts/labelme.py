@@ -45,12 +45,7 @@ def _fits(files: Files, kind: str) -> str:
 
 
 def _read(files: Files, listing: Listing) -> None:
-    names = []
-    for name in annotated.with_suffix(files, ".json"):
-        if annotated.namesakes(files, name) or annotated.first_holding(files, [name], b'"shapes"'):
-            names.append(name)
-        else:
-            files.opened.discard(name)
+    names = annotated.files_for_images(files, ".json", b'"shapes"')
     listing.store = _Images(files)
     failed = annotated.read_each(listing, names, partial(_annotation, files))
     annotated.add_unannotated(files, listing, failed)

@@ -44,6 +44,8 @@ def _read(files: Files, listing: Listing) -> None:
         listing.entries.append(Entry(image, masks, label, split=split, folder=folder_of(image)))
     if kinds:
         listing.notes.append(f"Images without a mask in {some(sorted(kinds))} count as defective.")
+    if not any(place_of(f"{files.root_name}/{image}").verdict is not None for image in verdicts):
+        listing.notes.append("All images count as good, since the model learns from good parts.")
     if _is_mvtec(files, listing.kind) and not files.reading.good_only:
         split_anew(listing)
 
@@ -60,8 +62,10 @@ def split_anew(listing: Listing) -> None:
 def _verdicts(files: Files) -> dict[str, int | None]:
     pairs = pair_masks(files)
     if not pairs.masks and not any("/" in image for image in pairs.masks_of):
-        # A lone good/ looks like a wrapping folder.
-        return dict.fromkeys(pairs.masks_of, verdict_named(files.root_name))
+        # A lone good/ looks like a wrapping folder. A model of good parts takes any lone folder.
+        verdict = verdict_named(files.root_name)
+        is_good = verdict is None and files.reading.good_only
+        return dict.fromkeys(pairs.masks_of, 0 if is_good else verdict)
     return {image: place_of(image).verdict for image in pairs.masks_of}
 
 

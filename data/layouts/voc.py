@@ -27,12 +27,7 @@ def _fits(files: Files, kind: str) -> str:
 
 
 def _read(files: Files, listing: Listing) -> None:
-    names = []
-    for name in annotated.with_suffix(files, ".xml"):
-        if annotated.namesakes(files, name) or annotated.first_holding(files, [name], b"<object"):
-            names.append(name)
-        else:
-            files.opened.discard(name)
+    names = annotated.files_for_images(files, ".xml", b"<object")
     failed = annotated.read_each(listing, names, partial(_annotation, files))
     annotated.add_unannotated(files, listing, failed)
     if splits := listed_splits(files, [e.image for e in listing.entries], listing.problems):

@@ -16,6 +16,7 @@ from towers.errors import UserError
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # Damage is reported with the file's name.
 
+_GREY_OR_RGB = (0, 1, 2, 32803)  # Photometric codes. The last is a sensor's raw mosaic.
 _SIDE_PAGES = 0b101  # The bits that mark a thumbnail and a transparency mask.
 
 
@@ -42,7 +43,8 @@ def only_page(data: bytes) -> Iterator[Any]:
 
 
 def _channels(page: Any) -> int:
-    if page.dtype is None or page.dtype.kind not in "uif" or page.samplesperpixel > 4:
+    is_plain = page.photometric in _GREY_OR_RGB and page.samplesperpixel <= 4
+    if page.dtype is None or page.dtype.kind not in "uif" or not is_plain:
         raise UserError("the image is neither grey nor RGB. Save one or three of its bands.")
     return 1 if page.samplesperpixel < 3 else 3
 

@@ -232,6 +232,14 @@ def test_a_model_of_good_parts_keeps_mvtecs_split(read):
     assert not noted(dataset, "Warning")
 
 
+def test_a_model_of_good_parts_takes_a_plain_folder(read):
+    dataset = read({"a.png": picture(0), "b.png": picture(1)}, good_only=True)
+    assert (list(dataset.train.labels), noted(dataset, "All images count as good")) == (
+        [0, 0],
+        True,
+    )
+
+
 @given(st.lists(st.sets(st.integers(0, 1), min_size=1), min_size=3, max_size=9), st.integers(0, 9))
 def test_a_drawn_split_has_each_class_that_three_groups_have(groups, seed):
     samples = [(label, f"g{n}") for n, labels in enumerate(groups) for label in labels]
