@@ -74,8 +74,8 @@ class PatchCore(Model):
         nearness = 2 * tf.einsum("npc,mc->npm", rows, memory) - tf.reduce_sum(memory**2, 1)
         squares = tf.reduce_sum(rows**2, 2) - tf.reduce_max(nearness, 2)
         distances = tf.reshape(tf.sqrt(tf.maximum(squares, 0)), [-1, height, width, 1]) / usual
-        # A ResNet centres a cell on its corner. The mean of four is on the centre, and smoother.
-        distances = slim.avg_pool2d(distances, 2, stride=1, padding="SAME")
+        # Smooths. A ResNet centres a cell on its corner, which an even window also makes up for.
+        distances = slim.avg_pool2d(distances, 4, stride=1, padding="SAME")
         mask = 1 - 1 / (1 + distances[..., 0] ** _STEEPNESS)
 
         lots = context.random_uniform([height * width])
