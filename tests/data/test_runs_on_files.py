@@ -103,6 +103,17 @@ def test_prediction_and_the_export_use_the_runs_range(moved):
         export.run("serving_default", {"image_bytes": np.array([files["bytes.png"]], object)})
 
 
+def test_a_run_of_bytes_and_its_export_refuse_a_thermal_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_folder(Path("parts"), {f"{'ab'[i % 2]}/{i}.png": picture(i) for i in range(6)})
+    train()
+    Path("new.png").write_bytes(file := encode(thermal(0, True)))
+    assert "have 8 bits" in towers.predict("run", "new.png", model=Brightness)["failed"][0]["error"]
+    export = LoadedModel(Path(towers.export("run", "export", model=Brightness)["path"]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="trained on 8"):
+        export.run("serving_default", {"image_bytes": np.array([file], object)})
+
+
 def parts(root):
     files = {f"{('good', 'defect')[i < 3]}/{i}.png": picture(i) for i in range(9)}
     return write_folder(root, files | {"masks/0.png": mask_file(), "good/copy.png": picture(8)})
