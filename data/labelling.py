@@ -183,7 +183,7 @@ def _kinds(
     entries = [one.entry for one in samples]
     listed = [entry.kind if entry.label == 1 else "" for entry in entries]
     if any(listed) and not (values.is_named and set(listed) - {""} <= set(values.kind_names)):
-        return "The kinds in the list", listed, {}
+        return "The names in the list", listed, {}
     of_marks = dict(enumerate(values.kind_names, 1))
     defective = Counter(entry.folder for entry in entries if entry.label == 1)
     sizes = Counter(entry.folder for entry in entries)
