@@ -26,7 +26,7 @@ from towers.data.layouts import (
     yolo,
 )
 from towers.data.layouts.folders import verdict_of
-from towers.data.layouts.layout import FOLDERS, KINDS, WRITTEN, Layout
+from towers.data.layouts.layout import FOLDERS, KINDS, LAST_RESORT, WRITTEN, Layout
 from towers.data.listing import Listing
 from towers.data.reading import storage
 from towers.data.reading.class_lists import read_classes
@@ -57,6 +57,7 @@ LAYOUTS = (
     paired.APART,
     paired.BESIDE,
     packed.NPZ,
+    verdicts.ALL_GOOD,
 )
 
 Fit = tuple[Layout, str]  # With the reason why it fits.
@@ -91,7 +92,8 @@ def open_dataset(
     dataset = _read_agreed(files, kind, (layout, reason), rivals)
     # A list of masks only repeats what their folders say.
     has_shapes = layout.kinds == annotated.KINDS
-    outranked = [o for o, _ in others if o.rank < WRITTEN and (has_shapes or len(o.kinds) == 1)]
+    lower = [one for one, _ in others if LAST_RESORT < one.rank < WRITTEN]
+    outranked = [one for one in lower if has_shapes or len(one.kinds) == 1]
     if layout.rank == WRITTEN and outranked:
         note = (
             f"The labels come from the layout {layout.name}, not from the folders' names. "

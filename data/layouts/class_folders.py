@@ -6,7 +6,7 @@ import posixpath
 from collections import defaultdict
 
 from towers.data.layouts.folders import place_of, split_named, split_within
-from towers.data.layouts.layout import FOLDERS, Layout
+from towers.data.layouts.layout import FOLDERS, LAST_RESORT, Layout
 from towers.data.layouts.pairing import is_photo, pair_masks
 from towers.data.listing import Entry, Listing
 from towers.data.reading.classes import Classes
@@ -140,5 +140,11 @@ LAYOUT = Layout(
 )
 # Enough to evaluate on, though not to train on.
 ONE_CLASS = Layout(
-    "one_class", _read_one, ("classification",), "one class's folder", "cat/a.jpg", _has_one, 0
+    "one_class",
+    _read_one,
+    ("classification",),
+    "one class's folder",
+    "cat/a.jpg",
+    _has_one,
+    LAST_RESORT,
 )

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 KINDS = ("defect", "classification", "segmentation")
 
 # Ranks. What says more about itself outranks what says less.
-RECORDS, WRITTEN, FOLDERS = 30, 20, 10
+RECORDS, WRITTEN, FOLDERS, LAST_RESORT = 30, 20, 10, 0
 
 
 def _always(files: Files, kind: str) -> str:

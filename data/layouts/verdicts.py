@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from towers.data.layouts.folders import folder_of, may_be_parts, place_of, verdict_named
-from towers.data.layouts.layout import FOLDERS, Layout
+from towers.data.layouts.layout import FOLDERS, LAST_RESORT, Layout
 from towers.data.layouts.pairing import pair_masks
 from towers.data.listing import Entry, Listing
 from towers.data.reading.files import Files
@@ -44,8 +44,6 @@ def _read(files: Files, listing: Listing) -> None:
         listing.entries.append(Entry(image, masks, label, split=split, folder=folder_of(image)))
     if kinds:
         listing.notes.append(f"Images without a mask in {some(sorted(kinds))} count as defective.")
-    if not any(place_of(f"{files.root_name}/{image}").verdict is not None for image in verdicts):
-        listing.notes.append("All images count as good, since the model learns from good parts.")
     if _is_mvtec(files, listing.kind) and not files.reading.good_only:
         split_anew(listing)
 
@@ -62,13 +60,34 @@ def split_anew(listing: Listing) -> None:
 def _verdicts(files: Files) -> dict[str, int | None]:
     pairs = pair_masks(files)
     if not pairs.masks and not any("/" in image for image in pairs.masks_of):
-        # A lone good/ looks like a wrapping folder. A model of good parts takes any lone folder.
-        verdict = verdict_named(files.root_name)
-        is_good = verdict is None and files.reading.good_only
-        return dict.fromkeys(pairs.masks_of, 0 if is_good else verdict)
+        # A lone good/ looks like a wrapping folder.
+        return dict.fromkeys(pairs.masks_of, verdict_named(files.root_name))
     return {image: place_of(image).verdict for image in pairs.masks_of}
 
 
+def _has_only_images(files: Files, kind: str) -> str:
+    """Named by --layout, it takes any folders."""
+    images = pair_masks(files).masks_of
+    is_plain = files.reading.good_only and not any("/" in image for image in images)
+    is_wanted = is_plain or files.reading.layout == ALL_GOOD.name
+    return "the model learns from good parts, and nothing labels these" * bool(images and is_wanted)
+
+
+def _read_as_good(files: Files, listing: Listing) -> None:
+    for image in pair_masks(files).masks_of:
+        listing.add(image, label="good", split=place_of(image).split or "train")
+    listing.notes.append("All images count as good.")
+
+
+ALL_GOOD = Layout(
+    "all_good",
+    _read_as_good,
+    ("defect",),
+    "good images only",
+    "a.jpg and b.jpg, for a model that learns from good parts",
+    _has_only_images,
+    LAST_RESORT,
+)
 MVTEC = Layout(
     "mvtec",
     _read,
