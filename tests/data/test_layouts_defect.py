@@ -183,7 +183,7 @@ def test_all_problems_are_listed_at_once(tmp_path, files, expected):
 
 def test_only_good_images_are_refused_as_one_class(tmp_path):
     dataset = opened(tmp_path, {f"good/{i}.png": picture(i) for i in range(5)})
-    with pytest.raises(UserError, match="Add samples of 'defect'"):
+    with pytest.raises(UserError, match=r"class 'good'.*learns from defects"):
         DefectDetection().check_training_split(dataset)
 
 

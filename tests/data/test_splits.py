@@ -108,9 +108,11 @@ def test_folds_are_level_and_keep_copies_together():
     assert folds["p1"] == folds["p2"]
 
 
-@pytest.mark.parametrize(("label", "missing"), [(0, "defect"), (1, "good")])
-def test_one_class_is_refused(label, missing):
-    with pytest.raises(UserError, match=f"Add samples of '{missing}'"):
+@pytest.mark.parametrize(
+    ("label", "words"), [(0, "learns from defects"), (1, "Add samples of 'good'")]
+)
+def test_one_class_is_refused(label, words):
+    with pytest.raises(UserError, match=words):
         DefectDetection().check_training_split(data(Listed([label] * 9)))
 
 
