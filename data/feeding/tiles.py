@@ -23,8 +23,8 @@ def aligned(size: Sequence[int]) -> Size:
 
 
 def overlap_of(side: int) -> int:
-    """A quarter of a tile. A defect up to this size lies whole in at least one tile."""
-    return max(side // 4 // ALIGNMENT, 1) * ALIGNMENT
+    """A defect up to this size lies whole in at least one tile."""
+    return ALIGNMENT if side < 256 else 2 * ALIGNMENT
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.data.feeding.frame_ops import mirrored
+from towers.data.feeding.frame_ops import gather_cells, mirrored
 from towers.data.feeding.frames import FRAME
 from towers.data.feeding.resizing import Size
 from towers.data.feeding.tiles import ALIGNMENT, cell_size, fade_of, overlap_of
@@ -32,10 +32,10 @@ def predict_by_tiles(
 
     def some_tiles(numbers: tf.Tensor) -> dict[str, tf.Tensor]:
         rows, columns = numbers % each // tf.size(across), numbers % tf.size(across)
-        places = (numbers // each, tf.gather(down, rows), tf.gather(across, columns))
-        each_place = zip(*(tf.unstack(values, at_once) for values in places), strict=True)
-        tiles = tf.stack([_window(images, sample, (y, x), tile) for sample, y, x in each_place])
-        corners = tf.stack(places[1:], 1)
+        corners = tf.stack([tf.gather(down, rows), tf.gather(across, columns)], 1)
+        ys, xs = (mirrored(corners[:, n : n + 1] + tf.range(tile[n]), size[n]) for n in (0, 1))
+        tiles = gather_cells(images, (numbers // each)[:, None, None], ys[:, :, None], xs[:, None])
+        tiles = tf.ensure_shape(tiles, [at_once, *tile, images.shape[3]])
         if roi is None:
             return dict(predict(tiles))
         tiles, is_seen = roi.blanked(tiles, corners * 0 + size, corners)
@@ -71,15 +71,6 @@ def predict_by_tiles(
 def _starts(padded: tf.Tensor, side: int) -> tf.Tensor:
     stride, last = side - overlap_of(side), padded - side
     return tf.minimum(tf.range((last + stride - 1) // stride + 1) * stride, last)
-
-
-def _window(
-    images: tf.Tensor, sample: tf.Tensor, corner: tuple[tf.Tensor, tf.Tensor], tile: Size
-) -> tf.Tensor:
-    shape = tf.shape(images)
-    rows, columns = (mirrored(corner[n] + tf.range(tile[n]), shape[n + 1]) for n in (0, 1))
-    strip = tf.gather(tf.reshape(images, [-1, shape[2], images.shape[3]]), sample * shape[1] + rows)
-    return tf.ensure_shape(tf.gather(strip, columns, axis=1), [*tile, images.shape[3]])
 
 
 def _joined(

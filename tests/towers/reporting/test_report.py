@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests import inspection_kit as kit
+from tests.browser_kit import fits_its_width, phone_page
 from towers import UserError
 from towers.api import evaluate
 from towers.cli.main import main
@@ -89,6 +90,23 @@ def test_the_page_stands_alone_and_names_make_no_markup(page):
         assert all(link.startswith(("data:", "#")) for link in links)
     ids = [values["id"] for _, values in page.tags if "id" in values]
     assert len(ids) == len(set(ids))
+
+
+@pytest.mark.slow
+def test_a_phone_shows_every_figure_whole_and_the_keyboard_enlarges_a_picture(spots, tmp_path):
+    path = Path(evaluate(spots, DATA, report=tmp_path)["report"])
+    with phone_page() as browser:
+        browser.goto(path.as_uri())
+        table = browser.locator("table.figures")
+        assert fits_its_width(browser) and table.bounding_box()["height"] < 2500
+        assert table.evaluate("(t) => t.parentNode.scrollWidth <= t.parentNode.clientWidth")
+        image = browser.locator("img").first
+        small = image.bounding_box()
+        browser.keyboard.press("Tab")
+        browser.keyboard.press("Enter")
+        assert image.bounding_box()["width"] > 3 * small["width"]
+        browser.keyboard.press("Enter")
+        assert image.bounding_box()["width"] == small["width"]
 
 
 def test_every_error_is_named(spots):

@@ -1,7 +1,10 @@
 """Regions, decisions by hand, tiles and the ROI: predict, evaluate and exports give the same."""
 
 import json
+import subprocess
+import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -112,6 +115,15 @@ def test_onnx_runtime_and_openvino_give_the_regions_of_predict(run, tmp_path):
     for name, image in PICTURES.items():
         outputs = dict(zip(names, session.run(None, onnx_inputs(run, image)), strict=True))
         assert exported_regions(outputs, [name]).get(name) == REGIONS.get(name)
+
+    if find_spec("openvino") is None:  # Not imported here, since that alone would send telemetry.
+        pytest.skip("OpenVINO is not installed")
+    np.savez(tmp_path / "in.npz", **onnx_inputs(run, PICTURES["two"]))
+    client = Path(region_kit.__file__).with_name("openvino_client.py")
+    files = [path, tmp_path / "in.npz", tmp_path / "out.npz"]
+    subprocess.run([sys.executable, client, *files], env={"HOME": tmp_path}, check=True)
+    assert exported_regions(np.load(files[2]), ["two"])["two"] == REGIONS["two"]
+    assert not (tmp_path / "intel").exists()  # Where telemetry that is on keeps its client's id.
 
 
 def test_a_threshold_by_hand_holds_everywhere_and_can_be_taken_back(tmp_path, capfd, monkeypatch):

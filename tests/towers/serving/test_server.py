@@ -116,7 +116,7 @@ REFUSALS = {
     "image_bytes[0] must be": (400, {"instances": [None]}),
     "image_bytes[1]: not an image": (400, instances(FILES[0], b"text")),
     "URL-safe base64": (400, {"instances": [{"b64": base64.urlsafe_b64encode(FILES[0]).decode()}]}),
-    "pages": (400, instances(encoded(IMAGES[0], "TIFF", save_all=True, append_images=IMAGES))),
+    "pages": (400, instances(encoded(IMAGES[0], "TIFF", save_all=True, append_images=[picture()]))),
     "cannot be decoded: Invalid PNG": (400, instances(FILES[0][:-60])),
     "cannot be decoded: jpeg": (400, instances(encoded(picture(), "JPEG")[:-99])),
     "cannot be decoded: the BMP file is cut": (400, instances(encoded(picture(), "BMP")[:-99])),
