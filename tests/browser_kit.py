@@ -18,6 +18,7 @@ def phone_page():
         browser = playwright.chromium.launch(executable_path=executable, args=FLAGS)
         page = browser.new_page(viewport=PHONE)
         page.set_default_timeout(120_000)
+        page.on("filechooser", lambda _: None)  # Now, or the first key could beat the listener.
         yield page
 
 
