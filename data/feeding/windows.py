@@ -17,6 +17,7 @@ from towers.data.feeding.tiles import Tiling, window_of
 from towers.data.source import Sample, Source
 from towers.errors import UserError
 
+_MASKS = {"mask", *DEFECT_EXTRAS}
 _WINDOWS_A_DEFECT = 8
 _MOST_DEFECTS = 32  # Of one picture. The tiles cover the others too.
 
@@ -29,17 +30,20 @@ class Windows(Source):
 
     def __init__(self, source: Source, tile: Size, roi: Roi | None, cache_bytes: float) -> None:
         self._source, self._tile, self._roi = source, tile, roi
-        self._places: list[tuple[int, Size]] = []
-        self.pictures_left_out, labels, largest = 0, [], 1
-        for index in range(len(source)):
+        self._kept: dict[int, Sample] = {}
+        self.pictures_left_out, windows = 0, []
+        # Defects first: they are few, and half of a balanced batch, so keeping them pays most.
+        for index in np.argsort(-source.labels, kind="stable").tolist():
             sample = self._read(index)
             if sample["label"] and "mask" not in sample:
                 self.pictures_left_out += 1
                 continue
-            largest = max(largest, sum(values.nbytes for values in sample.values()))
-            for corner, label in self._windows(sample, index):
-                self._places.append((index, corner))
-                labels.append(label)
+            windows += [(index, *window) for window in self._windows(sample, index)]
+            cache_bytes -= sum(values.nbytes for values in sample.values() if any(values.strides))
+            if cache_bytes >= 0:
+                self._kept[index] = sample
+        self._places = [(index, corner) for index, corner, _ in windows]
+        labels = [label for *_, label in windows]
         if self.pictures_left_out and not any(labels):
             raise UserError(
                 "--tile needs masks, which tell the windows that hold a defect, but no training "
@@ -48,17 +52,22 @@ class Windows(Source):
         names = [f"{source.names[index]} at {x},{y}" for index, (y, x) in self._places]
         super().__init__(labels, names, [source.groups[index] for index, _ in self._places])
         self.channels = source.channels
-        self._cached = functools.lru_cache(max(int(cache_bytes // largest), 2))(self._read)
+        self._recent = functools.lru_cache(2)(self._read)  # For a pass that goes in order.
         self._locks = defaultdict[int, threading.Lock](threading.Lock)
 
     def get(self, index: int) -> Sample:
         picture, corner = self._places[index]
         with self._locks[picture]:  # Or every thread would decode the same picture.
-            sample = self._cached(picture)
+            sample = self._kept.get(picture) or self._recent(picture)
         return window_of(sample, corner, self._tile, self._roi)
 
     def _read(self, index: int) -> Sample:
-        return whole_sample(self._source, index)
+        """A blank mask becomes a view of a single 0, which takes no memory."""
+        sample = whole_sample(self._source, index)
+        for name in _MASKS & set(sample):
+            if not (mask := sample[name]).any():
+                sample[name] = np.broadcast_to(mask.dtype.type(0), mask.shape)
+        return sample
 
     def _windows(self, sample: Sample, index: int) -> list[tuple[Size, int]]:
         tiling = Tiling(sample["image"].shape[:2], self._tile)
@@ -78,7 +87,7 @@ def whole_sample(source: Source, index: int) -> Sample:
     given = {"label": source.labels[index], **source.get(index)}
     sample = {name: np.asarray(values) for name, values in given.items()}
     size = sample["image"].shape[:2]
-    for name in {"mask", *DEFECT_EXTRAS} & set(sample):
+    for name in _MASKS & set(sample):
         if (mask := sample[name]).shape != size:
             sample[name] = resize_classes(mask, size) if mask.any() else np.zeros(size, mask.dtype)
     return sample | {"image": np.atleast_3d(sample["image"])}

@@ -72,8 +72,10 @@ def _batches(engine: PredictEngine, loader: Loader) -> Iterator[Results]:
         for batch in stream:
             results, real = engine.predict(batch), batch["real"] > 0
             if real.any():
-                parts = (results[name] for name in ("predictions", "sums", "weights"))
-                yield Results(rows_of(batch, real), *(rows_of(part, real) for part in parts), None)
+                part = {name: rows_of(arrays, real) for name, arrays in results.items()}
+                yield Results(
+                    rows_of(batch, real), part["predictions"], part["sums"], part["weights"]
+                )
 
 
 class _Measured(Source):
@@ -151,7 +153,7 @@ def _each_tile(engine: PredictEngine, tiles: Loader) -> Iterator[tuple[Sample, d
     slicing, count = engine.graph.plan.slicing, len(tiles.source)
     rows = np.arange(len(slicing.positions()))
     # Hosts may hold unequally many rows, but must run equally often.
-    step = len(rows) if slicing.hosts == 1 else slicing.towers
+    step = len(rows) if slicing.hosts == 1 else slicing.devices
     for first in range(0, count, step):
         real = rows < min(step, count - first)
         indices = first + rows * real

@@ -35,7 +35,7 @@ def describe(shape: Shape, scale: float | None = None) -> dict[str, Any]:
     }
     fit = (
         "resize both sides by the factor, or by less if they would not fit, rounding halves up; "
-        "then mirror down and to the right, up to the height and width"
+        "then mirror down and to the right, up to the height and width, and pass original_size"
     )
     return steps | ({"factor": scale, "fit": fit} if scale else {})
 

@@ -99,8 +99,7 @@ def _refuse_clashes(job: Job, marker: Marker) -> None:
         pairs["split_seed"] = (saved.seed_of_splits, job.settings.seed_of_splits)
     for name in ("fingerprint", "class_names", "inputs"):
         pairs[f"the data's {name}"] = (getattr(job.folder.facts(), name), getattr(job.facts, name))
-    rois = (job.folder.roi() if saved.roi else None, job.roi)
-    pairs["the roi mask"] = tuple(roi and roi.checksum for roi in rois)
+    pairs["the roi mask"] = (saved.roi and job.folder.roi().checksum, job.roi and job.roi.checksum)
     if job.settings.init_from and not saved.init_from:
         pairs["init_from"] = (None, job.settings.init_from)
     for name, value in job.model.options.items():

@@ -110,8 +110,8 @@ def _charts(
         Confusion("Confusion matrix", "At the stored threshold.", names=VERDICTS, counts=counts),
     ]
     if len(kinds := figures.get("by_kind", {})) > 1:
-        found = {k: 1 - n["misses"] / n["count"] if n["count"] else None for k, n in kinds.items()}
-        charts.append(Bars("Found, by kind", "The share of images that is flagged.", shares=found))
+        rates = {k: 1 - n["misses"] / n["count"] if n["count"] else None for k, n in kinds.items()}
+        charts.append(Bars("Found, by kind", "The share of images that is flagged.", shares=rates))
     if figures["average_precision"] is None:
         return charts
     thresholds = {
