@@ -47,7 +47,7 @@ def describe_values(values: PixelScale | None) -> dict[str, Any]:
     return {
         "decode": f"{8 if values.takes_bytes else 16} bits a channel, without alpha, upright",
         "value_range": list(values.value_range),
-        "scale": "none; feed the file's own values, unrounded, as float32. The model scales them",
+        "scale": "none; feed the file's own values as float32, and skip all rounding above",
     }
 
 
