@@ -105,7 +105,8 @@ class _Api:
             index += 1
         return BadFile(
             f"{IMAGE_BYTES}[{index}] cannot be decoded: {reason_of(error)}. Send whole files.",
-            "the image is truncated, damaged or stored in a rare way. Save it again as a PNG.",
+            f"the image is damaged, or is not stored as the model expects ({reason_of(error)}). "
+            "Save it again, in the form of the training images.",
         )
 
     async def error(self, request: Request, error: Exception) -> Response:

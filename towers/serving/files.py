@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+
+import numpy as np
+
 from towers.data.reading import tiff
-from towers.data.reading.images import decode_image, encode_png, opened
+from towers.data.reading.images import decode_pixels, encode_png, opened
+from towers.data.reading.pixels import as_bytes
 from towers.errors import UserError
 
 _DECODED_BY_THE_GRAPH = (b"\xff\xd8", b"\x89P", b"BM")  # How JPEG, PNG and BMP files begin.
@@ -35,6 +40,21 @@ def for_the_graph(what: str, file: bytes) -> bytes:
     if file.startswith(_DECODED_BY_THE_GRAPH):
         return file
     try:
-        return encode_png(decode_image(file))
+        return encode_png(_as_in_a_png(decode_pixels(file)))
     except UserError as error:
         raise BadFile(f"{what}: {error}", str(error)) from None
+
+
+def _as_in_a_png(pixels: np.ndarray) -> np.ndarray:
+    """In 8 or 16 bits, with no value changed. The graph knows which of the two its run takes."""
+    if pixels.dtype in (np.uint8, np.uint16):
+        return pixels
+    with contextlib.suppress(UserError):
+        return as_bytes(pixels)
+    whole = np.nan_to_num(pixels).clip(0, np.iinfo(np.uint16).max).astype(np.uint16)
+    if np.array_equal(whole, pixels):
+        return whole
+    raise UserError(
+        "the image has fractions, or values outside 0 to 65535, which an export takes only as a "
+        "tensor. Score this file with towers predict."
+    )

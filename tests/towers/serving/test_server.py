@@ -1,5 +1,6 @@
 import base64
 import contextlib
+import io
 import json
 import shutil
 import sys
@@ -7,6 +8,7 @@ import weakref
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.serving_kit import (
     Client,
@@ -24,6 +26,7 @@ from towers import UserError
 from towers.cli.main import main
 from towers.exporting.export import export_run
 from towers.serving import protocol
+from towers.serving.files import for_the_graph
 from towers.serving.protocol import format_answer
 from towers.serving.watching import Watcher
 
@@ -72,6 +75,15 @@ def test_every_form_of_a_request_gets_the_same_answer(url):
     columns = {"outputs": {name: [row[name] for row in rows] for name in rows[0]}}
     for inputs in (wrapped, {"image_bytes": wrapped}):
         assert ask(url, PREDICT, {"inputs": inputs}) == (200, columns)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int32", "float32"])
+def test_a_deep_tiff_reaches_the_graph_with_its_own_values(dtype):
+    values = np.arange(2000, 2064).reshape(8, 8).astype(dtype)
+    png = for_the_graph("file", encoded(Image.fromarray(values), "TIFF"))
+    assert np.array_equal(np.array(Image.open(io.BytesIO(png))), values)
+    with pytest.raises(UserError, match="fractions"):
+        for_the_graph("file", encoded(Image.fromarray(np.float32(values / 7)), "TIFF"))
 
 
 def test_a_lone_output_loses_its_name_and_bytes_are_in_base64():
