@@ -23,6 +23,7 @@ from towers.engine.sessions import PredictEngine, TrainEngine
 from towers.runs.loading import load_model_class
 
 CLASSES = 10
+_AS_PUBLISHED = {"hard_cells": 0, "outlines": False}  # The net and loss that the peers compute.
 Shape = tuple[int, int, int]
 
 
@@ -36,7 +37,8 @@ def plan_and_batch(
     **settings: Any,
 ) -> tuple[Plan, dict[str, np.ndarray]]:
     """One of the model's stages, and a batch of noise."""
-    net, rng = load_model_class(model)(**options or {}), np.random.default_rng(0)
+    options = (_AS_PUBLISHED if model == "segdecnet" else {}) | (options or {})
+    net, rng = load_model_class(model)(**options), np.random.default_rng(0)
     batch = {
         "image": rng.integers(0, 256, (batch_size, *shape), np.uint8),
         "label": rng.integers(0, 2, batch_size),
