@@ -22,11 +22,8 @@ def grow(cells: tf.Tensor, by: int = 1) -> tf.Tensor:
 
 def enlarge(net: tf.Tensor, factor: int, like: tf.Tensor) -> tf.Tensor:
     """Repeats each cell `factor` times a side, and cuts what sticks out of the grid of `like`."""
-    (height, width, channels), (rows, columns) = net.shape[1:], like.shape[1:3]
     repeated = tf.nn.depth_to_space(tf.tile(net, [1, 1, 1, factor**2]), factor)
-    return tf.ensure_shape(repeated, [None, height * factor, width * factor, channels])[
-        :, :rows, :columns
-    ]
+    return tf.slice(repeated, [0, 0, 0, 0], [-1, *like.shape[1:3], -1])  # Faster than brackets.
 
 
 def shrink_like(target: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:

@@ -39,27 +39,27 @@ def _project(features: tf.Tensor, context: Context, scope: str) -> tf.Tensor:
     The first two act on each sample's copy of the kernel, which is far smaller than its features.
     """
     height, width, channels = features.shape[1:]
+    rows = tf.reshape(features, [-1, height * width, channels])
     with tf.compat.v1.variable_scope(scope):
-        mean, variance = _moments_so_far(features, context)
+        mean, variance = _moments_so_far(rows, context)
         kernel = tf.compat.v1.get_variable("weights", [channels, _WIDTH], mean.dtype)
         biases = tf.compat.v1.get_variable("biases", [_WIDTH], mean.dtype, tf.zeros_initializer())
-    kept = layers.dropout(tf.ones_like(widen(features[:, 0, 0])), context, _DROPPED)
+    kept = layers.dropout(tf.ones_like(widen(rows[:, 0])), context, _DROPPED)
     # The floor is for channels that this data never excites.
     scales = kept * tf.math.rsqrt(variance + 0.01 * tf.reduce_mean(variance) + 1e-8)
     kernels = scales[..., None] * kernel / 2
     shifts = biases - mean[None, None] @ kernels
-    rows = tf.reshape(features, [-1, height * width, channels])
     mixed = rows @ tf.cast(kernels, rows.dtype) + tf.cast(shifts, rows.dtype)
     return tf.reshape(mixed, [-1, height, width, _WIDTH])
 
 
-def _moments_so_far(features: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
+def _moments_so_far(rows: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
     """Each channel's mean and variance over all earlier steps.
 
     Unlike a batch norm's, they are the same in training and in use, and need no exchange between
     towers: the engine averages the towers' updates.
     """
-    values = widen(features[:, ::2, ::2])
+    values = widen(tf.gather(rows, tf.range(0, rows.shape[1], 7), axis=1))  # A sample is enough.
 
     def kept(name: str, shape: list[int], first: float) -> tf.Tensor:
         initializer = tf.compat.v1.constant_initializer(first)
@@ -77,6 +77,6 @@ def _moments_so_far(features: tf.Tensor, context: Context) -> tuple[tf.Tensor, t
         shares /= tf.maximum(tf.reduce_sum(shares), 1)
         context.update(steps, steps + 1)
         for old, each in ((mean, values), (square, tf.square(values))):
-            new = tf.reduce_sum(tf.reduce_mean(each, [1, 2]) * shares, 0)
+            new = tf.reduce_sum(tf.reduce_mean(each, 1) * shares, 0)
             context.update(old, old + (new - old) / (steps + 1))
     return mean, tf.maximum(square - tf.square(mean), 0)

@@ -159,17 +159,23 @@ class SegDecNet(Model):
         losses = self.mask_loss(logits, target, context)
         if losses.shape.rank != 4:
             return losses, has_mask
-        known = 1 - cells.shrink_like(_ignored(batch), logits) * (1 - target)
+        known = tf.ones_like(target)
+        if "ignored" in batch:
+            known -= cells.shrink_like(_ignored(batch), logits) * (1 - target)
         if context.stage.name == "mixed":
             return losses * known * (
                 cells.centre_weights(target) if context.training else 1
             ), has_mask
-        if _is_old(context) or not self.hard_cells:
+        if self._is_plain(context):
             return losses * known, has_mask
         hardest = cells.hardest_cells(losses, target, known, self.hard_cells)
         if context.training and context.stage.window:  # It may have missed an unmasked defect.
             return hardest, has_mask
         return tf.where(has_mask > 0, hardest, cells.somewhere(logits)), tf.ones_like(has_mask)
+
+    def _is_plain(self, context: Context) -> bool:
+        """Whether all cells count alike in the loss, and the highest alone in the score."""
+        return _is_old(context) or not self.hard_cells
 
     def _details(
         self, batch: Batch, features: tf.Tensor, mask: tf.Tensor, context: Context
@@ -244,7 +250,7 @@ class SegDecNet(Model):
         mean = tf.reduce_mean(mask, [1, 2])
         # In log-odds, so that a peak of 0.999 still stands well above one of 0.98.
         odds = tf.math.log((mask + _EPSILON) / (1 - mask + _EPSILON))
-        peak = cells.peak_of(odds, 1 if _is_old(context) else _PEAK_CELLS)
+        peak = cells.peak_of(odds, 1 if self._is_plain(context) else _PEAK_CELLS)
         summary += [mean, peak[:, None]]
         return slim.fully_connected(
             tf.concat(summary, -1),
