@@ -9,6 +9,7 @@ import tensorflow as tf
 import tf_slim as slim
 
 _DEEPEST_DEFECT = 8  # In cells; distances to the edge are capped here.
+_DEEPEST_FALL = 6.0  # In log-odds.
 _NO_LOSS = 1e4  # Above any real one, so that it is never the least.
 
 
@@ -45,15 +46,17 @@ def mean_of_highest(cells: tf.Tensor, count: int) -> tf.Tensor:
     return tf.reduce_mean(tf.math.top_k(rows, min(count, rows.shape[1])).values, 1)
 
 
-def peak_of(cells: tf.Tensor, count: int) -> tf.Tensor:
+def peak_of(odds: tf.Tensor, count: int) -> tf.Tensor:
     """A mean of the highest cells, in which the n-th counts 1 / sqrt(n). One value a sample.
 
     A defect raises several cells and a speck of dirt one, so it ranks images better than the
-    maximum. The falling weights keep a small defect from drowning in its background.
+    maximum. None counts as far below the highest, or a small defect would drown in its background.
     """
-    rows = rows_of(cells)
+    rows = rows_of(odds)
     weights = np.arange(1, min(count, rows.shape[1]) + 1) ** -0.5
-    return tf.reduce_sum(tf.math.top_k(rows, len(weights)).values * (weights / weights.sum()), 1)
+    highest = tf.math.top_k(rows, len(weights)).values
+    highest = tf.maximum(highest, highest[:, :1] - _DEEPEST_FALL)
+    return tf.reduce_sum(highest * (weights / weights.sum()), 1)
 
 
 def weighted_mean(cells: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
@@ -72,7 +75,9 @@ def hardest_cells(losses: tf.Tensor, target: tf.Tensor, known: tf.Tensor, count:
     background = mean_of_highest(losses * (1 - grow(target)) * known, count)
     best = tf.reduce_min(rows_of(tf.where(target > 0, losses, _NO_LOSS + 0 * losses)), 1)
     has_defect = tf.cast(tf.reduce_max(rows_of(target), 1) > 0, losses.dtype)
-    return background + (weighted_mean(losses, target) + has_defect * best) / 2
+    # A cell among many of its like counts less, so a small defect is not lost beside a large one.
+    weights = tf.math.divide_no_nan(target, slim.avg_pool2d(target, 9, stride=1, padding="SAME"))
+    return background + (weighted_mean(losses, weights) + has_defect * best) / 2
 
 
 def somewhere(logits: tf.Tensor) -> tf.Tensor:

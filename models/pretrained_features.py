@@ -11,15 +11,15 @@ from towers.models.common import widen
 
 _WIDTH = 64
 _DROPPED = 0.2  # The share of the ResNet's channels that a training sample does without.
-_LEAST_CONTRAST = 0.02  # Keeps the noise of a blank image from being stretched without bound.
+# Without these, a plain surface's noise would be stretched, and a large defect would dim all else.
+_LEAST_CONTRAST, _LEAST_DEVIATION = 0.15, 0.01  # As a share of the mean, and of white.
 
 
 def evenly_lit(image: tf.Tensor) -> tf.Tensor:
-    """Each image with a mean of 0 and a deviation of about 1, whatever its exposure."""
+    """Each image with a mean of 0 and a deviation of up to 1, whatever its exposure."""
     mean, variance = tf.nn.moments(widen(image), [1, 2, 3], keepdims=True)
-    return tf.cast(
-        (widen(image) - mean) * tf.math.rsqrt(variance + _LEAST_CONTRAST**2), image.dtype
-    )
+    variance += tf.square(_LEAST_CONTRAST * mean) + _LEAST_DEVIATION**2
+    return tf.cast((widen(image) - mean) * tf.math.rsqrt(variance), image.dtype)
 
 
 def adapt(frozen: list[tf.Tensor], context: Context) -> tf.Tensor:

@@ -29,7 +29,7 @@ _GROUPS = ((2, 1), (3, 2), (4, 2))  # 5x5 convolutions, and their width in multi
 _MASK_PRIOR = -4.0  # Few pixels are defects; starting there saves the first hundreds of steps.
 _EPSILON = 1e-4  # Keeps the log-odds of a saturated mask finite.
 _PIXELS = 640 * 256
-_PEAK_CELLS = 32
+_PEAK_CELLS = 64
 
 Batch = Mapping[str, tf.Tensor]
 
