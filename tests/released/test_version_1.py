@@ -75,3 +75,8 @@ def test_an_export_is_served():
         status, answer = serving_kit.ask(url, "/v1/models/Released:predict", request)
     assert status == 200
     assert answer["predictions"][0]["score"] == pytest.approx(EXPECTED["served_score"], 1e-4)
+
+
+def test_an_export_with_regions_joins_the_folder():
+    report = run("export", "--model_dir=finished", "--export_dir=export")
+    assert report["version"] == 2 and "region_area" in report["outputs"]
