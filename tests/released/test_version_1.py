@@ -15,6 +15,7 @@ from tests import serving_kit
 from tests.processes import read_tensors
 from tests.released.commands import TRAIN, outputs, run
 from tests.released.surface import required, surface
+from towers.exporting.saved_model import LoadedModel
 from towers.runs.folder import RunFolder
 
 STORED = Path(__file__).with_name("version_1")
@@ -78,5 +79,8 @@ def test_an_export_is_served():
 
 
 def test_an_export_with_regions_joins_the_folder():
-    report = run("export", "--model_dir=finished", "--export_dir=export")
+    report = run("export", "--model_dir=finished", "--export_dir=export", "--threshold=0.6")
     assert report["version"] == 2 and "region_area" in report["outputs"]
+    files = np.array([Path("parts/part0/0.png").read_bytes()], object)
+    outputs = LoadedModel(Path("export/2")).run("serving_default", {"image_bytes": files})
+    assert not outputs["verdict"] and outputs["score"] > EXPECTED["evaluate"]["threshold"]

@@ -22,7 +22,7 @@ def output_tensors(
     outputs = job.task.exported(predictions, calibration, job.facts.class_names)
     if with_predictions:
         outputs = {name: rows for name, rows in predictions.items() if name != FRAME} | outputs
-    for name in set(job.task.maps) & set(outputs):
+    for name in [n for n in job.task.maps if n in outputs and outputs[n].shape.rank > 2]:
         if job.settings.tile:
             grid = [-(-side // _TILED_CELL) for side in job.picture_size]
             outputs[name] = spanning(outputs[name], predictions[FRAME], grid)

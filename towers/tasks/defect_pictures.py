@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,11 +22,17 @@ NOT_JUDGED = -1
 
 
 def heat_of(prediction: Arrays) -> np.ndarray:
-    return next(prediction[name] for name in HEAT_MAPS if name in prediction)
+    return _maps(prediction, HEAT_MAPS, further_axes=0)[0]
 
 
 def kinds_of(prediction: Arrays) -> np.ndarray | None:
-    return next((prediction[name] for name in KIND_MAPS if name in prediction), None)
+    return next(iter(_maps(prediction, KIND_MAPS, further_axes=1)), None)
+
+
+def _maps(prediction: Arrays, names: Sequence[str], further_axes: int) -> list[np.ndarray]:
+    """A model may use one of these names for something that is no map."""
+    rank = len(prediction["mask"].shape) + further_axes
+    return [prediction[n] for n in names if n in prediction and len(prediction[n].shape) == rank]
 
 
 def frame_of(prediction: Arrays, size: Size | None = None) -> Frame:

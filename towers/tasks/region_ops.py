@@ -18,6 +18,7 @@ def region_tensors(
     heat: tf.Tensor, frames: tf.Tensor, flagged: tf.Tensor, kinds: tf.Tensor | None, min_area: int
 ) -> dict[str, tf.Tensor]:
     """Each is [samples, MOST_REGIONS], the strongest first, and padded with 0. So is "present"."""
+    heat = tf.maximum(tf.cast(heat, tf.float32), 0)
     count, height, width = tf.unstack(tf.shape(heat))
     marked, peaks = _marked(heat, frames, flagged)
     cells, firsts = _connected(marked)
@@ -50,7 +51,8 @@ def region_tensors(
     if kinds is not None:
         _, kind_rows, kind_columns = tf.unstack(tf.shape(kinds)[:3])
         places = (samples, rows * kind_rows // height, columns * kind_columns // width)
-        votes = [total(odds * values) for odds in tf.unstack(gather_cells(kinds, *places), axis=1)]
+        under = tf.cast(gather_cells(kinds, *places), tf.float32)
+        votes = [total(odds * values) for odds in tf.unstack(under, axis=1)]
         regions["kind"] = tf.argmax(tf.stack(votes, 1), 1, tf.int32)
     is_kept = tf.gather(flagged, owners) & (regions["area"] >= min_area)
     is_kept &= regions["score"] >= tf.minimum(CUT, tf.gather(peaks, owners))

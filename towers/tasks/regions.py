@@ -37,7 +37,7 @@ def find_regions(
 ) -> Regions:
     """The regions that a picture has if it is flagged. Cells that touch at a corner are joined."""
     shown = frame.cells_shown(heat.shape)
-    strengths = np.where(shown, heat, 0).astype(np.float32, copy=False)
+    strengths = np.where(shown & (heat > 0), heat, 0).astype(np.float32, copy=False)
     peak = strengths.max()
     lowest = strengths.min(where=strengths > 0, initial=peak)
     marked = shown & (strengths >= min(CUT, peak - FAINT_DEPTH * (peak - lowest)))

@@ -16,7 +16,6 @@ from tests.region_kit import BRIGHT, DIM, Patches, exported_regions, listed_regi
 from towers import UserError, evaluate, export, predict, train
 from towers.cli.main import main
 from towers.data.feeding.resizing import covered_size, mirror_to, resize_image
-from towers.exporting.saved_model import LoadedModel
 
 SIZE = (128, 192)
 FIXTURE = (0, 120, 192, 8, 255)  # A bright bar along the bottom, which the ROI leaves out.
@@ -139,8 +138,7 @@ def test_a_threshold_by_hand_holds_everywhere_and_can_be_taken_back(tmp_path, ca
     assert main(["predict", *files, "--model_dir=run", "--threshold=0.43", "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["verdicts"] == {"defective": 6, "good": 1}
     assert listed_regions("predictions")["1"] == [("dim", 4, 4, 4, 4, 16)]  # Its map is below 0.5.
-    assert main(["export", "--model_dir=run", "--export_dir=export", "--threshold=0.6"]) == 0
-    outputs = LoadedModel(Path("export/1")).run("tensor", {"image": np.stack(fading)[..., None]})
+    outputs = predict("run", fading, threshold=0.6)  # By the ops of an export.
     assert outputs["verdict"].tolist() == [level > 153 for level in levels]
 
     kit.trained(Patches, "run", data, threshold="none")

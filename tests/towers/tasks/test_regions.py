@@ -33,6 +33,11 @@ def test_a_faint_map_has_only_its_strongest_region():
     assert find_regions(HEAT / 4, FRAME).boxes.tolist() == [[64, 32, 8, 4]]
 
 
+def test_a_prediction_that_only_shares_a_maps_name_is_passed_over():
+    found = {"score": np.float32(1), "mask": HEAT, "kinds": np.ones(3), "outline": np.ones(4)}
+    assert DefectDetection().decide(found, {"threshold": 0.5})["region_area"].tolist() == [1, 7]
+
+
 def test_what_saw_only_the_mirror_is_no_region():
     regions = find_regions(HEAT, Frame.on_input((20, 60), (10, 30), (20, 40)))
     assert regions.boxes.tolist() == [[8, 4, 32, 12]]
@@ -59,7 +64,7 @@ def test_a_graph_finds_the_same_regions():
     noise = [cv2.blur(rng.random((40, 36), np.float32), (n % 3 + 1,) * 2) for n in range(12)]
     heat = np.stack([each ** (1 + n % 4) for n, each in enumerate(noise)])
     heat[1], heat[2], heat[3] = heat[1] > 0.5, 0, (np.indices((40, 36)).sum(0) % 2) * 0.7
-    heat[4] = 0
+    heat[4], heat[6] = 0, -heat[6]
     heat[4, ::2], heat[4, 1::4, 0], heat[4, 3::4, -1] = 1, 1, 1  # One long, winding line.
     sizes = rng.integers(10, 300, (12, 2)).tolist()
     frames = [Frame.on_input(size, (150, 144 - n), (160, 144)) for n, size in enumerate(sizes)]
