@@ -40,6 +40,15 @@ def test_every_stage_in_both_placements_and_all_precisions(name, monkeypatch):
         assert not graph.moved_to_cpu
 
 
+def test_segdecnet_on_a_frozen_resnet():
+    model = load_model_class("segdecnet")(pretrained="unread", resnet="18x4")
+    batch = images(3, 72)
+    batch |= {"kind_mask": batch["mask"], "kind": batch["label"]}
+    graph = TrainGraph(on_gpus(model, batch, model.stages()[0], precision="float16", num_kinds=2))
+    place(graph)
+    assert not graph.moved_to_cpu
+
+
 @pytest.mark.parametrize("shards", [None, 4])
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])

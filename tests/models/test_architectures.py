@@ -35,7 +35,7 @@ def slow_except(*quick):
 
 
 def test_every_built_in_model_is_tested():
-    assert set(TINY) | {"segdecnet"} == set(BUILT_IN)
+    assert set(TINY) | {"segdecnet", "patchcore"} == set(BUILT_IN)
 
 
 @pytest.mark.parametrize(

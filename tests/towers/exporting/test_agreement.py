@@ -78,7 +78,8 @@ def as_columns(outputs, labels):
     return {f"share_{label}": (masks == i).mean((1, 2)) for i, label in enumerate(labels)}
 
 
-@pytest.mark.parametrize("model", BUILT_IN)
+# A random memory tells no files apart, so tests/models/test_on_resnet.py exports a fitted one.
+@pytest.mark.parametrize("model", [name for name in BUILT_IN if name != "patchcore"])
 def test_all_ways_agree(model, real_data, stranger, tmp_path):
     pytest.importorskip("tf2onnx"), pytest.importorskip("uvicorn")
     archive, shape, classes, options = CASES[model]
