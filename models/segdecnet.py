@@ -181,7 +181,8 @@ class SegDecNet(Model):
         self, batch: Batch, features: tf.Tensor, mask: tf.Tensor, context: Context
     ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
         """The predictions that describe a defect once it is found, and their loss a sample."""
-        details, loss = {}, tf.zeros_like(mask[:, 0, 0, 0])
+        details: dict[str, tf.Tensor] = {}
+        loss = tf.zeros_like(mask[:, 0, 0, 0])
         if _is_old(context):
             return details, loss
         if self.outlines:
