@@ -11,6 +11,8 @@ from towers.data.scan import in_threads
 from towers.data.source import IGNORE_INDEX, Source
 from towers.errors import UserError
 
+_CRUMB = 4  # Pixels. Soft-edged masks shed such crumbs around a real defect.
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -52,6 +54,8 @@ def _defects(source: Source, index: int) -> list[tuple[float, ...]]:
     _, regions, stats, _ = cv2.connectedComponentsWithStats(marked)
     defects = []
     for number, (left, top, width, height, area) in enumerate(stats[1:].tolist(), 1):
+        if area <= _CRUMB and 10 * area < stats[1:, cv2.CC_STAT_AREA].max():
+            continue
         inside = np.pad(regions[top : top + height, left : left + width] == number, 1)
         depth = float(cv2.distanceTransform(inside.view(np.uint8), cv2.DIST_L2, 5).max())
         thickness = min(max(1, round(2 * depth - 1)), width, height)

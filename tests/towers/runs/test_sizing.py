@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from towers.data.sizes import Sizes
+from towers.data.arrays import ArraySource
+from towers.data.sizes import Sizes, measure_sizes
 from towers.models.patchcore import PatchCore
 from towers.models.segdecnet import SegDecNet
 from towers.runs.settings import Settings
@@ -29,6 +30,13 @@ def sizes(images, defect=(40, 40)):
 def test_the_scale_follows_images_and_defects(images, defect, scale, size):
     settings = sized(Settings(), SegDecNet(), sizes(images, defect))
     assert (settings.scale, settings.image_size) == (scale, size)
+
+
+def test_crumbs_around_a_defect_are_no_defects_but_a_lone_speck_is():
+    masks = np.zeros((2, 20, 20), np.uint8)
+    masks[0, 5:15, 5:15] = masks[:, 2, 2] = 1
+    source = ArraySource({"image": masks[..., None], "mask": masks}, np.ones(2, int))
+    assert measure_sizes(source).areas.tolist() == [100, 1]
 
 
 def test_what_is_given_wins():
