@@ -18,6 +18,10 @@ class Patches(kit.Spots):
     """A bright patch is a defect, and its brightness tells its kind."""
 
     def predict(self, grey, batch):
+        # It changes nothing, but a converter must get a ResNet's padded convolution right.
+        padded = tf.pad(grey[..., None], [[0, 0], [1, 1], [1, 1], [0, 0]])
+        kernel = np.pad(np.float32([[1]]), 1)[..., None, None]
+        grey = tf.nn.conv2d(padded, kernel, 1, "VALID")[..., 0]
         outline, mask = (tf.nn.max_pool2d(grey[..., None], n, n, "SAME") for n in (2, 8))
         return {
             "score": tf.reduce_max(grey, [1, 2]),

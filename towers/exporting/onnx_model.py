@@ -37,7 +37,7 @@ def write_onnx(folder: Path, network: Network, weights: Arrays, manifest: Manife
     names = {tensor.name: name for name, tensor in (*inputs.items(), *outputs.items())}
     try:
         model, _ = tf2onnx.convert.from_graph_def(
-            graph.as_graph_def(),
+            _with_explicit_padding(graph.as_graph_def()),
             input_names=[tensor.name for tensor in inputs.values()],
             output_names=[tensor.name for tensor in outputs.values()],
             tensors_to_rename=names,
@@ -60,6 +60,18 @@ def write_onnx(folder: Path, network: Network, weights: Arrays, manifest: Manife
     metadata |= metadata.pop("calibration")
     onnx.helper.set_model_props(model, {key: json.dumps(item) for key, item in metadata.items()})
     onnx.save(model, folder / MODEL_FILES["onnx"])
+
+
+def _with_explicit_padding(graph: tf.compat.v1.GraphDef) -> tf.compat.v1.GraphDef:
+    """In a loop, the converter merges a Pad into its convolution and then loses it. Not a PadV2."""
+    for function in graph.library.function:
+        for node in [each for each in function.node_def if each.op == "Pad"]:
+            zero = function.node_def.add(name=f"{node.name}/zero", op="Const")
+            zero.attr["dtype"].type = node.attr["T"].type
+            zero.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(0, node.attr["T"].type))
+            node.op = "PadV2"
+            node.input.insert(2, f"{zero.name}:output:0")
+    return graph
 
 
 def _scatter(graph: Any, node: Any, name: str, arguments: list[str]) -> None:
