@@ -11,6 +11,10 @@ from towers import UserError
 # Keeps the size of activations from one rectified layer to the next.
 HE_NORMAL = tf.compat.v1.variance_scaling_initializer(2.0, distribution="untruncated_normal")
 
+# Limits of options, for `Annotated`.
+CHANNELS = {"least": 1, "most": 8192}
+WIDTH = {"least": 1, "most": 512}  # Later layers have several times as many channels.
+
 
 def widen(tensor: tf.Tensor) -> tf.Tensor:
     """Logits and losses need more digits than a 16-bit float has."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,7 @@ import tf_slim as slim
 
 from towers import Context, Stage, UserError
 from towers.models.classifier import Classifier
-from towers.models.common import shrunk_size, widen
+from towers.models.common import WIDTH, shrunk_size, widen
 from towers.models.timm_weights import read_timm_weights
 
 _IMAGENET_SIDE = 224
@@ -28,13 +28,13 @@ class Pretrainable(Classifier):
     from_scratch: ClassVar[Stage]
     demo_from_scratch: ClassVar[Mapping[str, Any]]
 
-    width: int = 64  # Channels of the first convolution; all later layers scale with it.
+    width: Annotated[int, WIDTH] = (
+        64  # Channels of the first convolution; all later layers scale with it.
+    )
     pretrained: str | None = None  # A Hugging Face name, or a safetensors file.
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        if self.width < 1:
-            raise UserError(f"width must be at least 1, not {self.width}.")
 
     def trunk(self, image: tf.Tensor, context: Context) -> tf.Tensor:
         """All that fine-tuning leaves frozen, on standardised colour images."""

@@ -7,7 +7,7 @@ The network follows Tabernik, Šela, Skvarč and Skočaj (Journal of Intelligent
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +17,7 @@ from towers import Context, Loss, Model, Outputs, Source, Stage, UserError, laye
 from towers.data.sizes import Sizes
 from towers.data.source import IGNORE_INDEX
 from towers.models import cells, segdecnet_stages
-from towers.models.common import shrunk_size, widen
+from towers.models.common import CHANNELS, WIDTH, shrunk_size, widen
 from towers.models.frozen_resnet import frozen_features, frozen_weights, layout_of
 from towers.models.image_scale import scale_for
 from towers.models.kinds import kinds_of
@@ -48,13 +48,13 @@ class SegDecNet(Model):
         },
     }
 
-    width: int = 32
-    features: int = 1024
-    decision_weight: float = 1.0  # δ, in the stage `mixed`.
-    defect_kinds: int = 1  # With more, masks hold each defect's kind, and each kind has a logit.
-    hard_cells: int = (
-        10  # The background cells that an image's loss counts; 0 is all, as papers do.
-    )
+    width: Annotated[int, WIDTH] = 32
+    features: Annotated[int, CHANNELS] = 1024
+    decision_weight: Annotated[float, {"least": 0}] = 1.0  # δ, in the stage `mixed`.
+    # With more, masks hold each defect's kind, and each kind has a logit.
+    defect_kinds: int = 1
+    # The background cells that an image's loss counts; 0 is all, as papers do.
+    hard_cells: Annotated[int, {"least": 0}] = 10
     outlines: bool = True  # Whether to learn the sharp map "outline" beside the mask.
     pretrained: str | None = None  # A ResNet's Hugging Face name, or a safetensors file.
     resnet: str | None = None  # Its depth and width, such as 18x64. The weights tell.
@@ -63,8 +63,6 @@ class SegDecNet(Model):
         super().__init__(**options)
         if not 1 <= self.defect_kinds < IGNORE_INDEX:
             raise UserError(f"defect_kinds must be from 1 to 254, not {self.defect_kinds}.")
-        if self.hard_cells < 0:
-            raise UserError(f"hard_cells must be at least 0, not {self.hard_cells}.")
         if self.defect_kinds > 1 and self.task == "defect":
             vars(self)["task"] = DefectDetection(self.defect_kinds)
         self._resnet = self._frozen_resnet()

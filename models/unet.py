@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import tensorflow as tf
 import tf_slim as slim
 
 from towers import Context, Loss, Model, Outputs, Stage, UserError, layers
 from towers.data.source import IGNORE_INDEX
-from towers.models.common import require_share, shrunk_size, widen
+from towers.models.common import CHANNELS, require_share, shrunk_size, widen
 
 _DROPOUT_LEVELS = (3, 4)  # Counted from 1: those of 128 and 256 channels, by default.
 
@@ -25,7 +25,13 @@ class UNet(Model):
         "learning_rate": 1e-2,
     }
 
-    widths: tuple[int, ...] = (32, 64, 128, 256, 512)  # One a level, each at half the last's size.
+    widths: Annotated[tuple[int, ...], CHANNELS] = (
+        32,
+        64,
+        128,
+        256,
+        512,
+    )  # One a level, each at half the last's size.
     dropout: float = 0.2
 
     def __init__(self, **options: Any) -> None:

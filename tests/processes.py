@@ -49,11 +49,12 @@ def tf_configs(hosts):
 class Trainer:
     """Keywords are flags. It is killed when its `with` block ends, or with this process."""
 
-    def __init__(self, tf_config="", core=None, **settings):
+    def __init__(self, tf_config="", core=None, variables=(), **settings):
         self._folder = tempfile.TemporaryDirectory()
         self._out, self._err = (Path(self._folder.name, name) for name in ("out", "err"))
         self._out.touch(), self._err.touch()
-        arguments = (as_flags(**settings), tf_config, core, self._out, self._err)
+        variables = {"TF_CONFIG": tf_config, **dict(variables)}
+        arguments = (as_flags(**settings), variables, core, self._out, self._err)
         self._process = _context.Process(target=_train, args=arguments, daemon=True)
         self._process.start()
         self.pid = self._process.pid
@@ -138,8 +139,8 @@ def differences(model_dir, other_dir):
     return sorted(name for name in first | second if first.get(name) != second.get(name))
 
 
-def _train(flags, tf_config, core, out, err):
-    os.environ.update(TF_CONFIG=tf_config, no_grpc_proxy="127.0.0.1")
+def _train(flags, variables, core, out, err):
+    os.environ.update(variables, no_grpc_proxy="127.0.0.1")
     tqdm.set_lock(threading.RLock())  # Its own lock is a semaphore, which a kill would leak.
     if core is not None:
         os.sched_setaffinity(0, {core})

@@ -17,3 +17,10 @@ def with_gradient(
         return tensors[0], lambda upstream: [None, *gradient(upstream)]
 
     return attach(result, *inputs)
+
+
+def shaped_like(tensor: tf.Tensor, gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+    """A tensor's gradient, dense and with all that is known of its shape."""
+    dense = tf.convert_to_tensor(gradient)
+    dense.set_shape(tensor.shape)
+    return dense

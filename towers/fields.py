@@ -10,6 +10,7 @@ import numbers
 import operator
 import os
 import re
+import reprlib
 import types
 import typing
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +18,8 @@ from typing import Any
 
 from towers.errors import UserError
 
+MOST = 10**9  # Of every count and amount that names no upper limit of its own.
+MOST_PIXELS = 2**26
 _BOUNDS = {
     "least": (operator.ge, "at least"),
     "above": (operator.gt, "above"),
@@ -60,7 +63,7 @@ def checked(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
             value = _as_range(name, values[name]) if is_range else values[name]
             result[name] = convert(name, value, kinds[name])
             if result[name] is not None:
-                _check_limits(name, result[name], field.metadata)
+                check_limits(name, result[name], field.metadata)
     return result
 
 
@@ -80,8 +83,8 @@ def convert(name: str, value: Any, kind: Any) -> Any:
         return value
     try:
         return _convert_scalar(value, kind)
-    except (KeyError, ValueError):
-        raise UserError(f"{name} must be {_KINDS[kind]}, not {value!r}.") from None
+    except (KeyError, ValueError, OverflowError):
+        raise UserError(f"{name} must be {_KINDS[kind]}, not {reprlib.repr(value)}.") from None
 
 
 def refuse_unknown(given: Iterable[str], known: Iterable[str], what: str) -> None:
@@ -103,14 +106,27 @@ def takes(count: int, function: Any) -> bool:
 
 
 def unknown(name: str, known: Iterable[str], what: str) -> str:
-    close = difflib.get_close_matches(str(name), known, n=1)
+    close = _meant(str(name), list(known))
     return f"Unknown {what} {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
+
+
+def _meant(name: str, known: list[str]) -> list[str]:
+    """Those with these initials, as in `lr`; else one that is spelt alike; else with this word."""
+    bare = name.lstrip("-").lower()
+    words = {each: each.lstrip("-").lower().split("_") for each in known}
+    spelt = {"_".join(parts): each for each, parts in words.items()}
+    return [
+        *(e for e, parts in words.items() if parts[1:] and bare == "".join(p[:1] for p in parts)),
+        *(spelt[close] for close in difflib.get_close_matches(bare, spelt, 1, 0.75)),
+        *(each for each, parts in words.items() if bare in parts),
+        *(spelt[close] for close in difflib.get_close_matches(bare, spelt, 1)),
+    ]
 
 
 def _convert_scalar(value: Any, kind: type) -> Any:
     if kind is bool:
         return _BOOLEANS[str(value).lower()]
-    if kind is str and isinstance(value, str | os.PathLike):
+    if kind is str and isinstance(value, str | os.PathLike) and "\0" not in os.fspath(value):
         return os.fspath(value)
     wanted = numbers.Integral if kind is int else numbers.Real
     if kind is str or isinstance(value, bool) or not isinstance(value, str | wanted):
@@ -130,8 +146,12 @@ def _convert_tuple(name: str, value: Any, kinds: tuple[Any, ...]) -> tuple[Any, 
         items = [value]
     if is_size and len(items) == 1:
         items = [*items, *items]
-    if is_size and not (len(items) == 2 and all(str(n).isdecimal() and int(n) for n in items)):
+    if is_size and not (
+        len(items) == 2 and all(re.fullmatch(r"0*[1-9]\d{0,8}", str(n)) for n in items)
+    ):
         raise UserError(f"{name} must be HEIGHTxWIDTH, such as 640x256, not {value!r}.")
+    if is_size and math.prod(map(int, items)) > MOST_PIXELS:
+        raise UserError(f"{name} may have at most {MOST_PIXELS:,} pixels, not {value!r}.")
     return tuple(convert(name, item, kinds[0]) for item in items)
 
 
@@ -140,7 +160,7 @@ def _as_range(name: str, value: Any) -> Any:
         return None
     try:
         low, high = map(float, value.split(":") if isinstance(value, str) else value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         low = high = math.nan
     if not low < high:
         raise UserError(f"{name} must be LO:HI, with LO below HI, such as 0:4095, not {value!r}.")
@@ -155,7 +175,9 @@ def _convert_table(name: str, value: Any, kind: Any) -> dict[str, Any]:
     return {key: convert(f"{name} of {key}", each, kind) for key, each in value.items()}
 
 
-def _check_limits(name: str, value: Any, limits: Mapping[str, Any]) -> None:
+def check_limits(name: str, value: Any, limits: Mapping[str, Any]) -> None:
+    if {"least", "above"} & set(limits) and "below" not in limits:
+        limits = {"most": MOST, **limits}
     items = value.values() if isinstance(value, dict) else value
     accepts, objects = limits.get("objects", (None, ""))
     for item in items if isinstance(value, dict | tuple) else [value]:
@@ -167,4 +189,4 @@ def _check_limits(name: str, value: Any, limits: Mapping[str, Any]) -> None:
             refuse_unknown([item], limits["choices"], name)
         for key, (holds, words) in _BOUNDS.items():
             if key in limits and not holds(item, limits[key]):
-                raise UserError(f"{name} must be {words} {limits[key]}, not {item!r}.")
+                raise UserError(f"{name} must be {words} {limits[key]:,}, not {item!r}.")

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from towers.errors import UserError
-from towers.fields import convert, refuse_unknown, types_of
+from towers.fields import check_limits, convert, refuse_unknown, types_of
 from towers.stage import Stage
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ class Model:
     """A network that knows no device. Only `tower` must be written.
 
     A subclass's annotated attributes are its options, set with `--set key=value` or as keywords.
+    `Annotated[int, {"least": 1, "most": 512}]` gives one limits.
     """
 
     # "classification", "segmentation", "defect", or a Task of your own.
@@ -37,8 +38,12 @@ class Model:
     def __init__(self, **options: Any) -> None:
         kinds = self._option_types()
         refuse_unknown(options, kinds, f"option of {type(self).__name__}")
+        annotations = typing.get_type_hints(type(self), include_extras=True)
         for name, value in options.items():
             setattr(self, name, convert(name, value, kinds[name]))
+            for limits in getattr(annotations[name], "__metadata__", ()):
+                if isinstance(limits, Mapping) and value is not None:
+                    check_limits(name, getattr(self, name), limits)
         if missing := [name for name in kinds if not hasattr(self, name)]:
             raise UserError(f"The option {missing[0]} has no default. Pass --set {missing[0]}=...")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from towers.data.source import Sample, Source
-from towers.errors import UserError
+from towers.errors import UnreadableSample, UserError
 
 
 class Loader:
@@ -49,7 +49,10 @@ class Loader:
         return other
 
     def _read(self, index: int) -> Sample:
-        sample = {"label": self.source.labels[index], **self.source.get(int(index))}
+        try:
+            sample = {"label": self.source.labels[index], **self.source.get(int(index))}
+        except (UserError, OSError) as error:
+            raise UnreadableSample(str(error)) from error
         return {name: _array(value) for name, value in self._prepare(sample).items()}
 
     def _empty(self, rows: int) -> Sample:

@@ -14,9 +14,13 @@ AUGMENTATIONS = ("flip", "flip_vertical", "shift", "scale", "rotate", "crop", "c
 
 @dataclass(frozen=True)
 class Sampling:
-    batch_size: int = setting(32, "the global batch, over all towers and hosts", least=1)
+    batch_size: int = setting(
+        32, "the global batch, over all towers and hosts", least=1, most=2**20
+    )
     train_steps: int | None = setting(None, "train the stage until its step N", least=1)
-    epochs: float = setting(10.0, "the stage's length, where train_steps is not given", above=0)
+    epochs: float = setting(
+        10.0, "the stage's length, where train_steps is not given", above=0, most=10**6
+    )
     balance: bool = setting(False, "draw every class equally often")
     augment: tuple[Any, ...] = setting(
         (),
@@ -24,7 +28,9 @@ class Sampling:
         choices=AUGMENTATIONS,
         objects=(partial(takes, 2), "a function of sample and rng"),
     )
-    mask_dilation: int = setting(0, "widen training masks by N pixels of the input", least=0)
+    mask_dilation: int = setting(
+        0, "widen training masks by N pixels of the input", least=0, most=256
+    )
     window: tuple[int, int] | None = setting(
         None, "train on HxW windows, placed on the mask where there is one"
     )

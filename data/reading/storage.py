@@ -1,80 +1,239 @@
-"""File operations on local paths and on URLs. Only a URL, such as gs://, loads TensorFlow."""
+"""Files on any file system, through fsspec. Every path of a run or of its data comes here.
+
+A bucket has no append, no lock and no rename in one step, but a file appears in it whole or not at
+all. A missing file raises FileNotFoundError everywhere; any other fault of a URL, `Unreachable`.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
+import fsspec
+
 from towers.errors import UserError
+
+PARTIAL = ".partial"
+_BLOCK_BYTES = 1 << 20  # What a read fetches ahead. Records are read one by one, in any order.
+
+
+class Unreachable(UserError):
+    """Says nothing of the file itself, which may well be there and sound."""
 
 
 def is_url(path: str) -> bool:
     return "://" in path
 
 
-def _gfile(operation: str, *arguments: str) -> Any:
-    import tensorflow as tf
-
-    try:
-        return getattr(tf.io.gfile, operation)(*arguments)
-    except tf.errors.OpError as error:
-        raise UserError(f"{arguments[0]} cannot be reached: {error.message}") from error
+def absolute(path: str) -> str:
+    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
 def exists(path: str) -> bool:
-    return _gfile("exists", path) if is_url(path) else os.path.exists(path)
+    return _kind(path) is not None
 
 
 def is_folder(path: str) -> bool:
-    return _gfile("isdir", path) if is_url(path) else os.path.isdir(path)
+    return _kind(path) == "directory"
 
 
 def size(path: str) -> int:
-    return _gfile("stat", path).length if is_url(path) else os.path.getsize(path)
-
-
-def open_file(path: str, mode: str = "rb") -> IO[bytes]:
-    return _gfile("GFile", path, mode) if is_url(path) else open(path, mode)
-
-
-def make_folder(path: str) -> None:
-    if is_url(path):
-        _gfile("makedirs", path)
-    else:
-        os.makedirs(path, exist_ok=True)
-
-
-def remove(path: str) -> None:
-    if is_url(path):
-        _gfile("remove", path)
-    else:
-        os.remove(path)
-
-
-def rename(path: str, target: str) -> None:
-    if is_url(path):
-        _gfile("rename", path, target)
-    else:
-        os.rename(path, target)
+    with _reaching(path) as system:
+        return int(system.size(path))
 
 
 def children(folder: str) -> list[str]:
     try:
-        names = _gfile("listdir", folder) if is_url(folder) else os.listdir(folder)
+        with _reaching(folder) as system:
+            paths = system.ls(folder, detail=False)
     except OSError as error:
-        raise UserError(f"{folder} cannot be listed: {error.strerror}.") from error
-    return [name.strip("/") for name in names]
+        raise UserError(f"{folder} cannot be listed: {error.strerror or 'it is gone'}.") from error
+    # Some tools mark a bucket's folder with an empty file of its name.
+    own = system._strip_protocol(folder).rstrip("/")
+    names = (path.rstrip("/").rpartition("/")[2] for path in paths if path.rstrip("/") != own)
+    return list(dict.fromkeys(names))
 
 
-def walk(folder: str, _above: tuple[str, ...] = ()) -> Iterator[str]:
+def walk(folder: str) -> Iterator[str]:
     """The relative paths of the files below a folder, through links but not hidden folders."""
-    real = folder if is_url(folder) else os.path.realpath(folder)
-    if real in _above:  # A link back to a folder above it.
+    if not is_url(folder):
+        yield from _walk_links(folder, ())
+        return
+    with _reaching(folder) as system:
+        top, paths = system._strip_protocol(folder).rstrip("/"), system.find(folder)
+    for name in (path[len(top) + 1 :] for path in paths):
+        *above, last = name.split("/")
+        if last and not any(part.startswith(".") for part in above):
+            yield name
+
+
+def open_file(path: str, mode: str = "rb") -> IO[bytes]:
+    """A file that is written in a bucket appears when it is closed."""
+    if not is_url(path):
+        return open(path, mode)
+    with _reaching(path) as system:
+        options = {"block_size": _BLOCK_BYTES} if mode == "rb" else {}
+        return _RemoteFile(path, system.open(path, mode, **options))  # type: ignore[return-value]
+
+
+def read_bytes(path: str) -> bytes:
+    with _reaching(path) as system:
+        return bytes(system.cat_file(path))
+
+
+def write_bytes(path: str, content: bytes) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    if is_url(path):
+        with _reaching(path) as system:
+            system.pipe_file(path, content)
+        return
+    try:
+        with open(path + PARTIAL, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # Or a power cut could leave the new name with no content.
+        os.replace(path + PARTIAL, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(path + PARTIAL)
+
+
+def append(path: str, content: bytes) -> None:
+    """In a bucket this writes the whole file again, so do it seldom."""
+    if is_url(path):
+        write_bytes(path, (read_bytes(path) if exists(path) else b"") + content)
+    else:
+        with open(path, "ab") as file:
+            file.write(content)
+
+
+def make_folder(path: str) -> None:
+    """A bucket's folders exist through their files, and no bucket is ever made."""
+    with _reaching(path) as system:
+        if not system.async_impl:
+            system.makedirs(path, exist_ok=True)
+
+
+def remove(path: str) -> None:
+    with _reaching(path) as system:
+        system.rm_file(path)
+
+
+def rename(path: str, target: str) -> None:
+    """In a bucket the target appears whole, and the old name goes a moment later."""
+    if not is_url(path):
+        os.rename(path, target)
+        return
+    with _reaching(path) as system:
+        system.cp_file(path, target)
+        system.rm_file(path)
+
+
+def upload(local: str, path: str) -> None:
+    make_folder(os.path.dirname(path))
+    with _reaching(path) as system:
+        system.put_file(local, path)
+
+
+@contextlib.contextmanager
+def fetched(paths: Sequence[str]) -> Iterator[str]:
+    """A local folder that has these files under their own names, for code that needs one."""
+    with tempfile.TemporaryDirectory(prefix="towers-") as folder:
+        for path in paths:
+            local = os.path.join(folder, os.path.basename(path))
+            if is_url(path):
+                with _reaching(path) as system:
+                    system.get_file(path, local)
+            else:
+                os.symlink(os.path.abspath(path), local)
+        yield folder
+
+
+@contextlib.contextmanager
+def writing_into(folder: str) -> Iterator[str]:
+    """A local folder, for code that needs one. The files written into it end up in `folder`."""
+    make_folder(folder)
+    if not is_url(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="towers-") as local:
+        yield local
+        for name in sorted(walk(local)):
+            upload(os.path.join(local, name), os.path.join(folder, name))
+
+
+class _RemoteFile:
+    """Raises our errors, and is dropped and not published if its `with` block fails."""
+
+    def __init__(self, path: str, file: Any) -> None:
+        self._path, self._file = path, file
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._file, name)
+        return _reaching(self._path)(found) if callable(found) else found
+
+    def __enter__(self) -> _RemoteFile:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure and hasattr(self._file, "discard") and self._file.writable():
+            with contextlib.suppress(Exception):
+                self._file.discard()
+            self._file.closed = True
+        else:
+            self.close()
+
+
+def _kind(path: str) -> str | None:
+    """Not fsspec's `exists`, which takes a lost connection for a missing file."""
+    if not is_url(path):
+        return "directory" if os.path.isdir(path) else "file" if os.path.exists(path) else None
+    try:
+        with _reaching(path) as system:
+            return str(system.info(path)["type"])
+    except FileNotFoundError:
+        return None
+
+
+def _walk_links(folder: str, above: tuple[str, ...]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in above:  # A link back to a folder above it.
         return
     for child in children(folder):
         path = os.path.join(folder, child)
         if not is_folder(path):
             yield child
         elif not child.startswith("."):
-            yield from (f"{child}/{name}" for name in walk(path, (*_above, real)))
+            yield from (f"{child}/{name}" for name in _walk_links(path, (*above, real)))
+
+
+@contextlib.contextmanager
+def _reaching(path: str) -> Iterator[Any]:
+    try:
+        yield _file_system(path.partition("://")[0] if is_url(path) else "file")
+    except (UserError, FileNotFoundError):
+        raise
+    except Exception as error:  # Each store's client has errors of its own.
+        if not is_url(path):
+            raise
+        reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        raise Unreachable(
+            f"{path} cannot be reached: {reason}. Check the address, the connection and the "
+            "credentials."
+        ) from error
+
+
+@functools.cache
+def _file_system(scheme: str) -> Any:
+    with contextlib.suppress(ImportError, ValueError):
+        # A remembered listing would hide what another host has written since.
+        return fsspec.filesystem(scheme, use_listings_cache=False)
+    from towers.data.reading.tensorflow_files import TensorFlowFiles
+
+    if TensorFlowFiles.serves(scheme):
+        return TensorFlowFiles()
+    remedy = 'pip install ".[s3]"' if scheme == "s3" else "install fsspec's package for it"
+    raise UserError(f"Nothing here can open {scheme}:// addresses. Check the path, or {remedy}.")

@@ -64,9 +64,12 @@ def write_record(file: IO[bytes], features: Mapping[str, bytes | str | int]) -> 
             feature.int64_list.value.append(value)
         else:
             feature.bytes_list.value.append(value.encode() if isinstance(value, str) else value)
-    data = example.SerializeToString(deterministic=True)
+    file.write(framed(example.SerializeToString(deterministic=True)))
+
+
+def framed(data: bytes) -> bytes:
     length = _LENGTH.pack(len(data))
-    file.write(b"".join([length, _checksum(length), data, _checksum(data)]))
+    return b"".join([length, _checksum(length), data, _checksum(data)])
 
 
 def read_records(file: IO[bytes], offset: int = 0) -> Iterator[tuple[int, Features]]:

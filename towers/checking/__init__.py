@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from typing import Any
 
@@ -11,7 +10,7 @@ from towers.checking.stages import check_stage
 from towers.console import log
 from towers.errors import UserError
 from towers.runs.failures import explained
-from towers.runs.hardware import parse_tf_config
+from towers.runs.hardware import cluster_hosts
 from towers.runs.inputs import announce, is_path
 from towers.runs.loading import refuse_work_on_import, short_name
 from towers.runs.resolving import ModelLike, given_layers, new_job
@@ -51,8 +50,8 @@ def make_report(
             f"A check takes no {unused[0]}: it starts from new weights, on batches that it "
             "sizes from batch_size_per_gpu, and in float32 unless it has --shards. Leave it out."
         )
-    if len(parse_tf_config(os.environ.get("TF_CONFIG", ""))[0]) > 1:
-        raise UserError("A check runs on one host, but TF_CONFIG names several. Unset it.")
+    if len(cluster_hosts()[0]) > 1:
+        raise UserError("Run a check on one host alone: TF_CONFIG or Slurm names several.")
     data = None if is_path(data) else data
     with tempfile.TemporaryDirectory() as empty:  # So that no stored run lends its settings.
         fixed = Layer({"model_dir": empty} | ({} if is_exact else _FULL_FLOAT32))

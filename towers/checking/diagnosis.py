@@ -18,7 +18,6 @@ import tensorflow as tf
 from towers.console import log
 from towers.cpu import usable_cores
 from towers.engine.devices import choose_device_type
-from towers.errors import UserError
 from towers.runs import gpus
 from towers.runs.loading import load_model_class
 from towers.runs.resolving import declared_stages
@@ -28,7 +27,6 @@ from towers.versions import versions
 _PLACEMENTS = ("cpu", "mirrored")
 _SECONDS_A_COMMAND = 7200
 _LOG_LINES = 40
-_USER_ERROR = 2
 
 
 @dataclass(frozen=True)
@@ -115,8 +113,8 @@ def diagnose(given: Layer, steps: int) -> Diagnosis:
         for placement in _PLACEMENTS
         for own in (in_float32, flags | {"shards": most + 1})
     ]
-    # Synthetic data is small by default, which would time little but overheads.
-    size = {} if settings.data_dir else {"image_size": (256, 256)}
+    # The built-in models' synthetic data is small, which would time little but overheads.
+    size = {} if settings.data_dir or ":" in settings.model else {"image_size": (256, 256)}
     timed = {"batch_size_per_gpu": first.batch_size} | size | flags
     timed |= {"stage": first.name, "train_steps": steps, "steps_per_eval": steps, "window": "none"}
     counts = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
@@ -144,8 +142,8 @@ def _run(command: str, flags: dict[str, Any]) -> Trial:
         except subprocess.TimeoutExpired:
             return Trial(flags, shown, False, {}, f"No end after {_SECONDS_A_COMMAND} s.")
     lines = done.stderr.splitlines()[-_LOG_LINES:]
-    if done.returncode == _USER_ERROR:
-        raise UserError("\n".join([f"{shown} was refused:", *lines]))
+    if done.returncode and lines:
+        log.warning(lines[-1])
     text = "\n".join([*lines, f"Exit status {done.returncode}."])
     return Trial(flags, shown, done.returncode == 0, json.loads(done.stdout or "{}"), text)
 

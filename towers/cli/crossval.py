@@ -9,6 +9,7 @@ from towers.cli import train
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_figures, import_tensorflow_quietly
 from towers.errors import UserError
+from towers.fields import check_limits
 from towers.runs.settings import Layer
 
 
@@ -23,6 +24,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     if "fold" in values or {"folds", "folds_file"} <= set(values):
         raise UserError("crossval runs every fold: give --folds or --folds_file, and no --fold.")
     config, folds = values.pop("config", None), values.pop("folds", 3)
+    check_limits("folds", folds, {"least": 2})
     hooks = values.pop("hook", [])
     Layer.of(values)  # A bad value is refused before TensorFlow loads.
     import_tensorflow_quietly()

@@ -43,7 +43,8 @@ class Parser(argparse.ArgumentParser):
             return vars(namespace) | {self.passes_on: [spelled[word] for word in others]}
         flags = [flag for action in self._actions for flag in action.option_strings]
         for argument in others:
-            self.error(unknown(argument.partition("=")[0], flags, "flag").rstrip("."))
+            text = unknown(argument.partition("=")[0], flags, "flag")
+            raise UserError(f"{text} See {self.prog} --help.")
         values = vars(namespace)
         if "set" in values:
             values["set"] = dict(values["set"])

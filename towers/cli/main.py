@@ -59,14 +59,18 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
         return 130
 
 
-def _run(command: str, program: list[str], arguments: list[str]) -> int:
+def parser_of(command: str, program: str = "") -> Parser:
     module = _command(command)
-    parser = Parser(" ".join(program), module.__doc__)
+    parser = Parser(program or f"towers {command}", module.__doc__)
     module.add_flags(parser)
-    values = parser.parse(arguments)
+    return parser
+
+
+def _run(command: str, program: list[str], arguments: list[str]) -> int:
+    values = parser_of(command, " ".join(program)).parse(arguments)
     as_json = values.pop("json", False)
     with contextlib.redirect_stdout(sys.stderr):  # A model's own prints must not spoil the JSON.
-        result: Result = module.run(values, [*program, *arguments])
+        result: Result = _command(command).run(values, [*program, *arguments])
     if as_json:
         print(json.dumps(without_nan(result.values)))
     elif result.text:

@@ -9,6 +9,7 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_figures
+from towers.fields import check_limits
 from towers.runs.settings import READING, Layer, merge_settings
 
 
@@ -27,6 +28,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
+    check_limits("shard_size", values.get("shard_size", 1), {"least": 1})
     given = {name: values.pop(name) for name in READING if name in values}
     reading = merge_settings([Layer.of(given)]).reading
     from towers.data.prepare import prepare

@@ -36,15 +36,16 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     hooks = values.pop("hook", [])
     Layer.of(values)  # A bad value is refused before TensorFlow loads.
     import_tensorflow_quietly()
+    from towers.exporting.buckets import export_folder
     from towers.exporting.export import export_run
-    from towers.exporting.versions import check_folder
     from towers.runs.resolving import given_layers, new_job
     from towers.training.stages import Commands, train_job
 
     job, dataset = new_job(None, given_layers(None, config, values))
     exports = export_dir is not None and job.placement.host.index == 0
     if exports:
-        check_folder(export_dir, "savedmodel")  # Now, and not after hours of training.
+        with export_folder(export_dir, "savedmodel"):
+            pass  # It is checked now, and not after hours of training.
     other_flags = shlex.join(_without_stage(typed)).replace("{", "{{").replace("}", "}}")
     commands = Commands(shlex.join(typed), other_flags + " --stage {stage}")
     summary = train_job(job, dataset, hooks, commands)

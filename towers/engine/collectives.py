@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from towers.custom_gradients import shaped_like, with_gradient
 from towers.errors import UserError
 
 # A server remembers instance keys for as long as it lives, so no two graphs may share one.
@@ -33,8 +34,10 @@ class Group:
 
     def sum(self, member: int, tensor: tf.Tensor) -> tf.Tensor:
         """A differentiable sum: every member's loss depends on it, so its gradient is one too."""
-        forward, backward = self._reducer(member, tensor), self._reducer(member, tensor)
-        return tf.custom_gradient(lambda value: (forward(value), backward))(tensor)
+        total = tf.stop_gradient(self._reducer(member, tensor)(tensor))
+        return with_gradient(
+            total, [tensor], lambda upstream: [self.sum(member, shaped_like(tensor, upstream))]
+        )
 
     def sum_packed(self, member: int, tensors: Sequence[tf.Tensor], hint: str) -> list[tf.Tensor]:
         """Sum many tensors of one type in few collectives, the last tensors first."""

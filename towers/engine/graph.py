@@ -95,6 +95,7 @@ class TowerGraph:
 
     def finish(self) -> None:
         """Once every op of the towers is there."""
+        self.group.check_calls_match(len(self.towers))
         with self.graph.as_default():
             self.group.connect()
         if self.plan.placement.device_type == "gpu":

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.custom_gradients import shaped_like, with_gradient
 from towers.engine.collectives import UNEQUAL_CALLS, Group
 from towers.errors import UserError
 from towers.replacing_ops import replacing_ops
@@ -28,24 +29,20 @@ class OrderedGroup:
         self._graph: tf.Graph = tf.compat.v1.get_default_graph()
         self._calls: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
         # For each sum: what each member gives, and the op through which it receives the total.
-        self._posted: dict[tuple[int, ...], list[tuple[tf.Tensor, tf.Operation]]] = {}
+        self._posted: dict[int, list[tuple[tf.Tensor, tf.Operation]]] = {}
 
     def sum(self, member: int, tensor: tf.Tensor) -> tf.Tensor:
-        """A differentiable sum. The members' nth calls meet, and so do their gradients."""
+        """A differentiable sum. The members' nth calls meet."""
         if tf.compat.v1.get_default_graph() is not self._graph:
             raise UserError(
                 "With --shards, context.all_sum and batch norm cannot be used inside tf.cond or a "
                 "loop. Move that layer out."
             )
-        call, uses = next(self._calls[member]), itertools.count()
-
-        def post(value: tf.Tensor) -> tf.Tensor:
-            value = tf.convert_to_tensor(value)
-            received = tf.identity(tf.compat.v1.placeholder(tensor.dtype, tensor.shape))
-            self._posted.setdefault((call, next(uses)), []).append((value, received.op))
-            return received
-
-        return tf.custom_gradient(lambda value: (post(value), post))(tensor)
+        received = tf.identity(tf.compat.v1.placeholder(tensor.dtype, tensor.shape))
+        self._posted.setdefault(next(self._calls[member]), []).append((tensor, received.op))
+        return with_gradient(
+            received, [tensor], lambda upstream: [self.sum(member, shaped_like(tensor, upstream))]
+        )
 
     def check_calls_match(self, members: int) -> None:
         for posts in self._posted.values():

@@ -93,6 +93,11 @@ class Tower:
         for variable, value in self.context.updates:
             if variable not in names or not variable.dtype.is_floating:
                 raise UserError("context.update takes a float variable as get_variable gave it.")
+            if variable.dtype.size < tf.float32.size:
+                self.context.notice(
+                    f"{names[variable]} is updated in {variable.dtype.name}, where small changes "
+                    "vanish. Ask get_variable for it with dtype=tf.float32."
+                )
             value = self._outside_control_flow("context.update", tf.convert_to_tensor(value))
             values.setdefault(names[variable], []).append(tf.cast(value, self.dtype))
         return {

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.convolution.routes import plain_convolutions, routed_convolutions
+from towers.data.reading import storage
 from towers.data.source import Sample, Source
 from towers.engine.graph import Plan
 from towers.engine.sessions import PredictEngine
@@ -22,6 +23,7 @@ from towers.engine.variables import checksum
 from towers.evaluation.evaluator import check_predictions
 from towers.evaluation.framing import rows_of, run_pictures
 from towers.exporting import preprocessing, probes, saved_model, versions
+from towers.exporting.buckets import export_folder
 from towers.exporting.framing import framed_network
 from towers.exporting.network import Network, build_network
 from towers.exporting.saved_model import Arrays, quiet
@@ -59,7 +61,19 @@ def export_run(
         importlib.import_module("towers.exporting.onnx_model")  # A missing extra is told at once.
     refuse_unknown(decision, DECISION, "setting for an export")
     job = _probing_job(model_dir, model, decision)
-    folder = versions.check_folder(export_dir, format)
+    with export_folder(export_dir, format) as folder:
+        written = _export(job, folder, checkpoint, format, optimize_for, once)
+    if written and storage.is_url(export_dir):
+        written |= {
+            "export_dir": export_dir,
+            "path": os.path.join(export_dir, str(written["version"])),
+        }
+    return written
+
+
+def _export(
+    job: Job, folder: Path, checkpoint: str, format: str, optimize_for: str, once: bool
+) -> dict[str, Any]:
     with restored(job, checkpoint) as (engine, marker):
         plan, notices = engine.graph.plan, engine.graph.notices
         check_predictions(engine.graph, job.task)
@@ -111,7 +125,9 @@ def export_run(
 
 def _probing_job(model_dir: str | None, model: ModelLike, decision: dict[str, Any]) -> Job:
     """On the CPU, whose float32 is exact enough to compare with, and with a batch of the probes."""
-    job = stored_job(model_dir, model, {"device": "cpu", "accumulate": 1, **decision})
+    job = stored_job(
+        model_dir, model, {"device": "cpu", "accumulate": 1, "shards": None, **decision}
+    )
     stages = {k: dataclasses.replace(v, batch_size=probes.COUNT) for k, v in job.stages.items()}
     return dataclasses.replace(job, stages=stages)
 

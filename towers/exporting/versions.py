@@ -15,11 +15,12 @@ from typing import Any
 import filelock
 
 from towers.errors import UserError
+from towers.runs.documents import typed
 
 FORMAT_VERSION = 1
 MODEL_FILES = {"savedmodel": "saved_model.pb", "onnx": "model.onnx"}
-_MANIFEST = "assets.extra/towergrad.json"  # TensorFlow leaves that folder to others.
-_LEDGER = ".published"  # Each version's manifest, which outlasts the version.
+MANIFEST = "assets.extra/towergrad.json"  # TensorFlow leaves that folder to others.
+LEDGER = ".published"  # Each version's manifest, which outlasts the version.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,23 +44,23 @@ class Manifest:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
 
     def write(self, version: Path) -> None:
-        (version / _MANIFEST).parent.mkdir(exist_ok=True)
-        (version / _MANIFEST).write_text(json.dumps(self.as_json(), indent=1) + "\n")
+        (version / MANIFEST).parent.mkdir(exist_ok=True)
+        (version / MANIFEST).write_text(json.dumps(self.as_json(), indent=1) + "\n")
 
     @classmethod
     def read(cls, version: Path) -> Manifest:
         try:
-            content = json.loads((version / _MANIFEST).read_bytes())
+            content = json.loads((version / MANIFEST).read_bytes())
             if (found := content["format_version"]) > FORMAT_VERSION:
                 raise UserError(
                     f"{version} has format version {found}, but this towergrad reads only up to "
                     f"{FORMAT_VERSION}. Upgrade towergrad to open it."
                 )
             names = (field.name for field in dataclasses.fields(cls))
-            return cls(**{name: content[name] for name in names if name in content})
-        except (OSError, ValueError, KeyError, TypeError):
+            return typed(cls, {name: content[name] for name in names if name in content})
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             raise UserError(
-                f"{version / _MANIFEST} is missing or damaged. Write a new version with "
+                f"{version / MANIFEST} is missing or damaged. Write a new version with "
                 "towers export."
             ) from None
 
@@ -67,8 +68,8 @@ class Manifest:
 def local_folder(export_dir: str) -> Path:
     if "://" in export_dir:
         raise UserError(
-            f"{export_dir} is a URL, where a version cannot appear in one step. Give a local "
-            "--export_dir, and copy its versions there."
+            f"{export_dir} is a URL, but the server reads a local folder. Copy the versions into "
+            "one, and give that."
         )
     return Path(export_dir).expanduser()
 
@@ -121,8 +122,8 @@ def check_successor(folder: Path, manifest: Manifest) -> list[str]:
 
 def was_published(folder: Path, manifest: Manifest) -> bool:
     """Also if that version has been removed since, to roll it back."""
-    live = (version / _MANIFEST for version in versions_in(folder).values())
-    for path in (*live, *versions_in(folder / _LEDGER).values()):
+    live = (version / MANIFEST for version in versions_in(folder).values())
+    for path in (*live, *versions_in(folder / LEDGER).values()):
         with contextlib.suppress(OSError, ValueError, KeyError):
             other = json.loads(path.read_bytes())
             if all(other[name] == getattr(manifest, name) for name in ("checksum", "calibration")):
@@ -164,8 +165,8 @@ def _removed_after(draft: Path) -> Iterator[None]:
 
 def publish(draft: Path) -> Path:
     """Make a draft the next version. A number is never used twice, even after a roll-back."""
-    folder, manifest = draft.parent, (draft / _MANIFEST).read_text()
-    (ledger := folder / _LEDGER).mkdir(exist_ok=True)
+    folder, manifest = draft.parent, (draft / MANIFEST).read_text()
+    (ledger := folder / LEDGER).mkdir(exist_ok=True)
     while True:
         number = str(max([*versions_in(folder), *versions_in(ledger)], default=0) + 1)
         with contextlib.suppress(FileExistsError):  # Another export took the number first.

@@ -66,21 +66,23 @@ class BatchStatistics:
         _, centre, unbiased, *kept = moments.fused_normalize(
             images, self.gamma, self.beta, self.epsilon
         )
-        own_mean, own_variance = _wide(centre), _wide(unbiased) * ((size - 1) / size)
+        centre, unbiased = tf.stop_gradient(centre), tf.stop_gradient(unbiased)
 
         def through_sums(upstream: tf.Tensor) -> list[tf.Tensor]:
             _, by_sum, by_squares = tf.unstack(upstream, 3)
             slope = 2 * by_squares
-            level = narrow(by_sum + slope * own_mean)
-            return [moments.fused_scale_and_shift(images, centre, narrow(slope), level)]
+            level = narrow(by_sum + slope * _wide(centre))
+            return [moments.scale_and_shift(images, centre, narrow(slope), level)]
 
-        own = with_gradient(_sums(size, own_mean, own_variance), [images], through_sums)
+        own = _sums(size, _wide(centre), _wide(unbiased) * ((size - 1) / size))
+        own = with_gradient(own, [images], through_sums)
         totals = self.all_sum(own)
         count, mean, variance = _moments(totals)
         inverse = tf.math.rsqrt(variance + self.epsilon)
         scale = _wide(self.gamma) * inverse
 
         def through_outputs(upstream: tf.Tensor) -> list[tf.Tensor]:
+            _, own_mean, own_variance = _moments(own)  # From `own`, so that they have gradients.
             own_inverse = tf.math.rsqrt(own_variance + self.epsilon)
             by_images, along_own, by_beta, *_ = tf.raw_ops.FusedBatchNormGradV3(
                 y_backprop=upstream,

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from towers.console import log
+from towers.runs.documents import typed
 from towers.tasks.review import Curves
 
 
-def training_curves(log: bytes, attempts: Mapping[str, int], key_metric: str) -> list[Curves]:
+def training_curves(
+    lines_of_log: bytes, attempts: Mapping[str, int], key_metric: str
+) -> list[Curves]:
     """`attempts` names the stages that led to the scored weights, each with its attempt."""
-    entries = []
-    for line in log.splitlines():
-        with contextlib.suppress(ValueError):  # A running trainer may be writing the last line.
-            entries.append(json.loads(line))
+    entries, damaged = [], []
+    for number, line in enumerate(
+        lines_of_log.split(b"\n")[:-1], 1
+    ):  # The last may be half written.
+        try:
+            entries.append(_checked(json.loads(line), key_metric))
+        except (ValueError, RecursionError):
+            damaged.append(number)
+    if damaged:
+        log.warning(
+            f"The curves leave out damaged lines of metrics.jsonl, first line {damaged[0]}."
+        )
 
     def series(figure: str, **parts: tuple[str, str]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         lines = {}
@@ -49,3 +61,11 @@ def training_curves(log: bytes, attempts: Mapping[str, int], key_metric: str) ->
             Curves(f"Validation: {key_metric}", caption, axes=("step", key_metric), lines=lines)
         )
     return [chart for chart in charts if chart.lines]
+
+
+def _checked(line: Any, key_metric: str) -> dict[str, Any]:
+    entry = typed(dict[str, Any], line)
+    kinds: dict[str, Any] = {"stage": str, "attempt": int, "step": int, "split": str}
+    for name, kind in (kinds | dict.fromkeys(("loss", key_metric), float | None)).items():
+        typed(kind, entry.get(name))
+    return entry

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -14,21 +15,18 @@ import numpy as np
 import tensorflow as tf
 
 from towers.console import log
+from towers.data.reading import storage
 from towers.engine.placement import Placement
 from towers.engine.variables import State
 from towers.errors import TrainingError, UserError
-from towers.runs import storage
-from towers.runs.storage import gfile
+from towers.runs import documents
 
 MAX_SKIPS_IN_A_ROW = 10
-# Not damage: falling back on an older checkpoint would throw a sound one away.
-_OUT_OF_REACH = (
-    tf.errors.PermissionDeniedError,
-    tf.errors.UnauthenticatedError,
-    tf.errors.UnavailableError,
-    tf.errors.DeadlineExceededError,
+_TENSORS = (".index", ".data-00000-of-00001")
+# Only what we write, or TensorFlow on its way to that, so that no other file is ever removed.
+_FILE = re.compile(
+    r"ckpt-(\d{6,})((\.json|\.index|\.data-00000-of-00001)(\.partial|\.tempstate\d+)?)"
 )
-_FILE = re.compile(r"ckpt-(\d+)(.*)")
 
 
 @dataclass
@@ -49,11 +47,21 @@ class StageRecord:
     validation: dict[str, Any] = field(default_factory=dict)
     calibration: dict[str, Any] = field(default_factory=dict)
     variables: list[str] | None = None  # Those that it changes. Version 1 did not note them.
+    owes_evaluation: bool = False  # That of `step` was cut short.
     rate_factor: float = 1.0  # What hooks have made of the scheduled rate.
 
     @property
     def diverged(self) -> bool:
         return self.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW
+
+    def check(self) -> None:
+        """For what was read from a file, beyond its types."""
+        if self.length < 1 or not 0 <= self.rate_factor < math.inf:
+            raise ValueError("a stage's length or rate_factor is out of range")
+        threshold = documents.typed(float, self.calibration.get("threshold", 0), "threshold")
+        documents.typed(list[str], self.calibration.get("warnings", []), "warnings")
+        if math.isnan(threshold):
+            raise ValueError("threshold cannot be NaN")
 
 
 @dataclass
@@ -132,16 +140,19 @@ class Checkpoints:
 
     def save(self, marker: Marker, state: Mapping[str, np.ndarray], keep: int) -> None:
         prefix = self._prefix(marker.number)
-        self._remove_all_but(set(self.numbers()))  # What a killed run left half written.
-        try:
-            with storage.writing(prefix):
-                gfile.makedirs(self._folder)
-                _write_tensors(prefix, state)
-            self.write_marker(marker)
-        except TrainingError:
-            self._remove_all_but(set(self.numbers()))
-            raise
-        self.point_at(marker.number)
+        with documents.writing(prefix, tf.errors.OpError):
+            self._remove_all_but(set(self.numbers()))  # What a killed run left half written.
+            try:
+                with storage.writing_into(self._folder) as local:
+                    _write_tensors(os.path.join(local, os.path.basename(prefix)), state)
+                self.write_marker(marker)
+            except Exception:
+                self._remove_all_but(set(self.numbers()))
+                raise
+            self.point_at(marker.number)
+            self._prune(marker, keep)
+
+    def _prune(self, marker: Marker, keep: int) -> None:
         newest = [number for number in self.numbers() if number not in self._damaged][-keep:]
         # Each of the newest may become the one to resume from, and then needs its own best.
         best = {
@@ -153,18 +164,18 @@ class Checkpoints:
         self._remove_all_but({*newest, *best, marker.fallback})
 
     def write_marker(self, marker: Marker) -> None:
-        storage.write_json(self._prefix(marker.number) + ".json", dataclasses.asdict(marker))
+        documents.write_json(self._prefix(marker.number) + ".json", dataclasses.asdict(marker))
 
     def point_at(self, number: int) -> None:
         """Write the file by which `tf.train.load_checkpoint(model_dir)` finds a checkpoint."""
         pointer = f'model_checkpoint_path: "checkpoints/{os.path.basename(self._prefix(number))}"\n'
-        storage.write_text(os.path.join(self._model_dir, "checkpoint"), pointer)
+        documents.write_text(os.path.join(self._model_dir, "checkpoint"), pointer)
 
     def _prefix(self, number: int) -> str:
         return os.path.join(self._folder, f"ckpt-{number:06d}")
 
     def _files(self) -> list[tuple[int, str, str]]:
-        names = gfile.listdir(self._folder) if gfile.isdir(self._folder) else []
+        names = storage.children(self._folder) if storage.is_folder(self._folder) else []
         matches = filter(None, map(_FILE.fullmatch, names))
         return [(int(m[1]), m[2], os.path.join(self._folder, m[0])) for m in matches]
 
@@ -172,7 +183,8 @@ class Checkpoints:
         # Markers go first, so that none ever points at missing tensors.
         for number, _, path in sorted(self._files(), key=lambda file: file[1] != ".json"):
             if number not in numbers:
-                storage.remove(path)
+                with contextlib.suppress(OSError):
+                    storage.remove(path)
 
     def _stages_of(self, number: int) -> list[StageRecord]:
         try:
@@ -183,30 +195,35 @@ class Checkpoints:
     def _read_marker(self, number: int) -> Marker:
         path = self._prefix(number) + ".json"
         try:
-            content = storage.read_json(path)
-            stages = {name: StageRecord(**record) for name, record in content["stages"].items()}
-            if content["stage"] not in stages:
-                raise ValueError("its stage has no record")
-            return dataclasses.replace(Marker(**content), stages=stages)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise _Damaged("its marker cannot be read") from None
+            marker = documents.typed(Marker, documents.read_json(path))
+            if marker.stage not in marker.stages or marker.number != number:
+                raise ValueError("its stage or its number is wrong")
+            for record in marker.stages.values():
+                record.check()
+            return marker
+        except ValueError as error:
+            raise _Damaged(f"{os.path.basename(path)} cannot be read: {error}") from None
         except UserError:
-            if gfile.exists(path):
+            if storage.exists(path):
                 raise
             raise _Damaged("its marker is gone") from None
 
     def _read_state(self, number: int) -> State:
+        prefix = self._prefix(number)
         try:
-            # Not load_checkpoint: a file system without folders takes the prefix for one.
-            reader = tf.compat.v1.train.NewCheckpointReader(self._prefix(number))
-            names = sorted(reader.get_variable_to_shape_map())
-            return {name: np.asarray(reader.get_tensor(name)) for name in names}
-        except _OUT_OF_REACH as error:
+            # Also for local files, since the reader takes [, * and \ in a path for wildcards.
+            with storage.fetched([prefix + suffix for suffix in _TENSORS]) as local:
+                path = os.path.join(local, os.path.basename(prefix))
+                reader = tf.compat.v1.train.NewCheckpointReader(path)
+                names = sorted(reader.get_variable_to_shape_map())
+                return {name: np.asarray(reader.get_tensor(name)) for name in names}
+        except (storage.Unreachable, tf.errors.PermissionDeniedError) as error:
+            # Not damage: falling back on an older checkpoint would throw a sound one away.
             raise TrainingError(
-                f"Cannot read {self._prefix(number)} just now ({error.message}). Nothing was "
+                f"Cannot read {prefix} just now ({getattr(error, 'message', error)}). Nothing was "
                 "changed; check the permissions and the connection, then run the command again."
             ) from None
-        except (tf.errors.OpError, RuntimeError, ValueError, IndexError):
+        except (tf.errors.OpError, FileNotFoundError, RuntimeError, ValueError, IndexError):
             raise _Damaged("its tensors are missing or fail their checksums") from None
 
 

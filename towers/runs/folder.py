@@ -6,22 +6,20 @@ import contextlib
 import dataclasses
 import glob
 import os
-from collections.abc import Iterator
-
-import filelock
+from collections.abc import Callable, Iterator
 
 from towers.console import log
 from towers.data.feeding.roi import Roi
+from towers.data.reading import storage
 from towers.data.reading.images import encode_png
 from towers.data.source import Dataset
 from towers.errors import UserError
-from towers.runs import storage
+from towers.runs import documents, locks
 from towers.runs.checkpoints import Checkpoints
 from towers.runs.inputs import DataFacts
 from towers.runs.inspection import read_roi
 from towers.runs.settings import Layer, parse_settings
 from towers.runs.split_list import Row, format_split, parse_split
-from towers.runs.storage import gfile
 from towers.versions import versions
 
 RUNS = "runs"
@@ -33,11 +31,7 @@ _SPLIT = "split.csv"
 class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = os.path.expanduser(path)
-        if "[" in self.path:
-            raise UserError(
-                f"TensorFlow cannot read checkpoints from {path}: it takes [ for a wildcard. "
-                "Use a --model_dir without it."
-            )
+        self.confirm_lock: Callable[[], None] = lambda: None  # Raises if it has been lost.
         self.checkpoints = Checkpoints(self.path)
         self.log_path = os.path.join(self.path, "metrics.jsonl")
 
@@ -51,7 +45,7 @@ class RunFolder:
             path = os.path.dirname(max(pointers, key=os.path.getmtime))
             log.info(f"Using the newest run, {path}.")
         folder = cls(path)
-        if not gfile.exists(folder._file(_FACTS)):
+        if not storage.exists(folder._file(_FACTS)):
             raise UserError(f"{path} is no run folder: it has no {_FACTS}. Check the path.")
         return folder
 
@@ -61,14 +55,16 @@ class RunFolder:
 
     def facts(self) -> DataFacts:
         try:
-            return DataFacts(**storage.read_json(self._file(_FACTS)))
+            facts = documents.typed(DataFacts, documents.read_json(self._file(_FACTS)))
+            facts.check()
+            return facts
         except (ValueError, TypeError) as error:
             raise UserError(f"{self._file(_FACTS)} is damaged ({error}). Restore it.") from None
 
     def settings(self) -> Layer:
         self.facts()  # Refuses a newer format before its settings can be misread.
         path = self._file(_SETTINGS)
-        layer = parse_settings(storage.read_bytes(path), path)
+        layer = parse_settings(documents.read_bytes(path), path)
         if "model" not in layer.run or not layer.named_stages:
             raise UserError(f"{path} is damaged: it lacks the model or its stages. Restore it.")
         return layer
@@ -76,36 +72,39 @@ class RunFolder:
     def split(self) -> list[Row]:
         """Empty for a run that stores none."""
         path = self._file(_SPLIT)
-        is_stored = self.facts().stores_split and gfile.exists(path)
-        return parse_split(storage.read_bytes(path), path) if is_stored else []
+        is_stored = self.facts().stores_split and storage.exists(path)
+        return parse_split(documents.read_bytes(path), path) if is_stored else []
 
     def store_split(self, dataset: Dataset) -> None:
         """Once. It goes on listing a file that --skip_bad leaves out later, which may come back."""
-        if not (self.has_progress and gfile.exists(self._file(_SPLIT))):
-            storage.write_text(self._file(_SPLIT), format_split(dataset))
+        if not (self.has_progress and storage.exists(self._file(_SPLIT))):
+            documents.write_text(self._file(_SPLIT), format_split(dataset))
 
     def seen_images(self) -> set[str]:
         """Only warnings rest on it, so a run without that file still opens."""
         try:
-            return set(storage.read_json(self._file(_SEEN))["images"])
+            return set(documents.typed(list[str], documents.read_json(self._file(_SEEN))["images"]))
         except (UserError, ValueError, KeyError):
             return set()
 
     def versions(self) -> list[dict[str, str]]:
         """Of the software that has trained the run, oldest first. Version 1 did not note them."""
         try:
-            return list(storage.read_json(self._file(_VERSIONS))["trained_with"])
-        except (UserError, ValueError, KeyError, TypeError):
+            content = documents.read_json(self._file(_VERSIONS))
+            return documents.typed(list[dict[str, str]], content["trained_with"])
+        except storage.Unreachable:
+            raise
+        except (UserError, ValueError, KeyError):
             return []
 
     def note_versions(self) -> None:
         if (earlier := self.versions())[-1:] != [now := versions()]:
-            storage.write_json(self._file(_VERSIONS), {"trained_with": [*earlier, now]})
+            documents.write_json(self._file(_VERSIONS), {"trained_with": [*earlier, now]})
 
     def describe(self, facts: DataFacts, settings_text: str, seen_images: set[str]) -> None:
-        storage.write_json(self._file(_FACTS), dataclasses.asdict(facts))
-        storage.write_json(self._file(_SEEN), {"images": sorted(seen_images)})
-        storage.write_text(self._file(_SETTINGS), settings_text)
+        documents.write_json(self._file(_FACTS), dataclasses.asdict(facts))
+        documents.write_json(self._file(_SEEN), {"images": sorted(seen_images)})
+        documents.write_text(self._file(_SETTINGS), settings_text)
 
     def roi(self) -> Roi:
         return read_roi(self._file(_ROI))
@@ -113,40 +112,25 @@ class RunFolder:
     def keep_roi(self, roi: Roi | None) -> None:
         """The run has its own copy, so that it outlasts the user's file."""
         if roi is not None and not self.has_progress:
-            with storage.writing(self._file(_ROI)), gfile.GFile(self._file(_ROI), "wb") as file:
-                file.write(encode_png((~roi.outside).astype("uint8") * 255))
+            with documents.writing(path := self._file(_ROI)):
+                storage.write_bytes(path, encode_png((~roi.outside).astype("uint8") * 255))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock with its process, so a killed run leaves none behind."""
         self._refuse_foreign_files()
-        with storage.writing(self.path):
-            gfile.makedirs(self.path)
-        if not storage.is_local(self.path):
+        with documents.writing(self.path):
+            storage.make_folder(self.path)
+        with locks.locked(self.path) as self.confirm_lock:
             yield
-            return
-        lock = filelock.FileLock(self._file("train.lock"))
-        with storage.writing(lock.lock_file):
-            try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
-                raise UserError(
-                    f"Another trainer is running in {self.path}. Stop it, or use another "
-                    "--model_dir."
-                ) from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def _refuse_foreign_files(self) -> None:
-        if gfile.exists(self._file(_FACTS)):
+        if storage.exists(self._file(_FACTS)):
             self.facts()
             return
-        if gfile.exists(self.path) and not gfile.isdir(self.path):
+        if storage.exists(self.path) and not storage.is_folder(self.path):
             raise UserError(f"--model_dir {self.path} is a file. Name a folder.")
         for name in (_SETTINGS, _ROI, "checkpoint", "checkpoints", "metrics.jsonl", _SPLIT):
-            if gfile.exists(self._file(name)):
+            if storage.exists(self._file(name)):
                 raise UserError(
                     f"{self.path} holds a {name} that no towergrad run wrote. Use another "
                     "--model_dir, so that nothing is overwritten."

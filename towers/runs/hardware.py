@@ -1,4 +1,4 @@
-"""From settings to a placement on this machine, and on the cluster that TF_CONFIG describes."""
+"""From settings to a placement on this machine, and on the cluster that it is part of."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from towers.engine.devices import choose_device_type
 from towers.engine.hosts import gather_bytes
 from towers.engine.placement import Host, Placement
 from towers.errors import UserError
-from towers.runs import gpus
+from towers.runs import gpus, slurm
 from towers.runs.settings import Settings
 
 _ROLES = ("chief", "master", "worker")  # In the order of the hosts; the first host writes.
@@ -92,8 +92,8 @@ def _check_shards(shards: int | None, towers: int, hosts: int = 1) -> None:
 
 
 def join_cluster(placement: Placement) -> Placement:
-    """Start this host's server, if TF_CONFIG names several hosts."""
-    addresses, index = parse_tf_config(os.environ.get("TF_CONFIG", ""))
+    """Start this host's server, if there are several hosts."""
+    addresses, index = cluster_hosts()
     if len(addresses) < 2:
         return placement
     _check_shards(placement.shards, placement.towers, len(addresses))
@@ -108,6 +108,12 @@ def join_cluster(placement: Placement) -> Placement:
     server = _server(addresses, index, config.SerializeToString(deterministic=True))
     log.info(f"Host {index + 1} of {host.count}, at {addresses[index]}; waiting for the others.")
     return dataclasses.replace(placement, host=dataclasses.replace(host, target=server.target))
+
+
+def cluster_hosts() -> tuple[tuple[str, ...], int]:
+    """Those of TF_CONFIG or, if that is not set, the tasks of the Slurm step."""
+    text = os.environ.get("TF_CONFIG", "")
+    return parse_tf_config(text) if text.strip() else slurm.step_hosts()
 
 
 def parse_tf_config(text: str) -> tuple[tuple[str, ...], int]:
@@ -148,6 +154,8 @@ def check_hosts_agree(placement: Placement, facts: Mapping[str, Any]) -> None:
     ]
     if differences:
         advice = "Give every host the same command, the same data and a shared --model_dir."
+        if "SLURM_STEP_NUM_TASKS" in os.environ:
+            advice += " To keep a Slurm step's tasks apart, as for a sweep, set TF_CONFIG='{}'."
         raise UserError("\n".join(["The hosts disagree:", *differences, advice]))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import math
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ from towers.data.synthetic import synthetic_dataset
 from towers.data.tf_datasets import Stream
 from towers.errors import UserError
 from towers.model import Model
+from towers.runs.documents import typed
 from towers.runs.settings import Settings
 from towers.tasks import Task, task_of
 
@@ -68,6 +70,19 @@ class DataFacts:
     value_range: list[float] | None = None  # The values of its files that become 0 and 1.
     takes_bytes: bool = True  # Whether it was trained on 8-bit files.
     stores_split: bool = False  # Runs that began before format version 3 store none.
+
+    def check(self) -> None:
+        """For what was read from a file, beyond its types. Raises ValueError or TypeError."""
+        for name, spec in self.inputs.items():
+            shape = typed(list[int], spec.get("shape"), f"the shape of {name}")
+            tf.as_dtype(np.dtype(typed(str, spec.get("dtype"), f"the dtype of {name}")))
+            if math.prod(shape) > 2**32 or (name == "image" and (len(shape) != 3 or 0 in shape)):
+                raise ValueError(f"{name} cannot have the shape {shape}")
+        pairs = [pair for pair in (self.picture_size, self.value_range) if pair is not None]
+        if not self.inputs or any(len(pair) != 2 for pair in pairs):
+            raise ValueError("it lacks inputs, or half of a pair of numbers")
+        if any(len(colour) != 3 or max(colour) > 255 for colour in self.palette):
+            raise ValueError("its palette has something other than colours")
 
     @property
     def pixel_scale(self) -> PixelScale:

@@ -19,7 +19,7 @@ from towers.data.source import Dataset, Source
 from towers.data.tf_datasets import Stream
 from towers.errors import UserError
 from towers.evaluation.framing import Framing
-from towers.runs import storage
+from towers.runs import documents
 from towers.runs.settings import DECISION, Settings
 from towers.tasks.base import Task
 from towers.tasks.defect import DefectDetection
@@ -63,7 +63,7 @@ def with_tile(settings: Settings, given: Mapping[str, Any]) -> Settings:
 
 def read_roi(path: str) -> Roi:
     """Bright is inspected, and dark or transparent is left out."""
-    content = storage.read_bytes(path)
+    content = documents.read_bytes(path)
     with naming(f"--roi {path}"), opened(content) as (image, header):
         pixels = upright(np.array(image.convert("RGBA")), header.orientation)
     brightness = pixels[..., :3].max(axis=2) * (pixels[..., 3] > 127)

@@ -17,6 +17,7 @@ from towers.data.source import Source
 from towers.data.tf_datasets import Stream
 from towers.engine.graph import Plan
 from towers.engine.placement import Placement
+from towers.errors import UserError
 from towers.evaluation.framing import Framing
 from towers.fields import refuse_unknown
 from towers.model import Model
@@ -33,6 +34,8 @@ from towers.stage import Stage
 from towers.tasks import Task, task_of
 from towers.tasks.base import Figures
 from towers.tasks.defect import DefectDetection
+
+_MOST_BATCH_BYTES = 4 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,16 +78,11 @@ class Job:
 
     def plan(self, stage: Stage, training: bool = False, marker: Marker | None = None) -> Plan:
         """With a `marker`, the model can ask what has been trained."""
-        specs = {name: self.facts.spec(name) for name in self.facts.inputs}
         version = marker.began_in if marker else FORMAT_VERSION
-        for name in self.moving(version) if training and stage.window else ():
-            shape = specs[name].shape.as_list()
-            window = [min(sides) for sides in zip(stage.window or (), shape, strict=False)]
-            specs[name] = tf.TensorSpec([*window, *shape[2:]], specs[name].dtype)
         plan = Plan(
             model=self.model,
             stage=stage,
-            inputs=specs,
+            inputs=self._specs(stage, training, version),
             num_classes=len(self.facts.class_names),
             num_kinds=len(self.facts.kind_names),
             placement=self.placement,
@@ -133,6 +131,26 @@ class Job:
     def _input_roi(self) -> Roi | None:
         """A tile has had its own part of the mask applied when it was cut."""
         return None if self.settings.tile else self.roi
+
+    def check_batches_fit(self) -> None:
+        """Or a slip of the finger would take memory until the system ends the process."""
+        for stage in self.running_stages():
+            specs = self._specs(stage, True, FORMAT_VERSION).values()
+            sample = sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
+            if (size := sample * stage.batch_size / self.placement.host.count) > _MOST_BATCH_BYTES:
+                raise UserError(
+                    f"The inputs of one batch of stage {stage.name} would take {size / 2**30:,.0f} "
+                    f"GB on a host, and the limit is {_MOST_BATCH_BYTES >> 30}. Lower --batch_size "
+                    "or --image_size."
+                )
+
+    def _specs(self, stage: Stage, training: bool, version: int) -> dict[str, tf.TensorSpec]:
+        specs = {name: self.facts.spec(name) for name in self.facts.inputs}
+        for name in self.moving(version) if training and stage.window else ():
+            shape = specs[name].shape.as_list()
+            window = [min(sides) for sides in zip(stage.window or (), shape, strict=False)]
+            specs[name] = tf.TensorSpec([*window, *shape[2:]], specs[name].dtype)
+        return specs
 
     def running_stages(self) -> list[Stage]:
         return [

@@ -11,14 +11,16 @@ from typing import Any
 from towers.console import log
 from towers.data.feeding.roi import Roi
 from towers.data.layouts import data_name
+from towers.data.reading import storage
 from towers.data.source import Dataset
 from towers.errors import UserError
 from towers.fields import refuse_unknown
 from towers.model import Model
-from towers.runs import gpus, inputs, inspection, storage
+from towers.runs import documents, gpus, inputs, inspection
 from towers.runs.descriptions import described, is_description
 from towers.runs.folder import RUNS, RunFolder
 from towers.runs.hardware import join_cluster, local_placement
+from towers.runs.idle_settings import idle_settings
 from towers.runs.job import Job, running_names
 from towers.runs.loading import load_model_class, reference_to, short_name
 from towers.runs.settings import HARDWARE, PATHS, Layer, Settings, merge_settings, parse_settings
@@ -35,7 +37,7 @@ def given_layers(model: ModelLike, config: Any, values: Mapping[str, Any]) -> li
     """What the caller said, weakest first: a settings file, a model object, then flags."""
     layers = []
     if config is not None:
-        layers.append(parse_settings(storage.read_bytes(os.fspath(config)), os.fspath(config)))
+        layers.append(parse_settings(documents.read_bytes(os.fspath(config)), os.fspath(config)))
     if isinstance(model, str):
         layers.append(Layer.of({"model": model}))
     elif isinstance(model, Model):
@@ -113,6 +115,9 @@ def new_job(
         placement=placement,
         roi=roi,
     )
+    job.check_batches_fit()
+    for text in idle_settings(job, given, dataset.splits):
+        log.warning(text)
     return job, dataset
 
 
@@ -149,7 +154,7 @@ def _roi(settings: Settings, folder: RunFolder, saved: Sequence[Layer]) -> Roi |
     if not (path := settings.roi):
         return None
     is_saved = any(layer.run.get("roi") == storage.absolute(path) for layer in saved)
-    is_gone = is_saved and not storage.gfile.exists(path)
+    is_gone = is_saved and not storage.exists(path)
     return folder.roi() if is_gone else inspection.read_roi(path)
 
 

@@ -9,13 +9,14 @@ from typing import Any
 
 from towers.console import log
 from towers.data.from_python import as_source
+from towers.data.reading import storage
 from towers.data.source import Dataset, Source
 from towers.data.splits import image_keys, pooled
 from towers.engine.sessions import PredictEngine
 from towers.errors import UserError
 from towers.evaluation.evaluator import Evaluation, evaluate_source
 from towers.fields import refuse_unknown
-from towers.runs import inputs, storage
+from towers.runs import inputs
 from towers.runs.checkpoints import Marker
 from towers.runs.failures import explained
 from towers.runs.job import Job
@@ -136,7 +137,7 @@ def _data_to_score(job: Job, data: Any, split: str | None) -> tuple[Dataset, str
 def _read_again(job: Job, data: Dataset | None) -> Dataset:
     """The run's data, or other data with the run's class indices."""
     path, trained_on = job.settings.data_dir, job.facts.class_names
-    if data is None and path and _on_its_own_data(job) and not storage.gfile.exists(path):
+    if data is None and path and _on_its_own_data(job) and not storage.exists(path):
         raise UserError(f"The run's data is no longer at {path}. Pass its place as --data_dir.")
     classes = () if job.facts.from_python else trained_on
     dataset = inputs.read_data(job.model, path, data, classes=classes)

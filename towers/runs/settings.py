@@ -88,7 +88,9 @@ class Settings:
     )
     tf32: bool = setting(True, "let GPUs round the factors of float32 products to three digits")
     xla: bool = setting(False, "compile each tower with XLA")
-    timeout: float = setting(300.0, "seconds to wait for another tower or host", above=0)
+    timeout: float = setting(
+        300.0, "seconds to wait for another tower or host", above=0, most=10**6
+    )
     cache_gb: float = setting(2.0, "memory for decoded training images", least=0)
     feature_cache_gb: float = setting(4.0, "memory for a frozen net's features", least=0)
 
@@ -199,7 +201,7 @@ def parse_settings(content: bytes, where: str) -> Layer:
     try:
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
         values = tomllib.loads("\n".join(text.splitlines()))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{where} is not a TOML file in UTF-8: {error}.") from None
     check_format(values.pop("format_version", FORMAT_VERSION), where)
     try:
@@ -246,7 +248,9 @@ def settings_of_run(
 
 
 def check_format(version: Any, where: str) -> None:
-    if not isinstance(version, int) or version > FORMAT_VERSION:
+    if type(version) is not int or version < 1:
+        raise UserError(f"{where} is damaged: {version!r:.40} is no format version. Restore it.")
+    if version > FORMAT_VERSION:
         raise UserError(
             f"{where} has format version {version!r}, but this towergrad reads only up to "
             f"{FORMAT_VERSION}. Upgrade towergrad to open it."

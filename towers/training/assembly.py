@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from towers.data.source import Dataset, Source
+from towers.errors import UnreadableSample
 from towers.runs.job import Job
 from towers.runs.ledger import Ledger
 from towers.runs.settings import settings_of_run, stage_settings
@@ -26,7 +27,7 @@ from towers.training.loop import run_steps
 from towers.training.signals import StopRequest
 from towers.training.trainer import Timing, Trainer
 
-_Open = TypeVar("_Open", Trainer, Validator, TensorBoard, ProgressBar)
+_Open = TypeVar("_Open", Trainer, Validator, ProgressBar)
 
 
 def train_part(
@@ -58,9 +59,10 @@ def train_part(
             board = TensorBoard(
                 os.path.join(folder, "tensorboard", stage.name), first, settings.steps_per_log
             )
-            logs = [metrics, opened(board)]
+            logs = [metrics, board]
 
         def save() -> None:
+            job.folder.confirm_lock()
             for each in logs:
                 each.flush()
             ledger.marker.hooks |= states_of(own_hooks)
@@ -83,7 +85,12 @@ def train_part(
             settings=settings_of_run(settings, job.model.options, tables),
             is_chief=metrics is not None,
         )
-        stopped = run_steps(trainer, hooks, ledger, start, steps, stop, settings.steps_per_log)
+        try:
+            stopped = run_steps(trainer, hooks, ledger, start, steps, stop, settings.steps_per_log)
+        except UnreadableSample:
+            if ledger.record.step > steps.start:
+                save()
+            raise
         return trainer.timing, stopped
 
 

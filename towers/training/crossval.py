@@ -14,15 +14,16 @@ import numpy as np
 
 from towers.console import log
 from towers.data.layouts import data_name
+from towers.data.reading import storage
 from towers.data.reading.options import Reading
-from towers.data.splits import make_folds, read_folds
+from towers.data.splits import make_folds, pooled, read_folds, take_fold
 from towers.data.tf_datasets import Stream
 from towers.errors import UserError
 from towers.evaluation.evaluator import Evaluation, evaluate_source
 from towers.evaluation.pooling import bootstrap_interval, pool
 from towers.evaluation.writing import created, csv_heading, csv_line
 from towers.model import Model
-from towers.runs import inputs, storage
+from towers.runs import documents, inputs
 from towers.runs.folder import RunFolder
 from towers.runs.job import Job
 from towers.runs.resolving import ModelLike, default_model_dir, model_for, new_job, stored_job
@@ -56,8 +57,13 @@ def cross_validate(
     if not folds_file:
         folds_file = _write_folds(root, make_folds(whole, count, settings.seed_of_splits), reading)
 
+    listed = read_folds(folds_file, reading)
+    for fold in (numbers := sorted(set(listed.values()))):
+        if not RunFolder(_fold_dir(root, fold)).has_progress:
+            take_fold(pooled(whole), listed, fold, [])  # An empty one is refused before any trains.
+
     folds, evaluations, calibrations, groups, samples, notes = [], [], [], [], [], []
-    for fold in sorted(set(read_folds(folds_file, reading).values())):
+    for fold in numbers:
         log.info(f"\nFold {fold}")
         model_dir = _fold_dir(root, fold)
         own = Layer({"model_dir": model_dir, "folds_file": folds_file, "fold": fold})
@@ -125,7 +131,7 @@ def _write_folds(root: str, folds: dict[str, int], reading: Reading) -> str:
     text.write("\N{BYTE ORDER MARK}" if reading.encoding else "")  # Or --encoding would apply.
     csv.writer(text).writerows([("group", "fold"), *folds.items()])
     path = os.path.join(root, "folds.csv")
-    earlier = read_folds(path) if storage.gfile.exists(path) else {}
+    earlier = read_folds(path) if storage.exists(path) else {}
     runs = [RunFolder(_fold_dir(root, fold)) for fold in set(folds.values())]
     runs = [run for run in runs if run.has_progress]
     # Each run compares the data and its fold with the split that it stores, and names what differs.
@@ -138,9 +144,9 @@ def _write_folds(root: str, folds: dict[str, int], reading: Reading) -> str:
             f"{root} holds folds of other data, or of another --seed, --split_seed or --folds. "
             "Give another --model_dir."
         )
-    with storage.writing(root):
-        storage.gfile.makedirs(root)
-    storage.write_text(path, text.getvalue())
+    with documents.writing(root):
+        storage.make_folder(root)
+    documents.write_text(path, text.getvalue())
     return path
 
 

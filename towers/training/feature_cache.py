@@ -14,6 +14,8 @@ from towers.data.source import Sample
 from towers.engine.sessions import TrainEngine
 from towers.engine.slicing import Slicing
 
+_STEPS_TO_COUNT = 100_000  # More would take long to draw, and show no other views.
+
 
 class FeatureCache:
     """A step that lacks one of its views is computed in full, to the same result up to rounding.
@@ -39,7 +41,7 @@ class FeatureCache:
         """Keep the views that `steps` will use most often, as far as the budget goes."""
         if not (steps and (view_bytes := engine.graph.reusable_bytes())):
             return
-        draws = [batches.draw(step) for step in steps]
+        draws = [batches.draw(step) for step in steps[:_STEPS_TO_COUNT]]
         indices, keys, views = (np.concatenate(column) for column in zip(*draws, strict=True))
         seats = np.tile(self._seats, len(draws))
         pairs = np.stack([views, seats], 1)

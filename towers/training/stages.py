@@ -24,7 +24,7 @@ from towers.engine.placement import Placement
 from towers.engine.sessions import evaluation_weights
 from towers.engine.transfers import seconds_to_move
 from towers.engine.variables import State, digest
-from towers.errors import TrainingError, UserError
+from towers.errors import TrainingError, UnreadableSample, UserError
 from towers.optim.keras_rule import has_own_rate
 from towers.optim.update import peak_rate
 from towers.runs import inputs
@@ -42,7 +42,7 @@ from towers.stage import Stage
 from towers.training.assembly import train_part
 from towers.training.chosen_hooks import HooksLike, made_hooks, restore_hooks
 from towers.training.hooks.metrics_log import MetricsLog
-from towers.training.hooks.validation import recalibrate
+from towers.training.hooks.validation import catch_up, recalibrate
 from towers.training.signals import Interrupted, stop_on_signals
 from towers.training.trainer import Timing
 
@@ -73,9 +73,12 @@ def train_job(
         # For what a stage fits with NumPy, whose rounding also follows its threads.
         threadpool_limits(1, "blas") if job.settings.shards else contextlib.nullcontext(),
         _opened(job, dataset, commands) as (ledger, metrics),
+        _data_may_vanish(ledger, commands),
         stop_on_signals(job.placement.host.count == 1) as stop,
     ):
         restore_hooks(hooks, ledger.marker.hooks)
+        if ledger.marker.stage in job.stages and ledger.record.owes_evaluation:
+            catch_up(job, dataset, ledger, metrics.lines if metrics else 0)
         summaries = {}
         take = functools.partial(
             train_part, job, windowed, ledger=ledger, metrics=metrics, own_hooks=hooks, stop=stop
@@ -109,6 +112,21 @@ def train_job(
             log.info(f"The run's {name} is {value:.4g}.")
     job.model.on_trained(evaluation_weights(state))
     return {"model_dir": job.folder.path, "synthetic": dataset.synthetic, "stages": summaries}
+
+
+@contextlib.contextmanager
+def _data_may_vanish(ledger: Ledger, commands: Commands) -> Iterator[None]:
+    """Once a run has begun, that is no mistake in the command."""
+    try:
+        yield
+    except UnreadableSample as error:
+        if not ledger.marker.number:
+            raise
+        raise TrainingError(
+            f"{error}\nThe data could be read when the run began. It is saved at step "
+            f"{ledger.record.step} of {ledger.marker.stage}. Bring the data back, or add "
+            f"--skip_bad, and resume: {commands.resume}"
+        ) from None
 
 
 @contextlib.contextmanager

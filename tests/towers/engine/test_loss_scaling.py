@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from tests.engine_kit import Function, get_variable, plan_for, step_with_gradients
 from towers import Outputs, Stage
+from towers.engine.graph import TowerGraph
 from towers.engine.loss_scaling import INITIAL_SCALE, STEPS_TO_DOUBLE
 from towers.engine.sessions import TrainEngine
 
@@ -31,6 +32,16 @@ def started(request):
         return engine, lambda *f: step_with_gradients(engine, plan.slicing.arrange(batch_of(*f)), 1)
 
     return start
+
+
+def test_state_that_would_be_rounded_gets_a_notice():
+    def averaging(batch, context):
+        average = get_variable("average", [], trainable=False)
+        context.update(average, average * 0.9999)
+        return tower(batch, context)
+
+    plan = plan_for(Function(averaging), batch_of(1), precision="float16", exact={"factor"})
+    assert "average is updated in float16" in TowerGraph(plan, training=True).notices[0]
 
 
 def test_the_scale_saves_small_gradients_and_follows_overflows_on_all_towers(started):

@@ -14,7 +14,7 @@ from tests.engine_kit import (
     plan_for,
     run_steps,
 )
-from towers import Outputs, Stage
+from towers import Outputs, Stage, layers
 from towers.engine.sessions import PredictEngine, TrainEngine
 from towers.engine.slicing import Slicing
 from towers.engine.train_graph import TrainGraph
@@ -64,6 +64,19 @@ def test_sums_and_gathers_span_the_shards_and_have_gradients():
     sharded, _ = run_steps(Function(tower), batches, towers=2, shards=3)
     assert_close(sharded.gradients, plain.gradients, 1e-5)
     assert sharded.losses["count"] == pytest.approx(5)
+
+
+@pytest.mark.parametrize("hardware", [{"towers": 2}, {"shards": 3}])
+def test_a_gradient_penalty_goes_through_batch_norm(hardware):
+    def tower(batch, context):
+        image = tf.identity(batch["image"])
+        net = layers.batch_norm(slim.conv2d(image, 3, 3, activation_fn=tf.tanh), context)
+        [slope] = tf.gradients(tf.sin(net), image)
+        return Outputs({"penalty": slope**2})
+
+    alone, _ = run_steps(Function(tower), [everything_batch(5)])
+    apart, _ = run_steps(Function(tower), [everything_batch(5)], **hardware)
+    assert_close(apart.gradients, alone.gradients, 1e-4)
 
 
 def test_no_addition_is_left_to_choose_its_own_order():

@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from towers import TrainingError, UserError
 from towers.runs import checkpoints as module
-from towers.runs import storage
 from towers.runs.checkpoints import Checkpoints, Marker, StageRecord
 
 
@@ -55,15 +54,15 @@ def test_the_best_and_the_fallback_are_kept_beside_the_newest(folder):
 
 @pytest.mark.parametrize(("renames", "counts"), [(0, 2), (1, 3)], ids=["marker", "pointer"])
 def test_a_checkpoint_counts_once_its_marker_is_written(folder, monkeypatch, renames, counts):
-    rename, done = storage.gfile.rename, []
+    rename, done = os.replace, []
 
-    def rename_or_die(*paths, overwrite):
+    def rename_or_die(*paths):
         if len(done) == renames:
             raise KeyboardInterrupt
-        done.append(rename(*paths, overwrite=overwrite))
+        done.append(rename(*paths))
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(storage.gfile, "rename", rename_or_die)
+        patch.setattr(os, "replace", rename_or_die)
         save(folder)
     assert "ckpt-000003.index" in files(folder)
     assert loaded(folder) == counts
@@ -165,3 +164,19 @@ def test_a_newer_marker_is_refused_and_not_taken_for_damage(folder):
     path.write_text(json.dumps({"format_version": 99}))
     with pytest.raises(UserError, match=r"ckpt-000002\.json has format version 99"):
         loaded(folder)
+
+
+def test_only_our_own_files_are_ever_removed(folder):
+    theirs = ["ckpt-000001-backup.zip", "ckpt-000001.json.bak", "ckpt-1.index", "ckpt-000009.txt"]
+    ours = ["ckpt-000003.index.tempstate12", "ckpt-000007.json.partial"]
+    for name in theirs + ours:
+        (folder / "checkpoints" / name).touch()
+    save(folder)
+    save(folder)
+    assert set(files(folder)) > set(theirs) and len(files(folder)) == 2 * 3 + len(theirs)
+
+
+@pytest.mark.parametrize("name", ["a\\b", "run[1]", "what?*"])
+def test_wildcards_in_a_path_are_ordinary_letters(tmp_path, name):
+    save(tmp_path / name)
+    assert loaded(tmp_path / name) == 1

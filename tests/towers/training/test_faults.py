@@ -13,6 +13,7 @@ import towers
 from tests.processes import ROOT, read_metrics, read_tensors
 from tests.tiny_models import Offset
 from towers import Outputs, TrainingError, UserError
+from towers.data.arrays import ArraySource
 from towers.runs import checkpoints
 from towers.training.feature_cache import FeatureCache
 from towers.training.signals import Interrupted, stop_on_signals
@@ -174,7 +175,6 @@ def test_a_folder_that_cannot_hold_a_run_is_refused(tmp_path):
     for path, message in (
         (tmp_path, "no towergrad run wrote"),
         (tmp_path / "checkpoint", "is a file"),
-        (tmp_path / "run[1]", "wildcard"),
     ):
         with pytest.raises(UserError, match=message):
             train(path)
@@ -203,3 +203,29 @@ def test_steps_that_sum_over_towers_leave_no_threads_behind(tmp_path):
     hooks = [lambda _: threads.append(len(os.listdir("/proc/self/task")))]
     train(tmp_path, num_gpus=2, placement="mirrored", batch_size=2, train_steps=60, hooks=hooks)
     assert threads[-1] - threads[9] < 25
+
+
+class Vanishing(ArraySource):
+    is_gone = False
+
+    def get(self, index):
+        if self.is_gone:
+            raise FileNotFoundError("The share was unmounted.")
+        return super().get(index)
+
+
+@pytest.mark.parametrize("split, last", [("train", 400), ("val", 3)])
+def test_data_that_vanishes_saves_the_run(tmp_path, split, last):
+    splits = {name: Vanishing(Offset.samples([1, 1])) for name in ("train", "val")}
+    settings = {"data": towers.Dataset(splits), "train_steps": last, "steps_per_eval": last}
+
+    def vanish(step):
+        splits[split].is_gone = True
+
+    with pytest.raises(TrainingError, match=r"unmounted\.\n.* saved at step [1-9]"):
+        train(tmp_path, hooks=[vanish], cache_gb=0, **settings)
+    taken = read_tensors(tmp_path)["optimizer/first/updates"]
+    assert read_tensors(tmp_path)["a/value"] == after(taken)
+    splits[split].is_gone = False
+    summary = train(tmp_path, **settings)["first"]
+    assert summary["validation"]["loss"] == pytest.approx(0.81**last, abs=1e-6)

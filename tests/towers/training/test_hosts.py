@@ -18,7 +18,7 @@ from towers import UserError
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import TrainingBatches
 from towers.engine.slicing import Slicing
-from towers.runs.hardware import _keep_to_loopback, parse_tf_config
+from towers.runs.hardware import _keep_to_loopback, cluster_hosts, parse_tf_config
 
 LOST = "Another host died, never arrived, or kept this one waiting past --timeout"
 # Adam would blow up the rounding in gradients that are nearly 0.
@@ -212,3 +212,38 @@ def test_sigterm_to_one_host_saves_and_stops_all(tmp_path, trained):
             assert "every interface" not in host.messages or sys.platform != "linux"
     processes.train(2, model_dir=tmp_path, **LONG)
     assert not differences(tmp_path, trained(hosts=2, **LONG))
+
+
+def slurm(nodes, tasks_a_node, rank, node, local_rank):
+    names = ("STEP_NODELIST", "STEP_TASKS_PER_NODE", "PROCID", "LOCALID")
+    values = (nodes, tasks_a_node, rank, local_rank)
+    variables = {f"SLURM_{name}": str(value) for name, value in zip(names, values, strict=True)}
+    return variables | {"SLURM_STEP_NUM_TASKS": "2", "SLURMD_NODENAME": node}
+
+
+def test_a_slurm_task_finds_its_own_address_unless_tf_config_is_set(monkeypatch):
+    monkeypatch.setattr(os, "environ", slurm("node[9-10]", "1(x2)", 0, "node9", 0))
+    addresses, index = cluster_hosts()
+    assert [each.partition(":")[0] for each in addresses] == ["node10", "node9"] and index == 1
+    os.environ["SLURM_JOB_ID"] = "another"
+    assert not set(cluster_hosts()[0]) & set(addresses)
+    os.environ["SLURM_STEP_NUM_TASKS"] = "3"
+    with pytest.raises(UserError, match="Slurm's variables describe no cluster"):
+        cluster_hosts()
+    os.environ["TF_CONFIG"] = "{}"
+    assert cluster_hosts() == ((), 0)
+
+
+@pytest.mark.slow
+def test_two_slurm_tasks_with_shards_end_with_the_bits_of_one_host(tmp_path):
+    settings = {"stage": "body", "shards": 3}
+    with contextlib.ExitStack() as stack:
+        steps = (slurm("127.0.0.1", 2, rank, "127.0.0.1", rank) for rank in range(2))
+        tasks = [
+            stack.enter_context(Trainer(variables=each, model_dir=tmp_path / "two", **settings))
+            for each in steps
+        ]
+        digests = [task.summary()["stages"]["body"]["digest"] for task in tasks]
+        assert "Host 2 of 2" in tasks[1].messages
+    [alone] = processes.train(model_dir=tmp_path / "one", **settings)
+    assert digests == [alone["stages"]["body"]["digest"]] * 2

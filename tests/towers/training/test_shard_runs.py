@@ -30,17 +30,18 @@ def test_a_run_keeps_its_shards_and_its_bits_on_other_towers(tmp_path, caplog):
         summary = towers.train(BatchNormNet, model_dir=tmp_path / folder, stage="body", **settings)
         return summary["stages"]["body"]["digest"]
 
-    whole = train("whole", shards=3)
+    whole = train("whole", shards=4)
     assert whole in caplog.text
-    assert train("parts", shards=3, num_gpus=3, hooks=[lambda step: step.step == 4]) != whole
+    assert train("parts", shards=4, num_gpus=3, hooks=[lambda step: step.step == 4]) != whole
     for settings, message in [
-        ({"num_gpus": 4}, "has 3 shards, too few for 4 towers"),
-        ({"shards": 4}, "shards: was 3, now 4"),
+        ({"num_gpus": 5}, "has 4 shards, too few for 5 towers"),
+        ({"shards": 3}, "shards: was 4, now 3"),
         ({"accumulate": 2}, "do not go together"),
     ]:
         with pytest.raises(UserError, match=message):
             train("parts", **settings)
     assert train("parts", num_gpus=2, placement="mirrored") == whole
+    assert towers.export(tmp_path / "whole", tmp_path / "export")["version"] == 1
 
 
 def test_the_cache_computes_each_view_in_the_seat_that_it_will_take():

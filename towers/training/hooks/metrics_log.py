@@ -6,19 +6,24 @@ import json
 import math
 import time
 
-from towers.runs import storage
-from towers.runs.storage import gfile
+from towers.data.reading import storage
+from towers.runs import documents
 from towers.training.hook import Hook, Step
 
-SECONDS_PER_FLUSH = 5
+_SECONDS_PER_FLUSH = 5
+
+
+def is_flush_due(path: str, flushed_at: float) -> bool:
+    """A bucket cannot append, so its logs wait for the next checkpoint."""
+    return not storage.is_url(path) and time.monotonic() - flushed_at > _SECONDS_PER_FLUSH
 
 
 class MetricsLog(Hook):
     def __init__(self, path: str, lines: int) -> None:
         self._path, self._flushed = path, time.monotonic()
-        written = storage.read_bytes(path).split(b"\n")[:-1] if gfile.exists(path) else []
+        written = documents.read_bytes(path).split(b"\n")[:-1] if storage.exists(path) else []
         kept = b"".join(line + b"\n" for line in written[:lines])
-        storage.write_text(path, kept.decode(errors="replace"))
+        documents.write_text(path, kept.decode(errors="replace"))
         self.lines = min(lines, len(written))
         self._pending: list[str] = []
 
@@ -29,12 +34,12 @@ class MetricsLog(Hook):
         for split, scalars in scalars_of(step).items():
             self._pending.append(json.dumps({**head, "split": split, **scalars}) + "\n")
             self.lines += 1
-        if time.monotonic() - self._flushed > SECONDS_PER_FLUSH:
+        if is_flush_due(self._path, self._flushed):
             self.flush()
 
     def flush(self) -> None:
-        with storage.writing(self._path), gfile.GFile(self._path, "ab") as file:
-            file.write("".join(self._pending).encode())
+        with documents.writing(self._path):
+            storage.append(self._path, "".join(self._pending).encode())
         self._pending, self._flushed = [], time.monotonic()
 
 

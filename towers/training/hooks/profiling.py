@@ -7,7 +7,7 @@ from tensorflow.python.client import timeline
 
 from towers.console import log
 from towers.engine.readings import TRACE
-from towers.runs import storage
+from towers.runs import documents
 from towers.training.hook import Hook, Step
 
 
@@ -23,5 +23,5 @@ class Profiler(Hook):
         if step.step in self._traced and TRACE in step.tensors:
             path = os.path.join(self._folder, f"trace-{step.stage}-{step.step}.json")
             trace = timeline.Timeline(step.tensors[TRACE].step_stats)
-            storage.write_text(path, trace.generate_chrome_trace_format())
+            documents.write_text(path, trace.generate_chrome_trace_format())
             log.info(f"Wrote {path}; Perfetto and chrome://tracing open it.")

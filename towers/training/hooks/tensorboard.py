@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from collections import defaultdict
@@ -10,27 +9,21 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import cv2
-import tensorflow as tf
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
+from towers.data.reading import storage
+from towers.data.reading.tfrecord import framed
 from towers.engine.readings import NORMS, SUMMARIES
-from towers.runs import storage
-from towers.runs.storage import gfile
+from towers.runs import documents
 from towers.training.hook import Hook, Step
-from towers.training.hooks.metrics_log import SECONDS_PER_FLUSH, scalars_of
+from towers.training.hooks.metrics_log import is_flush_due, scalars_of
 
 
 class TensorBoard(Hook):
     def __init__(self, folder: str, first_step: int, every: int = 1) -> None:
-        self._every = every
-        self._path = os.path.join(folder, f"events.out.tfevents.{time.time():.6f}")
-        self._flushed = time.monotonic()
-        with storage.writing(self._path):
-            gfile.makedirs(folder)
-            # TensorBoard's own writer sums its checksums in Python, which is slow for pictures.
-            self._writer = tf.io.TFRecordWriter(self._path)
-        self._add(file_version="brain.Event:2")
+        self._folder, self._every, self._flushed = folder, every, time.monotonic()
+        self._path, self._pending = "", list[bytes]()
         # Tells TensorBoard to forget what an interrupted run logged from this step on.
         self._add(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
@@ -59,22 +52,28 @@ class TensorBoard(Hook):
             )
             values.append(Summary.Value(tag=f"image_truth_prediction/{index}", image=image))
         self._add(step=step.step, summary=Summary(value=values))
-        if time.monotonic() - self._flushed > SECONDS_PER_FLUSH:
+        if is_flush_due(self._folder, self._flushed):
             self.flush()
 
     def flush(self) -> None:
-        with storage.writing(self._path):
-            self._writer.flush()
-        self._flushed = time.monotonic()
-
-    def close(self) -> None:
-        # Each checkpoint flushes, so a failure here loses only steps that are taken again.
-        with contextlib.suppress(tf.errors.OpError):
-            self._writer.close()
+        if not self._pending:
+            return
+        with documents.writing(self._folder):
+            # A bucket cannot append, but TensorBoard reads a folder's files one after another.
+            if not self._path or storage.is_url(self._folder):
+                storage.make_folder(self._folder)
+                self._path = os.path.join(self._folder, f"events.out.tfevents.{time.time():.6f}")
+                self._pending.insert(0, _event(file_version="brain.Event:2"))
+            storage.append(self._path, b"".join(self._pending))
+        self._pending, self._flushed = [], time.monotonic()
 
     def _add(self, **fields: Any) -> None:
-        with storage.writing(self._path):
-            self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._pending.append(_event(**fields))
+
+
+def _event(**fields: Any) -> bytes:
+    # TensorBoard's own writer sums its checksums in Python, which is slow for pictures.
+    return framed(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 def _norms_by_scope(norms: Mapping[str, tuple[float, float]]) -> list[Summary.Value]:

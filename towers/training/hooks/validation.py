@@ -100,14 +100,17 @@ class Validation(Hook):
         self._every, self._patience = every or -(-ledger.last_step // 4), patience
 
     def __call__(self, step: Step) -> Step:
-        is_last, validator, record = (
-            step.step == step.last_step,
-            self._validator,
-            self._ledger.record,
-        )
-        if not is_last and step.step % self._every:
+        if step.step != step.last_step and step.step % self._every:
             return step
-        pictures, task = validator.run(self._state(), record, is_last), validator.task
+        pictures = self.evaluate()
+        figures = self._ledger.record.validation or None
+        return dataclasses.replace(step, validation=figures, pictures=pictures, is_logged=True)
+
+    def evaluate(self) -> list[np.ndarray]:
+        validator, record = self._validator, self._ledger.record
+        record.owes_evaluation, task = True, validator.task
+        pictures = validator.run(self._state(), record, record.step == self._ledger.last_step)
+        record.owes_evaluation = False
         if (value := record.validation.get(task.key_metric)) is not None:
             self._ledger.rank(
                 value,
@@ -116,8 +119,16 @@ class Validation(Hook):
                 waits=validator.awaits_whole_images,
                 patience=self._patience,
             )
-        figures = record.validation or None
-        return dataclasses.replace(step, validation=figures, pictures=pictures, is_logged=True)
+        return pictures
+
+
+def catch_up(job: Job, dataset: Dataset, ledger: Ledger, log_lines: int) -> None:
+    """Take the evaluation that the run's data vanished in, and save its result."""
+    stage, settings = job.stages[ledger.marker.stage], job.settings
+    ledger.begin(stage, max(ledger.record.length, ledger.record.step))
+    with contextlib.closing(Validator(job, stage, dataset, ledger.marker)) as validator:
+        Validation(validator, lambda: ledger.state, ledger, None, settings.patience).evaluate()
+    ledger.save(ledger.state, log_lines, settings.keep_checkpoints)
 
 
 def recalibrate(job: Job, dataset: Dataset, resumed: Marker) -> None:

@@ -1,0 +1,72 @@
+"""The file systems that TensorFlow brings along, such as gs://, in fsspec's terms."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import fsspec
+import tensorflow as tf
+
+_gfile = tf.io.gfile
+
+
+@contextlib.contextmanager
+def _missing_as_usual() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.NotFoundError as error:
+        raise FileNotFoundError(error.message) from None
+
+
+class TensorFlowFiles(fsspec.AbstractFileSystem):
+    """Paths keep their scheme."""
+
+    @staticmethod
+    def serves(scheme: str) -> bool:
+        return scheme in _gfile.get_registered_schemes()
+
+    @classmethod
+    def _strip_protocol(cls, path: str) -> str:
+        return path.rstrip("/")
+
+    @_missing_as_usual()
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        if _gfile.isdir(path):
+            return {"name": path, "type": "directory", "size": 0}
+        return {"name": path, "type": "file", "size": _gfile.stat(path).length}
+
+    @_missing_as_usual()
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+        paths = [os.path.join(path, name.strip("/")) for name in _gfile.listdir(path)]
+        return list(map(self.info, paths)) if detail else paths
+
+    def _open(self, path: str, mode: str = "rb", **_: Any) -> Any:
+        if "r" in mode:
+            self.info(path)  # Or a missing file would raise only at the first read.
+        return _gfile.GFile(path, mode)
+
+    def cat_file(self, path: str, *_: Any, **__: Any) -> bytes:
+        with self._open(path) as file:
+            return bytes(file.read())
+
+    def pipe_file(self, path: str, value: bytes, *_: Any, **__: Any) -> None:
+        """By way of another name, since not all of these systems write a file in one step."""
+        with _gfile.GFile(path + ".partial", "wb") as file:
+            file.write(value)
+        _gfile.rename(path + ".partial", path, overwrite=True)
+
+    @_missing_as_usual()
+    def cp_file(self, path: str, target: str, **_: Any) -> None:
+        _gfile.copy(path, target, overwrite=True)
+
+    get_file = put_file = cp_file
+
+    @_missing_as_usual()
+    def rm_file(self, path: str) -> None:
+        _gfile.remove(path)
+
+    def makedirs(self, path: str, exist_ok: bool = True) -> None:
+        _gfile.makedirs(path)
