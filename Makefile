@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint flags install
 
 demo: .venv/installed
 	$(BIN)/python train.py --num_gpus 4 --device cpu --model_dir runs/demo
@@ -20,6 +20,9 @@ lint: .venv/installed-dev
 	cp -R models data build/source/towers
 	cd build/source && ../../$(BIN)/mypy --config-file ../../setup.cfg --cache-dir ../mypy .
 	cd build/source && ../../$(BIN)/lint-imports ../../setup.cfg --no-cache
+
+flags: .venv/installed
+	$(BIN)/python -m towers.cli.reference > docs/flags.md
 
 install: .venv/installed
 

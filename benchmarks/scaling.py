@@ -12,9 +12,9 @@ from typing import Any
 
 from timing import Work, time_in_turns
 
-from towers.cli.output import import_tensorflow_quietly
 from towers.errors import UserError
 from towers.fields import convert
+from towers.quiet import import_quietly
 
 PLACEMENTS = ("cpu", "mirrored")
 _RATES = ("images_per_second", "least", "most")
@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--plot", default="scaling.png", metavar="FILE")
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args()
-    import_tensorflow_quietly()
+    import_quietly("tensorflow")
     from towers.engine.devices import choose_device_type
     from towers.runs.hardware import supports_bfloat16
 

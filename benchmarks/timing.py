@@ -91,7 +91,7 @@ def _serve(work: Work, pipe: Connection) -> None:
     if module != "workloads":
         os.environ.pop("TF_OVERRIDE_GLOBAL_THREADPOOL")  # Our setting, which would slow Keras.
     if work.on_tensorflow:
-        importlib.import_module("towers.cli.output").import_tensorflow_quietly()
+        importlib.import_module("towers.quiet").import_quietly("tensorflow")
     try:
         call = getattr(importlib.import_module(module), name)(**work.arguments)
     except UserError as error:

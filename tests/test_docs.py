@@ -1,14 +1,19 @@
-"""Runs the Python examples of each page in order, as one script."""
+"""Holds the manual to the product. The Python examples of a page run in order, as one script."""
 
+import os
 import re
+import subprocess
 import sys
 import types
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests import serving_kit
+from towers.cli import reference
 from towers.exporting.export import export_run
+from towers.runs.hardware import parse_tf_config
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = {
@@ -16,6 +21,41 @@ EXAMPLES = {
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 }
+
+
+def test_the_page_of_flags_is_the_parsers():
+    assert (ROOT / "docs/flags.md").read_text() == reference.page(), "Run `make flags`."
+
+
+def test_every_link_leads_to_a_file_and_heading():
+    def prose(page):
+        return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    broken = []
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert not broken
+
+
+def test_the_kubernetes_job_tells_each_pod_its_place():
+    [text] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/multi-host.md").read_text(), re.DOTALL)
+    service, job = yaml.safe_load_all(text)
+    name, pod = job["metadata"]["name"], job["spec"]["template"]["spec"]
+    assert service["spec"]["selector"] == {"job-name": name}
+    *shell, script = pod["containers"][0]["command"]
+    script = script.replace("exec towers", "printenv TF_CONFIG; :")
+    variables = os.environ | {"JOB_COMPLETION_INDEX": "1"}
+    hosts, index = parse_tf_config(subprocess.check_output([*shell, script], env=variables))
+    pods = (f"{name}-{number}" for number in range(job["spec"]["completions"]))
+    assert hosts == tuple(f"{each}.{service['metadata']['name']}:2222" for each in pods)
+    assert index == 1 and pod["subdomain"] == service["metadata"]["name"]
 
 
 def export_the_demo():

@@ -3,13 +3,13 @@
 The names in `__all__` and in `towers.layers` are the public surface; the rest may change.
 """
 
-import importlib
 import os
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from towers.cpu import configure_tensorflow
+from towers.quiet import import_quietly
 
 # TensorFlow reads these once, when it is first imported.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -89,8 +89,8 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     if name == "layers":
-        return importlib.import_module("towers.layers")
+        return import_quietly("towers.layers")
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(importlib.import_module(f"towers.{module}"), name)
+            return getattr(import_quietly(f"towers.{module}"), name)
     raise AttributeError(f"module 'towers' has no attribute {name!r}")

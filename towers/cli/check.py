@@ -9,7 +9,8 @@ from __future__ import annotations
 from typing import Any
 
 from towers.cli.flags import Parser
-from towers.cli.output import Result, import_tensorflow_quietly
+from towers.cli.output import Result
+from towers.quiet import import_quietly
 from towers.runs.settings import Layer
 
 _SUBJECT = ("model", "data_dir", "stage", "image_size", "seed")
@@ -28,7 +29,7 @@ def add_flags(parser: Parser) -> None:
 def run(values: dict[str, Any], typed: list[str]) -> Result:
     config = values.pop("config", None)
     Layer.of(values)  # A bad value is refused before TensorFlow loads.
-    import_tensorflow_quietly()
+    import_quietly("tensorflow")
     from towers.checking import make_report
 
     report = make_report(config=config, **values)

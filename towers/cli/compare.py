@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from towers.cli.flags import Parser
-from towers.cli.output import Result, format_table, format_value, import_tensorflow_quietly
+from towers.cli.output import Result, format_table, format_value
+from towers.quiet import import_quietly
 
 
 def add_flags(parser: Parser) -> None:
@@ -19,7 +20,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
-    import_tensorflow_quietly()
+    import_quietly("tensorflow")
     from towers.runs.comparing import compare_runs
 
     result = compare_runs(values["runs"], values.get("split"))

@@ -7,9 +7,10 @@ from typing import Any
 
 from towers.cli import train
 from towers.cli.flags import Parser
-from towers.cli.output import Result, format_figures, import_tensorflow_quietly
+from towers.cli.output import Result, format_figures
 from towers.errors import UserError
 from towers.fields import check_limits
+from towers.quiet import import_quietly
 from towers.runs.settings import Layer
 
 
@@ -27,7 +28,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     check_limits("folds", folds, {"least": 2})
     hooks = values.pop("hook", [])
     Layer.of(values)  # A bad value is refused before TensorFlow loads.
-    import_tensorflow_quietly()
+    import_quietly("tensorflow")
     from towers.runs.resolving import given_layers
     from towers.training.crossval import cross_validate
     from towers.training.stages import Commands

@@ -12,8 +12,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from towers.cli.flags import Parser
-from towers.cli.output import Result, format_table, import_tensorflow_quietly
+from towers.cli.output import Result, format_table
 from towers.errors import UserError
+from towers.quiet import import_quietly
 from towers.runs.settings import READING, Layer, Settings, merge_settings
 
 if TYPE_CHECKING:
@@ -111,7 +112,7 @@ def _on_training(dataset: Dataset, kind: str) -> list[str]:
 
 
 def _for_model(values: Mapping[str, Any], kind: str | None) -> tuple[Dataset, str, Prepare]:
-    import_tensorflow_quietly()
+    import_quietly("tensorflow")
     import numpy as np
 
     from towers.runs.resolving import given_layers, new_job

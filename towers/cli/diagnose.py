@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from towers.cli.flags import Parser
-from towers.cli.output import Result, import_tensorflow_quietly
+from towers.cli.output import Result
 from towers.errors import UserError
 from towers.fields import convert
+from towers.quiet import import_quietly
 from towers.runs.settings import Layer
 
 _SETTINGS = ("model", "data_dir", "image_size", "batch_size_per_gpu", "device", "precision", "tf32")
@@ -34,7 +35,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
         problem = "exists already" if path.exists() else "is in no folder that exists"
         raise UserError(f"{path} {problem}. Give another --report.")
     layer = Layer.of(values)  # A bad value is refused before TensorFlow loads.
-    import_tensorflow_quietly()
+    import_quietly("tensorflow")
     from towers.checking.diagnosis import diagnose
 
     diagnosis = diagnose(layer, steps)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from towers.cli.flags import Parser
-from towers.cli.output import Result, format_figures, import_tensorflow_quietly
+from towers.cli.output import Result, format_figures
+from towers.quiet import import_quietly
 from towers.runs.settings import EVALUATION, Layer
 
 
@@ -26,7 +27,7 @@ def add_flags(parser: Parser) -> None:
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
     Layer.of({name: values[name] for name in EVALUATION if name in values})  # Refuses bad values.
-    import_tensorflow_quietly()
+    import_quietly("tensorflow")
     from towers.api import evaluate
 
     figures = evaluate(**values)

@@ -6,7 +6,8 @@ import shlex
 from typing import Any
 
 from towers.cli.flags import Parser
-from towers.cli.output import Result, import_tensorflow_quietly
+from towers.cli.output import Result
+from towers.quiet import import_quietly
 from towers.runs.settings import DECISION, Layer
 
 
@@ -26,7 +27,7 @@ def add_flags(parser: Parser) -> None:
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
     Layer.of({name: values[name] for name in DECISION if name in values})  # Refuses bad values.
-    import_tensorflow_quietly()
+    import_quietly("tensorflow")
     from towers.exporting.export import export_run
 
     return report(export_run(values.pop("model_dir", None), **values))

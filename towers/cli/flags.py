@@ -59,10 +59,16 @@ class Parser(argparse.ArgumentParser):
                 continue
             words = [field.metadata["help"], ", ".join(field.metadata.get("choices", ()))]
             text = ": ".join(filter(None, words))
-            if record is Settings and field.default not in (None, ()) and kind is not bool:
-                text += f" (default {field.default})"
+            if (
+                record is Settings
+                and field.default not in (None, ())
+                and field.default is not False
+            ):
+                text += f" (default {str(field.default).lower()})"
             switch: dict[str, Any] = {"nargs": "?", "const": "true"} if kind is bool else {}
-            metavar = "false" if kind is bool else _METAVARS.get(kind, name.upper())
+            # The last word of a long name says enough: --data_dir DIR.
+            word = "RUN" if name == "init_from" else name.rpartition("_")[2].upper()
+            metavar = "false" if kind is bool else _METAVARS.get(kind, word)
             group.add_argument(f"--{name}", help=text, metavar=metavar, **switch)
 
     def add_model_options(self) -> None:

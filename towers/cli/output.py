@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
 import math
-import os
-import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,23 +15,6 @@ class Result:
     values: Mapping[str, Any]  # For --json.
     text: str  # For people.
     exit_status: int = 0
-
-
-def import_tensorflow_quietly() -> None:
-    """Its C++ start-up lines ignore every log setting. They are shown only if the import fails."""
-    if "tensorflow" in sys.modules:
-        return
-    with tempfile.TemporaryFile() as noise:
-        stderr = os.dup(2)
-        os.dup2(noise.fileno(), 2)
-        try:
-            importlib.import_module("tensorflow")
-            noise.truncate(0)
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
-            noise.seek(0)
-            sys.stderr.write(noise.read().decode(errors="replace"))
 
 
 def format_figures(figures: Mapping[str, Any]) -> str:

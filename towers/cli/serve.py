@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from towers.cli.flags import Parser
-from towers.cli.output import Result, import_tensorflow_quietly
+from towers.cli.output import Result
 from towers.console import log
 from towers.fields import settings_of
+from towers.quiet import import_quietly
 from towers.serving.options import Options
 
 
@@ -24,7 +25,7 @@ def add_flags(parser: Parser) -> None:
 def run(values: dict[str, Any], typed: list[str]) -> Result:
     export_dir = values.pop("export_dir")
     options = Options(**values)
-    import_tensorflow_quietly()
+    import_quietly("tensorflow")
     from towers.serving.server import open_server
 
     with open_server(export_dir, options) as server:

@@ -7,8 +7,9 @@ from typing import Any
 
 from towers.cli import export
 from towers.cli.flags import Parser
-from towers.cli.output import Result, import_tensorflow_quietly
+from towers.cli.output import Result
 from towers.fields import settings_of
+from towers.quiet import import_quietly
 from towers.runs.settings import Layer, Settings
 from towers.stage import Stage
 
@@ -35,7 +36,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     config, export_dir = values.pop("config", None), values.pop("export_dir", None)
     hooks = values.pop("hook", [])
     Layer.of(values)  # A bad value is refused before TensorFlow loads.
-    import_tensorflow_quietly()
+    import_quietly("tensorflow")
     from towers.exporting.buckets import export_folder
     from towers.exporting.export import export_run
     from towers.runs.resolving import given_layers, new_job

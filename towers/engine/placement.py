@@ -85,11 +85,13 @@ class Placement:
     def reduce(self, shares: Sequence[Mapping[str, Gradient]]) -> list[dict[str, tf.Tensor]]:
         """Add up what all towers of all hosts contribute; each home gets the dense totals."""
         names, local = list(shares[0]), [list(share.values()) for share in shares]
-        group = self.tower_group()
-        if isinstance(group, OrderedGroup):
+        towers = self.tower_group()
+        if isinstance(towers, OrderedGroup):
             # Every home takes these totals, and has nothing more to add.
-            group, local = Group(0, 1), [group.totals(local)] * len(self.homes)
-        elif not self.mirrored:
+            group, local = Group(0, 1), [towers.totals(local)] * len(self.homes)
+        elif self.mirrored:
+            group = towers
+        else:
             with tf.compat.v1.device(self.cpu):
                 pairs = [[(share[name], name) for name in names] for share in shares]
                 averaged = average_gradients(pairs, prescaled=True)

@@ -66,6 +66,7 @@ def training_curves(
 def _checked(line: Any, key_metric: str) -> dict[str, Any]:
     entry = typed(dict[str, Any], line)
     kinds: dict[str, Any] = {"stage": str, "attempt": int, "step": int, "split": str}
-    for name, kind in (kinds | dict.fromkeys(("loss", key_metric), float | None)).items():
+    kinds.update(dict.fromkeys(("loss", key_metric), float | None))
+    for name, kind in kinds.items():
         typed(kind, entry.get(name))
     return entry

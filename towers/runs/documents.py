@@ -78,13 +78,14 @@ def typed(kind: type[Record], value: Any, name: str = "it") -> Record:
 
 @contextlib.contextmanager
 def writing(path: str, *other_errors: type[Exception]) -> Iterator[None]:
+    failures: tuple[type[Exception], ...] = (OSError, *other_errors)
     try:
         yield
     except storage.Unreachable as error:
         raise TrainingError(
             f"{error} Earlier checkpoints are intact: run the same command again."
         ) from None
-    except (OSError, *other_errors) as error:
+    except failures as error:
         reason = str(getattr(error, "message", error)).partition("\n")[0]
         raise TrainingError(
             f"Cannot write {path}; is the disk full or read-only? ({reason}) Earlier checkpoints "

@@ -185,6 +185,13 @@ sys.exit("tensorflow" in sys.modules)
     assert done.stderr == "Error: seed must be a whole number, not 'x'.\n"
 
 
+def test_a_script_sees_no_line_of_tensorflows():
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+    code = [sys.executable, "-c", "from towers import train"]
+    done = subprocess.run(code, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @pytest.mark.real_data
 def test_a_short_run_on_kolektor(towers, real_data):
     data = f"--data_dir {real_data}/KolektorSDD.zip --folds_file {real_data}/KolektorSDD-folds.csv"
