@@ -40,7 +40,8 @@ class TensorFlowFiles(fsspec.AbstractFileSystem):
 
     @_missing_as_usual()
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
-        paths = [os.path.join(path, name.strip("/")) for name in _gfile.listdir(path)]
+        names = _gfile.listdir(os.path.join(path, ""))  # Or ram://a would list ram://a.zip too.
+        paths = [os.path.join(path, name.strip("/")) for name in names]
         return list(map(self.info, paths)) if detail else paths
 
     def _open(self, path: str, mode: str = "rb", **_: Any) -> Any:

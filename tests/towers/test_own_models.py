@@ -75,7 +75,7 @@ def test_a_target_keeps_its_digits_under_bfloat16(casts, wanted, tmp_path, monke
             guess = tf.cast(guess, tf.float32) if casts else guess
             return Outputs({"gap": tf.abs(guess - batch["label"])})
 
-    monkeypatch.setattr(hardware, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(hardware.cpu, "has_bfloat16", lambda: True)
     steps, data = [], (np.ones(5, "f"), np.full(5, 2019.0))
     train(tmp_path, Year, data, precision="bfloat16", train_steps=1, hooks=steps.append)
     assert steps[0].losses["gap"] == wanted

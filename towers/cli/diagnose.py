@@ -11,7 +11,7 @@ from typing import Any
 from towers.cli.flags import Parser
 from towers.cli.output import Result
 from towers.errors import UserError
-from towers.fields import convert
+from towers.fields import check_limits, convert
 from towers.quiet import import_quietly
 from towers.runs.settings import Layer
 
@@ -29,8 +29,7 @@ def add_flags(parser: Parser) -> None:
 def run(values: dict[str, Any], typed: list[str]) -> Result:
     path = Path(values.pop("report", "towergrad-diagnosis.md"))
     steps = convert("steps", values.pop("steps", 30), int)
-    if steps < 2:
-        raise UserError(f"steps must be at least 2, not {steps}: the first is not timed.")
+    check_limits("steps", steps, {"least": 2})  # The first is not timed.
     if path.exists() or not path.parent.is_dir():
         problem = "exists already" if path.exists() else "is in no folder that exists"
         raise UserError(f"{path} {problem}. Give another --report.")

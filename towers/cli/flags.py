@@ -59,11 +59,7 @@ class Parser(argparse.ArgumentParser):
                 continue
             words = [field.metadata["help"], ", ".join(field.metadata.get("choices", ()))]
             text = ": ".join(filter(None, words))
-            if (
-                record is Settings
-                and field.default not in (None, ())
-                and field.default is not False
-            ):
+            if record is Settings and str(field.default) not in ("None", "()", "False"):
                 text += f" (default {str(field.default).lower()})"
             switch: dict[str, Any] = {"nargs": "?", "const": "true"} if kind is bool else {}
             # The last word of a long name says enough: --data_dir DIR.

@@ -27,6 +27,7 @@ from towers.exporting.buckets import export_folder
 from towers.exporting.framing import framed_network
 from towers.exporting.network import Network, build_network
 from towers.exporting.saved_model import Arrays, quiet
+from towers.exporting.value_range import with_value_range
 from towers.fields import refuse_unknown
 from towers.runs.job import Job
 from towers.runs.loading import short_name
@@ -74,12 +75,13 @@ def export_run(
 def _export(
     job: Job, folder: Path, checkpoint: str, format: str, optimize_for: str, once: bool
 ) -> dict[str, Any]:
+    values = job.facts.checked_scale
     with restored(job, checkpoint) as (engine, marker):
         plan, notices = engine.graph.plan, engine.graph.notices
         check_predictions(engine.graph, job.task)
         weights = engine.graph.variables.read(engine.session, engine.graph.model_variables)
         given = probes.make_probes(
-            plan.inputs, job.task, job.settings.scale, bool(job.settings.tile)
+            plan.inputs, job.task, job.settings.scale, bool(job.settings.tile), values
         )
         given, predictions = _predicted(job, engine, given)
     calibration = job.calibration(marker)
@@ -89,6 +91,7 @@ def _export(
     routes = plain_convolutions() if is_plain else contextlib.nullcontext()
     with quiet(), routed_convolutions(portable=True), routes:
         network = _network(job, plan, functools.partial(output_tensors, job, calibration))
+        network = with_value_range(network, job.facts.pixel_scale.value_range)
     shape = job.facts.image_shape if given.files is not None and "image" in network.inputs else None
     manifest = versions.Manifest(
         model=short_name(job.settings.model),
@@ -107,7 +110,7 @@ def _export(
         return {}
     notes += versions.check_successor(folder, manifest)
     with quiet(), versions.draft_in(folder) as draft:
-        results = _WRITERS[format](draft, network, weights, manifest, given)
+        results = _WRITERS[format](draft, network, weights, manifest, given.unscaled())
         difference = max(probes.check_agreement(expected, found) for found in results)
         manifest.write(draft)
         version = versions.publish(draft)
@@ -167,10 +170,11 @@ def _network(job: Job, plan: Plan, finish: Callable[[Tensors], Tensors]) -> Netw
 
 
 def _preprocessing(job: Job, shape: preprocessing.Shape) -> dict[str, Any]:
+    values = preprocessing.describe_values(job.facts.checked_scale)
     if not job.settings.tile:
-        return preprocessing.describe(shape, job.settings.scale)
+        return preprocessing.describe(shape, job.settings.scale) | values
     any_size = {"resize": "none; any size is taken, and this one is typical"}
-    return preprocessing.describe((*job.picture_size, shape[2])) | any_size
+    return preprocessing.describe((*job.picture_size, shape[2])) | any_size | values
 
 
 def _about_regions(job: Job, predictions: Arrays) -> dict[str, Any] | None:
@@ -193,7 +197,9 @@ def _as_saved_model(
 ) -> list[Arrays]:
     try:
         steps = manifest.preprocessing or {}
-        saved_model.write_saved_model(draft, network, weights, bool(steps), steps.get("factor"))
+        saved_model.write_saved_model(
+            draft, network, weights, bool(steps), steps.get("factor"), given.pixel_scale
+        )
     except tf.errors.OpError as error:
         raise OSError(error.message.splitlines()[0]) from None
     loaded = saved_model.LoadedModel(draft, use_gpu=False)

@@ -25,14 +25,12 @@ from towers.data.feeding.resizing import (
 )
 from towers.data.feeding.roi import Roi, blanked
 from towers.data.feeding.roles import DEFECT_EXTRAS, spatial_names
-from towers.data.few_masks import with_few_masks
 from towers.data.from_python import as_source
 from towers.data.indexed import IndexedSource, has_channels_first
 from towers.data.layouts import open_dataset
 from towers.data.reading.images import decode_pixels
 from towers.data.reading.options import Reading
 from towers.data.reading.pixels import PixelScale
-from towers.data.scaling import measure_scale, scaled
 from towers.data.source import (
     IGNORE_INDEX,
     NO_KIND,
@@ -42,7 +40,7 @@ from towers.data.source import (
     Source,
     lacking_masks,
 )
-from towers.data.splits import TEST_FRACTION, image_keys, pooled, split_dataset
+from towers.data.splits import image_keys, pooled
 from towers.data.synthetic import synthetic_dataset
 from towers.data.tf_datasets import Stream
 from towers.errors import UserError
@@ -89,11 +87,15 @@ class DataFacts:
         low, high = self.value_range or (0, 0)
         return PixelScale((low, high) if self.value_range else None, self.takes_bytes)
 
+    @property
+    def checked_scale(self) -> PixelScale | None:
+        """What new files are held to. Older runs take any file, as they always have."""
+        return self.pixel_scale if self.stores_split else None
+
     def decode(self, file: bytes) -> np.ndarray:
         """A new image file, on the run's scale."""
-        if not self.stores_split:
-            return version_1.decode_new_image(file)
-        return self.pixel_scale.checked(decode_pixels(file))
+        scale = self.checked_scale
+        return scale.checked(decode_pixels(file)) if scale else version_1.decode_new_image(file)
 
     @property
     def image_shape(self) -> tuple[int, int, int] | None:
@@ -178,29 +180,6 @@ def read_data(
         count = max(count, 2 * reading.good_only)
         dataset = dataclasses.replace(dataset, class_names=tuple(map(str, range(count))))
     return dataclasses.replace(dataset, reading=reading)
-
-
-def complete_splits(dataset: Dataset, settings: Settings, task: Task, from_python: bool) -> Dataset:
-    """Data from Python gets no test split unless it brings one."""
-    is_stream = isinstance(dataset.train, Stream)
-    if is_stream and (settings.folds_file or settings.max_masks is not None):
-        raise UserError("A streamed tf.data.Dataset has no folds, and takes no max_masks.")
-    dataset = split_dataset(
-        dataset,
-        seed=settings.seed_of_splits,
-        val_fraction=0 if is_stream else settings.val_fraction,
-        folds_file=settings.folds_file,
-        fold=settings.fold,
-        test_fraction=0 if from_python or is_stream else TEST_FRACTION,
-    )
-    dataset = scaled(dataset, measure_scale(dataset, None))
-    task.check_data(dataset)
-    if not dataset.reading.good_only:
-        notes = task.check_training_split(dataset)
-        dataset = dataclasses.replace(dataset, notes=(*dataset.notes, *notes))
-    if settings.max_masks is None:
-        return dataset
-    return with_few_masks(dataset, settings.max_masks, settings.seed_of_splits)
 
 
 def make_loader(

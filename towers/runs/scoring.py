@@ -10,6 +10,7 @@ from typing import Any
 from towers.console import log
 from towers.data.from_python import as_source
 from towers.data.reading import storage
+from towers.data.scaling import scaled
 from towers.data.source import Dataset, Source
 from towers.data.splits import image_keys, pooled
 from towers.engine.sessions import PredictEngine
@@ -20,6 +21,7 @@ from towers.runs import inputs
 from towers.runs.checkpoints import Marker
 from towers.runs.failures import explained
 from towers.runs.job import Job
+from towers.runs.splitting import for_scoring
 from towers.tasks.base import Figures
 
 CHECKPOINTS = ("best", "last")
@@ -114,21 +116,11 @@ def _data_to_score(job: Job, data: Any, split: str | None) -> tuple[Dataset, str
             "towers.evaluate(model_dir, data)."
         )
     dataset = _read_again(job, data)
-    if split != "all" and len(dataset.train):
-        try:
-            own = inputs.complete_splits(
-                dataset, job.settings, job.task, from_python=data is not None
-            )
-        except UserError:  # It could not be trained on, so it is not the run's data.
-            own = dataset
-        if inputs.fingerprint(own) == job.facts.fingerprint:
-            dataset = own
-        elif _on_its_own_data(job) and data is None:
-            note = (
-                "The data has changed since training, so its splits are new and may hold images "
-                "that training saw."
-            )
-            dataset = dataclasses.replace(own, notes=(*own.notes, note))
+    if split == "all":
+        dataset = scaled(dataset, job.facts.pixel_scale, is_own=False)
+    else:
+        is_in_place = data is None and _on_its_own_data(job)
+        dataset = for_scoring(dataset, job.settings, job.folder, data is not None, is_in_place)
     split = split or next((name for name in ("test", "val") if name in dataset.splits), "all")
     refuse_unknown([split], [*dataset.splits, "all"], "split")
     return dataset, split, pooled(dataset) if split == "all" else dataset.splits[split]
@@ -140,7 +132,8 @@ def _read_again(job: Job, data: Dataset | None) -> Dataset:
     if data is None and path and _on_its_own_data(job) and not storage.exists(path):
         raise UserError(f"The run's data is no longer at {path}. Pass its place as --data_dir.")
     classes = () if job.facts.from_python else trained_on
-    dataset = inputs.read_data(job.model, path, data, classes=classes)
+    reading = inputs.reading_of(job.model, job.settings, job.facts)
+    dataset = inputs.read_data(job.model, path, data, classes=classes, reading=reading)
     if classes and list(dataset.class_names) != trained_on:
         raise UserError(
             f"The data's classes are {list(dataset.class_names)}, but the run was trained on "

@@ -68,7 +68,8 @@ def test_both_stages_of_segdecnet_from_files_to_figures(towers, parts):
     assert tf.train.load_variable(run, "segment/conv1/weights").tobytes() == before.tobytes()
     one, three = (towers(f"evaluate --json --split all --num_gpus {n}")[0] for n in (1, 3))
     assert one["samples"] == 20 and one["stage"] == "dec" and not one["synthetic"]
-    for name in (one.keys() | three.keys()) - {"notes"}:
+    assert three["by_kind"] == one["by_kind"]
+    for name in (one.keys() | three.keys()) - {"notes", "by_kind"}:
         assert three[name] == pytest.approx(one[name])
 
     tags = EventAccumulator(f"{run}/tensorboard/seg").Reload().Tags()

@@ -39,7 +39,7 @@ def test_tensorboard_reads_the_scalars_and_pictures(tmp_path):
     red = np.full((4, 6, 3), (255, 0, 0), np.uint8)
     board = TensorBoard(str(tmp_path), first_step=1)
     board(step(1, validation={"accuracy": 0.75}, pictures=[red]))
-    board.close()
+    board.flush()
     events = EventAccumulator(str(tmp_path)).Reload()
     assert [events.Scalars(tag)[0].value for tag in ("train/loss", "val/accuracy")] == [0.5, 0.75]
     png = np.frombuffer(events.Images("image_truth_prediction/0")[0].encoded_image_string, np.uint8)

@@ -217,7 +217,7 @@ class Vanishing(ArraySource):
 @pytest.mark.parametrize("split, last", [("train", 400), ("val", 3)])
 def test_data_that_vanishes_saves_the_run(tmp_path, split, last):
     splits = {name: Vanishing(Offset.samples([1, 1])) for name in ("train", "val")}
-    settings = {"data": towers.Dataset(splits), "train_steps": last, "steps_per_eval": last}
+    settings = {"data": towers.Dataset(**splits), "train_steps": last, "steps_per_eval": last}
 
     def vanish(step):
         splits[split].is_gone = True
