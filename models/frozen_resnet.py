@@ -10,7 +10,7 @@ import tensorflow as tf
 from towers import Context, UserError
 from towers.fields import refuse_unknown
 from towers.models.pretrainable import standardize
-from towers.models.resnet import ResNet, ResNet18, ResNet34, ResNet50
+from towers.models.resnet import Clear, ResNet, ResNet18, ResNet34, ResNet50
 from towers.models.timm_weights import read_timm_weights
 
 RESNET18 = "timm/resnet18.a1_in1k"
@@ -41,11 +41,13 @@ def frozen_weights(layout: str, pretrained: str) -> dict[str, np.ndarray]:
     return {f"{_SCOPE}/{name}": value for name, value in weights.items()}
 
 
-def frozen_features(layout: str, image: tf.Tensor, context: Context) -> list[tf.Tensor]:
+def frozen_features(
+    layout: str, image: tf.Tensor, context: Context, clear: Clear = tf.identity
+) -> list[tf.Tensor]:
     """Those of `layer2` and `layer3`, at an 8th and a 16th of the size of an image in [0, 1]."""
     with tf.compat.v1.variable_scope(_SCOPE, reuse=tf.compat.v1.AUTO_REUSE):
         frozen = dataclasses.replace(context, training=False)
-        outputs = _net(layout).trunk_layers(standardize(image), frozen)
+        outputs = _net(layout).trunk_layers(standardize(image), frozen, clear)
     return [tf.stop_gradient(each) for each in outputs[1:]]
 
 

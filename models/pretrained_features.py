@@ -6,11 +6,12 @@ import tensorflow as tf
 import tf_slim as slim
 
 from towers import Context, layers
-from towers.models.cells import enlarge
+from towers.models.cells import enlarge, shrink_like
 from towers.models.common import widen
+from towers.models.resnet import Clear
 
 _WIDTH = 64
-_DROPPED = 0.2  # The share of the ResNet's channels that a training sample does without.
+_DROPPED = 0.5  # The share of the ResNet's channels that a training sample does without.
 # Without these, a plain surface's noise would be stretched, and a large defect would dim all else.
 _LEAST_CONTRAST, _LEAST_DEVIATION = 0.15, 0.01  # As a share of the mean, and of white.
 
@@ -22,18 +23,34 @@ def evenly_lit(image: tf.Tensor) -> tf.Tensor:
     return tf.cast((widen(image) - mean) * tf.math.rsqrt(variance), image.dtype)
 
 
-def adapt(frozen: list[tf.Tensor], context: Context) -> tf.Tensor:
+def clearing(padding: tf.Tensor) -> Clear:
+    """Sets a map of any grid to 0 on the padding, so a small image is seen as if it stood alone.
+
+    Its edge then looks as the input's own edge does. Mirrored, a chipped edge would look whole.
+    """
+    inside, grids = 1 - tf.cast(padding[..., None], tf.float32), {}
+
+    def clear(net: tf.Tensor) -> tf.Tensor:
+        if (grid := tuple(net.shape[1:3])) not in grids:
+            grids[grid] = shrink_like(inside, net)
+        return net * tf.cast(grids[grid], net.dtype)
+
+    return clear
+
+
+def adapt(frozen: list[tf.Tensor], context: Context, clear: Clear) -> tf.Tensor:
     """Features on the finer grid of the ResNet's two."""
     fine, coarse = frozen
-    net = _project(fine, context, "fine") + enlarge(_project(coarse, context, "coarse"), 2, fine)
+    net = _project(fine, context, clear, "fine")
+    net += enlarge(_project(coarse, context, clear, "coarse"), 2, fine)
     with slim.arg_scope([slim.conv2d], normalizer_fn=None):
-        net = layers.conv2d(tf.nn.relu(net), _WIDTH, 3, scope="conv1")
+        net = clear(layers.conv2d(clear(tf.nn.relu(net)), _WIDTH, 3, scope="conv1"))
         # A wide view tells a large, faint defect from a part that looks so all over.
         around = layers.conv2d(slim.avg_pool2d(net, 4, 4, "SAME"), _WIDTH, 3, scope="around")
-        return layers.conv2d(net + enlarge(around, 4, net), _WIDTH, 1, scope="conv2")
+        return clear(layers.conv2d(net + enlarge(around, 4, net), _WIDTH, 1, scope="conv2"))
 
 
-def _project(features: tf.Tensor, context: Context, scope: str) -> tf.Tensor:
+def _project(features: tf.Tensor, context: Context, clear: Clear, scope: str) -> tf.Tensor:
     """Standardises each channel, drops some, and mixes the rest by a 1x1 convolution.
 
     The first two act on each sample's copy of the kernel, which is far smaller than its features.
@@ -41,7 +58,8 @@ def _project(features: tf.Tensor, context: Context, scope: str) -> tf.Tensor:
     height, width, channels = features.shape[1:]
     rows = tf.reshape(features, [-1, height * width, channels])
     with tf.compat.v1.variable_scope(scope):
-        mean, variance = _moments_so_far(rows, context)
+        inside = tf.reshape(clear(tf.ones_like(features[..., :1])), [-1, height * width, 1])
+        mean, variance = _moments_so_far(rows, inside, context)
         kernel = tf.compat.v1.get_variable("weights", [channels, _WIDTH], mean.dtype)
         biases = tf.compat.v1.get_variable("biases", [_WIDTH], mean.dtype, tf.zeros_initializer())
     kept = layers.dropout(tf.ones_like(widen(rows[:, 0])), context, _DROPPED)
@@ -53,30 +71,31 @@ def _project(features: tf.Tensor, context: Context, scope: str) -> tf.Tensor:
     return tf.reshape(mixed, [-1, height, width, _WIDTH])
 
 
-def _moments_so_far(rows: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each channel's mean and variance over all earlier steps.
+def _moments_so_far(
+    rows: tf.Tensor, inside: tf.Tensor, context: Context
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each channel's mean and variance over all earlier steps, in the rows that are `inside`.
 
     Unlike a batch norm's, they are the same in training and in use, and need no exchange between
     towers: the engine averages the towers' updates.
     """
-    values = widen(tf.gather(rows, tf.range(0, rows.shape[1], 7), axis=1))  # A sample is enough.
+    picks = tf.range(0, rows.shape[1], 7)  # A sample is enough.
+    values, inside = (widen(tf.gather(each, picks, axis=1)) for each in (rows, inside))
 
     def kept(name: str, shape: list[int], first: float) -> tf.Tensor:
         initializer = tf.compat.v1.constant_initializer(first)
         return tf.compat.v1.get_variable(name, shape, values.dtype, initializer, trainable=False)
 
     channels = [values.shape[-1]]
-    steps, mean, square = (
-        kept("steps", [], 0),
-        kept("mean", channels, 0),
-        kept("square", channels, 1),
-    )
+    steps, covered = kept("steps", [], 0), kept("covered", [1], 1)
+    mean, square = kept("mean", channels, 0), kept("square", channels, 1)
     if context.trains(tf.compat.v1.get_variable_scope().name):
         real = tf.ones_like(context.keys) if context.real is None else context.real
         shares = tf.cast(real, values.dtype)[:, None]
         shares /= tf.maximum(tf.reduce_sum(shares), 1)
         context.update(steps, steps + 1)
-        for old, each in ((mean, values), (square, tf.square(values))):
+        for old, each in ((covered, inside), (mean, values), (square, tf.square(values))):
             new = tf.reduce_sum(tf.reduce_mean(each, 1) * shares, 0)
             context.update(old, old + (new - old) / (steps + 1))
+    mean, square = (each / tf.maximum(covered, 1e-6) for each in (mean, square))
     return mean, tf.maximum(square - tf.square(mean), 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -11,6 +11,12 @@ import tf_slim as slim
 from towers import Context, Stage, layers
 from towers.models.common import HE_NORMAL
 from towers.models.pretrainable import Pretrainable
+
+Clear = Callable[[tf.Tensor], tf.Tensor]
+
+
+def _as_it_is(net: tf.Tensor) -> tf.Tensor:
+    return net
 
 
 class ResNet(Pretrainable):
@@ -43,44 +49,52 @@ class ResNet(Pretrainable):
     def trunk(self, image: tf.Tensor, context: Context) -> tf.Tensor:
         return self.trunk_layers(image, context)[-1]
 
-    def trunk_layers(self, image: tf.Tensor, context: Context) -> list[tf.Tensor]:
-        """What `layer1` to `layer3` give, at a 4th, an 8th and a 16th of the image's size."""
+    def trunk_layers(
+        self, image: tf.Tensor, context: Context, clear: Clear = _as_it_is
+    ) -> list[tf.Tensor]:
+        """What `layer1` to `layer3` give, at a 4th, an 8th and a 16th of the image's size.
+
+        `clear` is applied to all that a convolution or a pooling reads.
+        """
         with self._without_outer_norms(context):
-            net = _convolve(image, self.width, 7, 2, "conv1")
-        net = tf.nn.relu(layers.batch_norm(net, context, scope="bn1"))
-        net = slim.max_pool2d(_pad(net, 3), 3, stride=2)  # After ReLU, a padded 0 never wins.
+            net = _convolve(clear(image), self.width, 7, 2, "conv1")
+        net = clear(tf.nn.relu(layers.batch_norm(net, context, scope="bn1")))
+        # After ReLU, a padded 0 never wins.
+        net = clear(slim.max_pool2d(_pad(net, 3), 3, stride=2))
         outputs = []
         for number in (1, 2, 3):
-            outputs.append(net := self._layer(net, number, context))
+            outputs.append(net := self._layer(net, number, context, clear))
         return outputs
 
     def last_block(self, net: tf.Tensor, context: Context) -> tf.Tensor:
-        return self._layer(net, 4, context)
+        return self._layer(net, 4, context, _as_it_is)
 
-    def _layer(self, net: tf.Tensor, number: int, context: Context) -> tf.Tensor:
+    def _layer(self, net: tf.Tensor, number: int, context: Context, clear: Clear) -> tf.Tensor:
         for index in range(self.depths[number - 1]):
             stride = 2 if number > 1 and index == 0 else 1
             with (
                 tf.compat.v1.variable_scope(f"layer{number}/{index}"),
                 self._without_outer_norms(context),
             ):
-                net = self._block(net, self.width * 2 ** (number - 1), stride, context)
+                net = self._block(net, self.width * 2 ** (number - 1), stride, context, clear)
         return net
 
-    def _block(self, inputs: tf.Tensor, width: int, stride: int, context: Context) -> tf.Tensor:
+    def _block(
+        self, inputs: tf.Tensor, width: int, stride: int, context: Context, clear: Clear
+    ) -> tf.Tensor:
         net, strided = inputs, [kernel for kernel, _ in self.convolutions].index(3) + 1
         for number, (kernel, widening) in enumerate(self.convolutions, 1):
             step = stride if number == strided else 1
             net = _convolve(net, width * widening, kernel, step, f"conv{number}")
             if number < len(self.convolutions):
-                net = tf.nn.relu(layers.batch_norm(net, context, scope=f"bn{number}"))
+                net = clear(tf.nn.relu(layers.batch_norm(net, context, scope=f"bn{number}")))
         # With a scale of 0 each block starts as the identity, which bears a high learning rate.
         zeros = tf.compat.v1.zeros_initializer()
         net = layers.batch_norm(net, context, gamma_initializer=zeros, scope=f"bn{number}")
         if stride > 1 or inputs.shape[-1] != net.shape[-1]:
             inputs = _convolve(inputs, net.shape[-1], 1, stride, "downsample/0")
             inputs = layers.batch_norm(inputs, context, scope="downsample/1")
-        return tf.nn.relu(inputs + net)
+        return clear(tf.nn.relu(inputs + net))
 
 
 class ResNet18(ResNet):

@@ -14,6 +14,7 @@ import tensorflow as tf
 import tf_slim as slim
 
 from towers import Context, Loss, Model, Outputs, Source, Stage, UserError, layers
+from towers.data.feeding.roles import CLASS_MASKS
 from towers.data.sizes import Sizes
 from towers.data.source import IGNORE_INDEX
 from towers.models import cells, segdecnet_stages
@@ -22,14 +23,15 @@ from towers.models.frozen_resnet import frozen_features, frozen_weights, layout_
 from towers.models.image_scale import scale_for
 from towers.models.kinds import kinds_of
 from towers.models.outline import outline_of
-from towers.models.pretrained_features import adapt, evenly_lit
+from towers.models.pretrained_features import adapt, clearing, evenly_lit
 from towers.tasks.defect import DefectDetection
 
 _GROUPS = ((2, 1), (3, 2), (4, 2))  # 5x5 convolutions, and their width in multiples of `width`.
 _MASK_PRIOR = -4.0  # Few pixels are defects; starting there saves the first hundreds of steps.
 _EPSILON = 1e-4  # Keeps the log-odds of a saturated mask finite.
 _PIXELS = 640 * 256
-_PEAK_CELLS = 64
+_PEAK_CELLS, _PEAK_CELLS_ON_RESNET = 64, 16
+_NEVER = -16.0  # The logit of a cell that lies beyond the image.
 
 Batch = Mapping[str, tf.Tensor]
 
@@ -111,14 +113,21 @@ class SegDecNet(Model):
                 "would normalise a single pixel. Use an --image_size with a side above 64."
             )
         learns_on_resnet = self._resnet and context.trains("segment")
+        clear = tf.identity
         if self._resnet:
-            # With the deviation of a photograph, about its mean.
-            frozen = frozen_features(self._resnet, 0.45 + 0.225 * evenly_lit(image), context)
+            if "padding" in batch:
+                batch, clear = _without_padding(batch), clearing(batch["padding"])
+            lit = 0.45 + 0.225 * evenly_lit(image)  # The mean and deviation of a photograph.
+            frozen = frozen_features(self._resnet, lit, context, clear)
             frozen = [context.reusable(each) if learns_on_resnet else each for each in frozen]
         with slim.arg_scope([slim.conv2d], normalizer_fn=layers.instance_norm):
             with tf.compat.v1.variable_scope("segment"):
-                features = adapt(frozen, context) if self._resnet else self.backbone(image, context)
-                mask_logits = self.mask_head(features, context)
+                if self._resnet:
+                    features = adapt(frozen, context, clear)
+                    mask_logits = clear(self.mask_head(features, context) - _NEVER) + _NEVER
+                else:
+                    features = self.backbone(image, context)
+                    mask_logits = self.mask_head(features, context)
             pooled_mask = tf.cast(cells.halve(self._any_kind(mask_logits)), features.dtype)
             pooled = tf.concat([cells.halve(features), pooled_mask], -1)
             if not learns_on_resnet:
@@ -249,7 +258,8 @@ class SegDecNet(Model):
         mean = tf.reduce_mean(mask, [1, 2])
         # In log-odds, so that a peak of 0.999 still stands well above one of 0.98.
         odds = tf.math.log((mask + _EPSILON) / (1 - mask + _EPSILON))
-        peak = cells.peak_of(odds, 1 if self._is_plain(context) else _PEAK_CELLS)
+        count = _PEAK_CELLS_ON_RESNET if self._resnet else _PEAK_CELLS
+        peak = cells.peak_of(odds, 1 if self._is_plain(context) else count)
         summary += [mean, peak[:, None]]
         return slim.fully_connected(
             tf.concat(summary, -1),
@@ -272,6 +282,13 @@ def _trust_the_mask(shape: Sequence[int], dtype: tf.DType, **_: Any) -> tf.Tenso
 def _is_old(context: Context) -> bool:
     """Runs of these formats keep the net, the loss and the score that they began with."""
     return context.run_version in (1, 2)
+
+
+def _without_padding(batch: Batch) -> Batch:
+    """The mirror images of defects are no targets for a net that does not see them."""
+    inside = 1 - batch["padding"]
+    masks = {n: batch[n] * tf.cast(inside, batch[n].dtype) for n in CLASS_MASKS if n in batch}
+    return {**batch, **masks}
 
 
 def _ignored(batch: Batch) -> tf.Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 
 from towers.data.feeding.own_transforms import Transform, own_transform
 from towers.data.feeding.resizing import Size
-from towers.data.feeding.roles import CLASS_MASKS, is_blended, spatial_names
+from towers.data.feeding.roles import CLASS_MASKS, PADDING, is_blended, spatial_names
 from towers.data.feeding.sampler import uniforms
 from towers.data.feeding.sampling import Sampling
 from towers.data.source import IGNORE_INDEX, Sample
@@ -126,6 +126,8 @@ def _warp(stage: Sampling, size: Size, sample: Sample, rng: np.random.Generator)
     if "shift" in stage.augment:
         corner += (2 * np.array([dice.shift_y, dice.shift_x]) - 1) * _MAX_SHIFT * box
     marked = np.argwhere(sample["mask"]) if "mask" in sample else np.empty((0, 2))
+    if PADDING in sample:
+        marked = marked[sample[PADDING][marked[:, 0].astype(int), marked[:, 1].astype(int)] == 0]
     inside = ((marked > corner + 1) & (marked < corner + box - 2)).all(axis=1)
     moves = len(marked) and (stage.window or not inside.any())
     # One marked pixel is kept inside, so that the sample's label stays true.
@@ -145,6 +147,11 @@ def _warp(stage: Sampling, size: Size, sample: Sample, rng: np.random.Generator)
         n: _resampled(sample[n], matrix, size, is_blended(n, sample[n]))
         for n in spatial_names(sample)
     }
+    if PADDING in sample:  # What the box takes from beyond the edge is a mirror image too.
+        flags = cv2.WARP_INVERSE_MAP | cv2.INTER_NEAREST
+        moved[PADDING] = cv2.warpAffine(
+            sample[PADDING], matrix, size[::-1], flags=flags, borderValue=(1,)
+        )
     return sample | moved
 
 

@@ -8,6 +8,7 @@ from towers.data.source import Sample
 
 CLASS_MASKS = ("mask", "kind_mask")
 DEFECT_EXTRAS = ("kind_mask", "ignored")  # Beside "mask", where defect data has them.
+PADDING = "padding"  # With a scale: 1 on the pixels that only mirror the image to fill the input.
 
 
 def spatial_names(sample: Sample) -> list[str]:

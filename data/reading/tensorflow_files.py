@@ -40,9 +40,12 @@ class TensorFlowFiles(fsspec.AbstractFileSystem):
 
     @_missing_as_usual()
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
-        names = _gfile.listdir(os.path.join(path, ""))  # Or ram://a would list ram://a.zip too.
-        paths = [os.path.join(path, name.strip("/")) for name in names]
-        return list(map(self.info, paths)) if detail else paths
+        paths, found = [os.path.join(path, n.strip("/")) for n in _gfile.listdir(path)], []
+        for each in paths if detail else ():
+            # A file may go meanwhile, and ram://a lists ram://a.zip as its child .zip.
+            with contextlib.suppress(FileNotFoundError):
+                found.append(self.info(each))
+        return found if detail else paths
 
     def _open(self, path: str, mode: str = "rb", **_: Any) -> Any:
         if "r" in mode:

@@ -6,6 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import towers
 from tests.engine_kit import assert_close, run_steps
@@ -14,6 +15,8 @@ from towers import UserError
 from towers.data.feeding.resizing import mirror_to
 from towers.exporting.saved_model import LoadedModel
 from towers.models import coreset
+from towers.models.frozen_resnet import frozen_features, frozen_weights
+from towers.models.pretrained_features import clearing
 from towers.models.segdecnet import SegDecNet
 from towers.runs.folder import RunFolder
 
@@ -74,6 +77,7 @@ def test_uneven_towers_take_the_steps_of_one_and_leave_the_resnet_alone():
         "has_mask": np.array([1, 1, 0], np.float32),
         "label": np.array([1, 0, 1]),
         "key": np.arange(3),
+        "padding": np.uint8([np.indices((72, 20))[0] >= height for height in (72, 40, 9)]),
     }
     stage = towers.Stage("seg", "seg", "segment", optimizer="sgd")
     (one, state), (two, other) = (
@@ -82,6 +86,32 @@ def test_uneven_towers_take_the_steps_of_one_and_leave_the_resnet_alone():
     assert {name.split("/")[0] for name in one.gradients} == {"segment"}
     assert_close(two.gradients, one.gradients, 1e-4)
     assert_close(other, state, 1e-4, nonzero=False)
+
+
+def test_a_padded_image_has_the_features_that_it_has_alone(tmp_path):
+    weights = frozen_weights("18x4", timm_layouts.resnet_file(tmp_path))
+    image = np.random.default_rng(0).random((37, 21, 3), np.float32)
+
+    class Features(towers.Model):
+        task = towers.Task()
+
+        def initial_weights(self):
+            return weights
+
+        def tower(self, batch, context):
+            padded = tf.constant(mirror_to(image, (72, 64))[None])
+            padding = np.pad(np.zeros((1, 37, 21)), [(0, 0), (0, 35), (0, 43)], constant_values=1)
+            within = frozen_features("18x4", padded, context, clearing(padding))[-1][:, :3, :2]
+            alone = frozen_features("18x4", tf.constant(image[None]), context)[-1]
+            found = {"within": within, "alone": alone}
+            found = {n: tf.repeat(v, batch["x"].shape[0], 0) for n, v in found.items()}
+            return towers.Outputs({"x": batch["x"] * tf.compat.v1.get_variable("w", [])}, found)
+
+    data = {"x": np.ones(1, np.float32)}
+    towers.train(Features, data, model_dir=tmp_path / "run", train_steps=1, val_fraction=0)
+    found = towers.predict(tmp_path / "run", data, model=Features)
+    assert found["alone"].std() > 0
+    np.testing.assert_allclose(found["within"], found["alone"], rtol=1e-4, atol=1e-5)
 
 
 def test_it_learns_kinds_and_outlines_on_mixed_shapes_and_then_needs_no_weights(tmp_path):

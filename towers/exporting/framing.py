@@ -54,12 +54,19 @@ def framed_network(
             pixels = (
                 roi.blanked(inputs["image"], covered, covered * 0)[0] if roi else inputs["image"]
             )
-            found = predict(image=pixels, covered=covered) | {FRAME: frames}
+            padding = _padding(covered, tuple(image.shape[:2]))
+            found = predict(image=pixels, padding=padding) | {FRAME: frames}
         for name in set(found) - {"score", FRAME} if roi else ():
             assert roi
             found[name] = tf.ensure_shape(roi.cleared(found[name], found[FRAME]), found[name].shape)
         outputs = {name: tf.identity(tensor) for name, tensor in finish(found).items()}
     return bare_network(graph, inputs, weights, outputs, None if framing.tile else inner.batch)
+
+
+def _padding(covered: tf.Tensor, size: Size) -> tf.Tensor:
+    below = tf.range(size[0])[None, :, None] >= covered[:, :1, None]
+    beside = tf.range(size[1])[None, None, :] >= covered[:, 1:, None]
+    return tf.cast(below | beside, tf.uint8)
 
 
 def _frames(

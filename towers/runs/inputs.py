@@ -24,7 +24,7 @@ from towers.data.feeding.resizing import (
     with_channels,
 )
 from towers.data.feeding.roi import Roi, blanked
-from towers.data.feeding.roles import DEFECT_EXTRAS, spatial_names
+from towers.data.feeding.roles import DEFECT_EXTRAS, PADDING, spatial_names
 from towers.data.from_python import as_source
 from towers.data.indexed import IndexedSource, has_channels_first
 from towers.data.layouts import open_dataset
@@ -206,7 +206,8 @@ def make_loader(
             sample |= {"kind": np.array(NO_KIND, np.int64)} if name == "kind_mask" else {}
         if scale is not None:
             sample |= {n: mirror_to(sample[n], image_shape[:2]) for n in spatial_names(sample)}
-            sample["covered"] = np.array(size, np.int32)
+            sample[PADDING] = np.ones(image_shape[:2], np.uint8)
+            sample[PADDING][: size[0], : size[1]] = 0
         return sample if roi is None else blanked(sample, roi.outside_of(size, image_shape[:2]))
 
     return Loader(source, prepare, cache_gb * 2**30)

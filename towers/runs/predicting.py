@@ -36,7 +36,7 @@ from towers.runs.job import Job
 from towers.runs.scoring import restored
 from towers.tasks.base import Figures
 
-TARGETS = {"label", "mask", "has_mask", "kind", "kind_mask", "ignored", "covered"}
+TARGETS = {"label", "mask", "has_mask", "kind", "kind_mask", "ignored", "padding"}
 _WRITERS = min(os.cpu_count() or 1, 4)  # Each holds an image at its original size.
 _Described = tuple[Row, list[Sequence[Any]]]
 

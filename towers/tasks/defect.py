@@ -218,7 +218,8 @@ class DefectDetection(Task):
 
     def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
         image, masks = sample["image"], (sample["mask"], heat_of(prediction))
-        height, width = sample.get("covered", image.shape[:2])  # The rest is a mirror image.
+        inside = sample.get("padding", np.zeros(image.shape[:2])) == 0
+        height, width = inside[:, 0].sum(), inside[0].sum()
         pictures = [as_rgb(image), *(heat_overlay(image, mask) for mask in masks)]
         return [picture[:height, :width] for picture in pictures]
 
