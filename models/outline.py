@@ -16,6 +16,7 @@ from towers.models.common import HE_NORMAL, widen
 
 _WINDOW = 32  # In cells of the outline.
 _WIDTH, _HINTS = 16, 7
+_SURER = 9
 
 
 def outline_of(
@@ -36,6 +37,8 @@ def outline_of(
         hints = tf.concat([2 * mask - 1, widen(hints)], -1)
         size = pixels.shape[1:3]
         logits = _logits(pixels, tf.image.resize(hints, size))
+        # It only says where. Within the defect the mask's value shows, so regions can be ranked.
+        logits += _SURER * tf.nn.relu(logits)
         outline = tf.minimum(tf.sigmoid(logits), _like(tf.image.resize(grow(mask), size), logits))
 
         window = _window_on(truth, context)

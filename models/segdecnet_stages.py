@@ -14,6 +14,7 @@ from towers.data.source import lacking_masks
 
 _CACHED_PIXELS = 160e6  # ResNet-18's features for these take about 2 GB.
 _MOST_VIEWS = 16
+_FLIPS = ("flip", "flip_vertical")
 
 
 def from_scratch() -> list[Stage]:
@@ -37,7 +38,7 @@ def on_resnet() -> list[Stage]:
     common: dict[str, Any] = {
         "batch_size": 6,
         "balance": True,
-        "augment": ("flip", "flip_vertical", "scale"),
+        "augment": _FLIPS,
         "views": 1,
     }
     masks: dict[str, Any] = common | {
@@ -64,4 +65,6 @@ def fitted(stages: Sequence[Stage], source: Source, size: tuple[int, int]) -> li
     if seg.views:
         pixels = len(source) * math.prod(np.minimum(seg.window or size, size).tolist())
         seg = replace(seg, views=min(max(int(_CACHED_PIXELS / pixels), 1), _MOST_VIEWS))
+        # A zoom blurs a surface's grain, so it pays only once the four flips are used up.
+        seg = replace(seg, augment=(*_FLIPS, "scale")) if seg.views > 4 else seg
     return [seg, *others]

@@ -127,6 +127,9 @@ class DefectDetection(Task):
         # Masks are compared on the grid of the prediction, which is coarser than the image's.
         found = predictions["mask"] >= 0.5
         true = np.stack([resize_defects(mask, found.shape[1:]) for mask in batch["mask"]]) > 0
+        if "padding" in batch:
+            inside = [resize_defects(each == 0, found.shape[1:]) > 0 for each in batch["padding"]]
+            found, true = found & inside, true & inside
         return {
             "label": batch["label"],
             "score": predictions["score"],

@@ -27,6 +27,13 @@ def test_defect_figures_against_values_worked_out_on_paper():
     assert figures["mask_iou"] == pytest.approx(2 / 7)
 
 
+def test_the_mirror_image_that_pads_a_picture_counts_in_no_mask_figure():
+    padding = np.uint8(np.indices((1, 16, 16))[2] >= 8)
+    batch = {"label": [1], "mask": np.ones_like(padding), "has_mask": 1, "padding": padding}
+    records = DefectDetection().measure(batch, {"score": [1], "mask": np.eye(2)[None]})
+    assert (records["overlap"], records["union"]) == (1, 2)
+
+
 @pytest.mark.parametrize("recall, threshold", [(None, 0.35), (0.3, 0.85), (0.6, 0.55), (1, 0.35)])
 def test_thresholds_lie_midway_between_scores(recall, threshold):
     assert fit_threshold(LABELS, SCORES, recall) == pytest.approx(threshold)
