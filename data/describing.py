@@ -17,7 +17,7 @@ def describe(dataset: Dataset, kind: str) -> dict[str, Any]:
     whole, found = pooled(dataset), dataset.findings
     sizes = measure_sizes(whole, most=500 if kind == "defect" else 24)
     known = [whole.known(index) for index in range(len(whole))]
-    spans = [one.span for one in known if one.span]
+    spans = [one.extremes for one in known if one.extremes]
     scale = dataset.pixel_scale
     defects = {"area": sizes.areas, "length": sizes.lengths, "width": sizes.widths}
     return {

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from towers.data.listing import Entry, Listing
+from towers.data.mask_doubts import doubt_masks
 from towers.data.reading.classes import Classes, is_background
 from towers.data.reading.defect_values import ANY_KIND, DefectValues, interpret_codes
 from towers.data.reading.files import Files
@@ -64,6 +66,10 @@ def label_defects(
 ) -> tuple[list[Checked], Decoding, tuple[str, ...]]:
     codes = [codes for one in surveyed for codes in one.masks]
     values = files.rule(interpret_codes)(codes, listing.classes)
+    if not listing.masks_are_ours:
+        pairs = (zip(one.sample.entry.masks, one.masks, strict=False) for one in surveyed)
+        masks = dict(chain.from_iterable(pairs))
+        listing.notes += files.rule(doubt_masks)(masks, values, listing.classes.ignores)
     if values.ignores:
         listing.notes.append(f"Mask pixels with the value {IGNORE_INDEX} are ignored.")
     samples, areas = _with_verdicts(listing, surveyed, values)

@@ -45,6 +45,7 @@ class Listing:
     entries: list[Entry] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     folders_may_be_parts: bool = True
+    masks_are_ours: bool = False  # `towers prepare` wrote them, so their convention is known.
     labels: dict[int, str] = field(default_factory=dict)  # As `add` got them, by entry.
 
     def add(

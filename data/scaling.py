@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from towers.data.pooling import pooled
+from towers.data.reading.classes import DEFECT_CLASSES
 from towers.data.reading.pixels import PixelScale, Range, joined
 from towers.data.reading.problems import BadFile, Problems, naming, some
 from towers.data.source import Dataset, Sample, Source, Subset
 from towers.errors import UserError
+
+_LEAST_SHARE = 0.1  # Of the range, which the median image should fill.
 
 
 class _Scaled(Subset):
@@ -40,9 +43,39 @@ def measure_scale(dataset: Dataset, given: Range | None) -> PixelScale:
     if given or not (spans and is_deep):
         return PixelScale(given, takes_bytes=not (spans and is_deep))
     low, high = joined(spans)
-    # Defects will lie outside what good parts show.
-    margin = (high - low) / 2 * dataset.reading.good_only
-    return PixelScale((low - margin, high + margin), takes_bytes=False)
+    least, most = joined([one.extremes or one.span for one in known if one.span])
+    # Defects will lie outside what good parts show. What is clipped may be a defect too, and
+    # must not look like the brightest or darkest of the rest.
+    margin, good_only = (high - low) / 2, dataset.reading.good_only
+    below, above = margin * (good_only or least < low), margin * (good_only or most > high)
+    return PixelScale((low - below, high + above), takes_bytes=False)
+
+
+def _on_contrast(dataset: Dataset, value_range: Range) -> list[str]:
+    """Names the images that stretch the range, unless a defect in them does."""
+    source = dataset.train or pooled(dataset)
+    spans = {i: span for i in range(len(source)) if (span := source.known(i).span)}
+    if not spans:
+        return []
+    lows, highs = np.array(list(spans.values())).T
+    width = float(np.median(highs - lows))
+    share = width / (value_range[1] - value_range[0])
+    if not 0 < share < _LEAST_SHARE:
+        return []
+    low, high = float(np.median(lows)), float(np.median(highs))
+    start, stop = low - 2 * width, high + 2 * width
+    has_defects, names = dataset.class_names == DEFECT_CLASSES, []
+    for index, (least, most) in spans.items():
+        is_far = max(least, value_range[0]) < start or min(most, value_range[1]) > stop
+        is_defect = has_defects and source.labels[index] == 1 and least <= high and most >= low
+        names += [source.names[index]] * (is_far and not is_defect)
+    if not names:
+        return []
+    return [
+        f"Warning: a typical image has values from {low:g} to {high:g}, and so fills only "
+        f"{share:.1%} of that range. {len(names)} images stretch it: {some(names, 3)}. Remove "
+        "them if they are faulty, or give a narrower --value_range."
+    ]
 
 
 def scaled(dataset: Dataset, scale: PixelScale, is_own: bool = True) -> Dataset:
@@ -74,6 +107,7 @@ def scaled(dataset: Dataset, scale: PixelScale, is_own: bool = True) -> Dataset:
             np.format_float_positional(v, 7, fractional=False, trim="-") for v in scale.value_range
         )
         notes.append(f"Values from {low} to {high} reach the model as 0 to 1 (--value_range).")
+        notes += _on_contrast(dataset, scale.value_range) if is_own else []
     if far:
         notes.append(
             f"{len(far)} images lie far outside that range, and are blank: {some(far, 3)}."

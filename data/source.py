@@ -28,6 +28,7 @@ class Known:
     size: tuple[int, int] | None = None  # Height and width.
     pixel_type: str = ""  # Of the file, such as "uint16".
     span: tuple[float, float] | None = None  # Its lowest and highest value, unless it is 8-bit.
+    extremes: tuple[float, float] | None = None  # The same, with hot pixels and fill values.
     fits_bytes: bool = True  # Whether it can stand among 8-bit images.
     has_mask: bool = False  # Whether a file or an annotation gives it one.
     kind: int = NO_KIND  # Of its defect; the largest, if it has several.

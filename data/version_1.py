@@ -14,8 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from towers.data import balancing, labelling, layouts
-from towers.data.layouts import class_folders, columns, listed, packed, pairing
+from towers.data import balancing, labelling, layouts, mask_doubts
+from towers.data.layouts import (
+    class_folders,
+    columns,
+    folders,
+    listed,
+    packed,
+    pairing,
+    places,
+    verdicts,
+)
 from towers.data.reading import defect_values, images, text
 from towers.data.reading.classes import Classes
 from towers.data.reading.files import Files
@@ -106,10 +115,16 @@ _STEPS: dict[Callable[..., Any], Callable[..., Any]] = {
     columns.headings: lambda: columns.PLAIN_HEADINGS,  # So is_ok is a label like any other.
     columns.has_no_value: lambda cell: False,  # So #N/A is a class.
     columns.gaps: lambda *_: [],  # A blank group is the image's own, and a blank split is train.
+    columns.doubts: lambda *_: [],  # A 1 is defective under any heading.
+    folders.loose_split: folders.split_within,
+    places.settled: lambda _: {},  # So test_public/ is no split, and the innermost verdict holds.
+    verdicts.means_good: lambda folder: False,  # So good_2024/ is a kind of defect.
+    verdicts.sounds_good: lambda folder: False,
     Classes.refuse_title: lambda *_: None,
     pairing.usual_names: lambda files: {},
     pairing.looser_keys: lambda mask: (),
     defect_values.interpret_codes: lambda *_: defect_values.DefectValues(),  # 255 is a defect.
+    mask_doubts.doubt_masks: lambda *_: [],
     labelling.can_be_parts: lambda *_: True,
     balancing.balanced: lambda source, held, *_: held,  # So a split may lack a class.
 }

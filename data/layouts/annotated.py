@@ -13,13 +13,14 @@ from typing import Any
 
 from towers.data.layouts.folders import (
     folder_of,
+    loose_split,
     place_of,
-    split_within,
     stem_of,
     verdict_named,
     words,
 )
 from towers.data.layouts.pairing import pair_masks
+from towers.data.layouts.places import place_in
 from towers.data.listing import Entry, Listing
 from towers.data.reading.classes import Classes, is_background
 from towers.data.reading.files import Files
@@ -27,7 +28,7 @@ from towers.data.reading.images import is_image
 from towers.data.reading.lists import whole_number
 from towers.data.reading.problems import BadFile, some
 from towers.data.reading.shapes import Drawing, Size
-from towers.data.source import IGNORE_INDEX
+from towers.data.source import IGNORE_INDEX, NO_LABEL
 from towers.errors import UserError
 
 KINDS = ("defect", "segmentation")
@@ -59,8 +60,8 @@ def files_for_images(files: Files, suffix: str, mark: bytes) -> list[str]:
 
 
 def split_of(name: str) -> str | None:
-    """As a folder says it, also as train2017 or obj_train_data."""
-    return place_of(name).split or split_within(re.sub(r"\d", " ", posixpath.dirname(name)))
+    """What a path hints at on its own. It matches annotations with images."""
+    return place_of(name).split or loose_split(posixpath.dirname(name))
 
 
 def namesakes(files: Files, name: str) -> list[str]:
@@ -134,7 +135,7 @@ def size_of(height: Any, width: Any) -> Size | None:
 
 
 def read_each(
-    listing: Listing, names: Iterable[str], read: Callable[[str], tuple[str, Drawing]]
+    files: Files, listing: Listing, names: Iterable[str], read: Callable[[str], tuple[str, Drawing]]
 ) -> set[str]:
     """Lists the image of each file that annotates one. Returns the stems of those that fail."""
     failed = set()
@@ -148,7 +149,7 @@ def read_each(
             continue
         if by_image.setdefault(image, name) != name:
             listing.problems.add(name, f"{by_image[image]} annotates {image} already. Keep one.")
-        split = split_of(image) or split_of(name) or "train"
+        split = place_in(files, image).split or place_in(files, name).split or "train"
         listing.entries.append(Entry(image, split=split, where=name, drawing=drawing))
     return failed
 
@@ -156,23 +157,40 @@ def read_each(
 def add_unannotated(files: Files, listing: Listing, failed: Collection[str]) -> None:
     """These tools write no file for an image on which nothing was drawn."""
     listed, splits = {e.image for e in listing.entries}, {e.split for e in listing.entries}
-    good, unmasked = [], []
     for image in pair_masks(files).masks_of:
-        split = split_of(image) or "train"
-        if image in listed or stem_of(image) in failed or split not in splits:
-            continue  # A split without any annotation has not been labelled.
-        if place_of(image).verdict != 1:
-            good.append(image)
+        split = place_in(files, image).split or "train"
+        # A split without any annotation has not been labelled.
+        if image not in listed and stem_of(image) not in failed and split in splits:
             listing.entries.append(Entry(image, split=split, drawing=Drawing(())))
-        elif listing.kind == "defect":
-            unmasked.append(image)
-            listing.entries.append(Entry(image, label=1, split=split))
-    for images, meaning in ((good, "good"), (unmasked, "defective, as their folder says")):
-        if images:
-            listing.notes.append(
-                f"{len(images)} images have no annotation file, and count as {meaning}: "
-                f"{some(images, 3)}."
-            )
+
+
+def judge_blanks(files: Files, listing: Listing) -> None:
+    """An image without a shape is good, unless its label or its folder says otherwise."""
+    # A folder such as defects/ that holds every image is only the data's name.
+    is_sorted = any(place_in(files, image).verdict != 1 for image in pair_masks(files).masks_of)
+    entries, good, unmasked = [], [], []
+    for entry in listing.entries:
+        place, is_blank = place_in(files, entry.image), not (entry.drawing and entry.drawing.shapes)
+        by_folder = is_blank and entry.label == NO_LABEL
+        if by_folder and place.clash:
+            listing.problems.add(entry.image, place.clash)
+        elif (is_blank and entry.label == 1) or (by_folder and is_sorted and place.verdict == 1):
+            unmasked.append(entry.image)
+            entries += [replace(entry, label=1, drawing=None)] * (listing.kind == "defect")
+        else:
+            good += [entry.image] * (not entry.where)
+            entries.append(entry if listing.kind == "defect" else replace(entry, label=NO_LABEL))
+    listing.entries = entries
+    if good:
+        listing.notes.append(
+            f"{len(good)} images have no annotation file, and count as good: {some(good, 3)}."
+        )
+    if unmasked:
+        fate = "count as defective" if listing.kind == "defect" else "are left out"
+        listing.notes.append(
+            f"{len(unmasked)} images have no shape, though their folder or flag names a defect. "
+            f"They {fate}: {some(unmasked, 3)}."
+        )
 
 
 def name_classes(listing: Listing, declared: Sequence[str] = ()) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import posixpath
 from collections import defaultdict
 
-from towers.data.layouts.folders import place_of, split_named, split_within
+from towers.data.layouts.folders import place_of, split_named
 from towers.data.layouts.layout import FOLDERS, LAST_RESORT, Layout
 from towers.data.layouts.pairing import is_photo, pair_masks
+from towers.data.layouts.places import splits_among
 from towers.data.listing import Entry, Listing
 from towers.data.reading.classes import Classes
 from towers.data.reading.files import Files, shared_folder
@@ -79,7 +80,7 @@ def _filed(files: Files) -> dict[str, tuple[str, str]]:
     shared = shared_folder([name for name in names if is_image(name)])
     folders = {n: n[len(shared) :].split("/")[:-1] for n in names if n.startswith(shared)}
     folders = {name: above for name, above in folders.items() if above}
-    splits = _splits({above[0] for name, above in folders.items() if is_image(name)})
+    splits = splits_among(files, {above[0] for name, above in folders.items() if is_image(name)})
     # A train/ that holds images, not folders, is a class: the vehicle.
     by_split = {
         name: (split, next((f for f in above[1:-1] if not _wraps(f, above[0])), above[-1]))
@@ -94,15 +95,6 @@ def _filed(files: Files) -> dict[str, tuple[str, str]]:
         name: (next(filter(None, map(split_named, above[1:2])), "train"), above[0])
         for name, above in folders.items()
     }
-
-
-def _splits(folders: set[str]) -> dict[str, str | None]:
-    """The split of each folder. "seg_train" is one beside "seg_test"; "toy_train" alone is not."""
-    within = {folder: split_within(folder) or split_named(folder) for folder in folders}
-    named = [split for split in within.values() if split]
-    if len(set(named)) > 1 and 2 * len(named) > len(folders):
-        return within
-    return {folder: split_named(folder) for folder in folders}
 
 
 def _wraps(folder: str, parent: str) -> bool:

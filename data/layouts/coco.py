@@ -10,6 +10,7 @@ import numpy as np
 
 from towers.data.layouts import annotated
 from towers.data.layouts.layout import WRITTEN, Layout
+from towers.data.layouts.places import place_in
 from towers.data.listing import Entry, Listing
 from towers.data.reading import shapes
 from towers.data.reading.documents import field, parse_json
@@ -49,6 +50,7 @@ def _read(files: Files, listing: Listing) -> None:
                     "itself as --data_dir."
                 )
         listing.entries += entries
+    annotated.judge_blanks(files, listing)
     annotated.name_classes(listing, declared)
 
 
@@ -82,7 +84,7 @@ def _entries(
         with listing.problems.at(name):
             found = annotated.image_of(files, name, field(one, "file_name", str) or "/")
             drawing = Drawing(drawn[key], annotated.size_of(one.get("height"), one.get("width")))
-            split = _split(name) or annotated.split_of(found) or "train"
+            split = _split(name) or place_in(files, found).split or "train"
             entries += [Entry(found, split=split, where=name, drawing=drawing)] * (
                 key not in failed
             )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import product
 
-from towers.data.layouts.folders import flag_of, split_named, verdict_named
+from towers.data.layouts.folders import flag_of, split_named, verdict_in, verdict_named
 from towers.data.reading.images import is_image
 from towers.data.reading.lists import Row, Table, keyword
 from towers.data.reading.problems import some
@@ -39,6 +40,7 @@ _BAD = (
 )
 _BEFORE = ("", "is", "has", "was", "qc", "qa", "quality", "part", "test", "inspection")
 _AFTER = ("", "part", "flag", "qc", "yn")
+_PLAIN_LABELS = ("y", "ytrue", "labelid", "targets", "classes")  # A 1 is defective, as in "label".
 _NOTHING = ("", "none", "null", "nan", "na")  # How scripts and spreadsheets write an empty cell.
 # A spreadsheet's errors, in any language, and the same of scripts.
 _NO_VALUE = re.compile(
@@ -46,13 +48,23 @@ _NO_VALUE = re.compile(
 )
 
 
-def headings() -> Headings:
-    def spelled(words: Sequence[str]) -> tuple[str, ...]:
-        return tuple(map("".join, product(_BEFORE, words, _AFTER)))
+@cache
+def _spelled(words: Sequence[str]) -> tuple[str, ...]:
+    return tuple(map("".join, product(_BEFORE, words, _AFTER)))
 
+
+def headings() -> Headings:
     kind = ("kind", "defectkind", "defecttype", "defectclass", "defectname")
-    label = (*PLAIN_HEADINGS["label"], *spelled(_BAD))
-    return PLAIN_HEADINGS | {"label": label, "good": spelled(_GOOD), "kind": kind}
+    label = (*PLAIN_HEADINGS["label"], *_spelled(_BAD))
+    return PLAIN_HEADINGS | {"label": label, "good": _spelled(_GOOD), "kind": kind}
+
+
+def verdict_headed(heading: str) -> int | None:
+    """The verdict that a yes gives under this heading, if the heading tells."""
+    word = keyword(heading)
+    if word in _spelled(_GOOD):
+        return 0
+    return 1 if word in (*_spelled(_BAD), "isdefective") else verdict_named(word)
 
 
 def has_no_value(cell: str) -> bool:
@@ -109,6 +121,45 @@ def gaps(rows: Sequence[tuple[Row, Cells]], has_split: bool) -> list[tuple[str, 
     return found
 
 
+def doubts(table: Table, rows: Sequence[tuple[Row, Cells]]) -> list[tuple[str, str]]:
+    """Verdicts that could be read upside down, or that another column denies."""
+    if not table.columns.keys() & {"label", "good"}:
+        return _unexplained_flags(table, rows)
+    used = table.header[table.columns.get("good", table.columns.get("label", 0))]
+    found = []
+    for at, heading in enumerate(table.header):
+        if at in table.columns.values() or (yes := verdict_headed(heading)) is None:
+            continue
+        denied = []
+        for row, cells in rows:
+            cell = "".join(row.cells[at : at + 1])
+            flag = flag_of(cell)
+            other = verdict_named(cell) if flag is None else int(flag == yes)
+            if {other, verdict_in(cells.get("good", cells.get("label", "")))} == {0, 1}:
+                denied.append(row)
+        if denied:
+            what = (
+                f"the columns {used!r} and {heading!r} give different verdicts. Remove the one "
+                "that does not count, or head it remark."
+            )
+            found.append((f"{denied[0].file}, line {some(row.line for row in denied)}", what))
+    return found
+
+
+def _unexplained_flags(table: Table, rows: Sequence[tuple[Row, Cells]]) -> list[tuple[str, str]]:
+    for row, cells in rows:
+        if flag_of(label := cells.get("label", "")) is None:
+            continue
+        heading = dict(zip(row.cells, table.header, strict=False)).get(label, "")
+        if heading and keyword(heading) not in _PLAIN_LABELS:
+            what = (
+                f"the heading {heading!r} does not say whether {label} means good or defective. "
+                "Head the column is_ok if 1, true and yes mean good, or else is_defective."
+            )
+            return [(row.file, what)]
+    return []
+
+
 def remarks(table: Table, rows: Sequence[tuple[Row, Cells]], kind: str) -> list[str]:
     """What was assumed of columns whose headings are not known, and which were passed over."""
     if not rows:
@@ -120,11 +171,11 @@ def remarks(table: Table, rows: Sequence[tuple[Row, Cells]], kind: str) -> list[
             f"No heading in {row.file} says what its labels mean, so 1, true and yes are read as "
             "defective. If they mean good, head that column is_ok."
         )
-    values = dict(enumerate(row.cells))
     unused = [
         repr(heading)
         for at, heading in enumerate(table.header)
-        if heading and at not in table.columns.values() and values.get(at) not in cells.values()
+        if heading and at not in table.columns.values()
+        if not all("".join(one.cells[at : at + 1]) in read.values() for one, read in rows)
     ]
     if unused:
         advice = " To keep rows that share a value in one split, head its column group."

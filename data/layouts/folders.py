@@ -39,6 +39,11 @@ def split_within(name: str) -> str | None:
     return next(filter(None, map(split_named, reversed(words(name)))), None)
 
 
+def loose_split(name: str) -> str | None:
+    """As `split_within`, and also with numbers that join the word, as in train2017."""
+    return split_within(name) or split_within(re.sub(r"\d", " ", name))
+
+
 def verdict_named(text: str) -> int | None:
     """0 for a word that means good, 1 for one that means defective."""
     word = keyword(text)
@@ -70,6 +75,12 @@ class Place:
     verdict: int | None
     holds_masks: bool
     rest: tuple[str, ...]
+    clash: str = ""  # Why its verdict is in doubt.
+
+    @property
+    def folder(self) -> str:
+        """The folders that may stand for a part, or for a kind of defect."""
+        return "/".join(self.rest)
 
 
 def place_of(name: str) -> Place:
@@ -95,15 +106,13 @@ def _place(path: str) -> Place:
 
 
 def folder_of(name: str) -> str:
-    """The folders above a file that may stand for a part, or for a kind of defect."""
-    return "/".join(place_of(name).rest)
+    return place_of(name).folder
 
 
-def may_be_parts(images: Sequence[str]) -> bool:
+def may_be_parts(places: Sequence[Place]) -> bool:
     """Beside good/ or below defect/, plain words name kinds of defect; parts carry numbers."""
-    has_verdicts = any(place_of(image).verdict is not None for image in images)
-    folders = set(map(folder_of, images)) - {""}
-    return not has_verdicts or all(re.search(r"\d", folder) for folder in folders)
+    has_verdicts = any(place.verdict is not None for place in places)
+    return not has_verdicts or all(re.search(r"\d", p.folder) for p in places if p.rest)
 
 
 def stem_of(name: str) -> str:

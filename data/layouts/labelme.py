@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from towers.data.layouts import annotated
+from towers.data.layouts.columns import verdict_headed
 from towers.data.layouts.layout import WRITTEN, Layout
 from towers.data.listing import Listing
 from towers.data.reading.documents import field, parse_json
 from towers.data.reading.files import Files
 from towers.data.reading.images import decode_first_picture
-from towers.data.reading.problems import BadFile, naming
+from towers.data.reading.problems import BadFile, naming, some
 from towers.data.reading.shapes import Drawing, Patch, Shape, Size, numbers_of, outlined
 from towers.errors import UserError
 
@@ -47,13 +48,38 @@ def _fits(files: Files, kind: str) -> str:
 def _read(files: Files, listing: Listing) -> None:
     names = annotated.files_for_images(files, ".json", b'"shapes"')
     listing.store = _Images(files)
-    failed = annotated.read_each(listing, names, partial(_annotation, files))
+    flags: dict[str, list[str]] = {}
+    failed = annotated.read_each(files, listing, names, partial(_annotation, files, flags))
+    _label_by_flags(listing, flags)
     annotated.add_unannotated(files, listing, failed)
+    annotated.judge_blanks(files, listing)
     annotated.name_classes(listing, listing.classes.names)
 
 
-def _annotation(files: Files, name: str) -> tuple[str, Drawing]:
+def _label_by_flags(listing: Listing, flags: dict[str, list[str]]) -> None:
+    """A ticked flag may be a verdict, or a class that is drawn on other images."""
+    drawn = {shape.name for e in listing.entries if e.drawing for shape in e.drawing.shapes}
+    unknown = set()
+    for number, entry in enumerate(listing.entries):
+        ticked = flags[entry.where]
+        verdicts = {verdict for verdict in map(verdict_headed, ticked) if verdict is not None}
+        if len(verdicts) > 1:
+            listing.problems.add(entry.where, "its flags say both good and defective. Untick one.")
+        elif verdicts or drawn & set(ticked):
+            listing.entries[number] = replace(entry, label=max(verdicts, default=1))
+        elif entry.drawing and not entry.drawing.shapes:
+            unknown.update(ticked)
+    if unknown:
+        listing.notes.append(
+            f"Warning: the flags {some(sorted(unknown))} are not understood, so they make no image "
+            "defective. If they mark defects, tick a flag called defect too, or draw the defects."
+        )
+
+
+def _annotation(files: Files, flags: dict[str, list[str]], name: str) -> tuple[str, Drawing]:
     document, shapes = parse_json(files.text(name)), []
+    ticks = field(document, "flags", dict | list, {})
+    flags[name] = [str(flag) for flag in ticks if isinstance(ticks, list) or ticks[flag]]
     for number, shape in enumerate(field(document, "shapes", list), 1):
         with naming(f"shape {number}"):
             shapes.append(_shape(shape))

@@ -83,7 +83,10 @@ def _read(per_split: bool, files: Files, listing: Listing) -> None:
     first_seen: dict[str, Entry] = {}
     for one in lists:
         listing.notes += columns.remarks(one.table, one.rows, listing.kind)
-        for where, what in files.rule(columns.gaps)(one.rows, bool(one.split)):
+        faults = files.rule(columns.gaps)(one.rows, bool(one.split))
+        if listing.kind == "defect":
+            faults += files.rule(columns.doubts)(one.table, one.rows)
+        for where, what in faults:
             listing.problems.add(where, what)
         for row, cells in one.rows:
             with listing.problems.at(row.where):

@@ -20,7 +20,7 @@ from towers.data.layouts.layout import FOLDERS, WRITTEN, Layout
 from towers.data.listing import Listing
 from towers.data.reading.classes import Classes
 from towers.data.reading.files import MAX_FILE_BYTES, Files
-from towers.data.reading.pixels import span_of
+from towers.data.reading.pixels import extremes_of, span_of
 from towers.data.reading.problems import Problems, naming, some
 from towers.data.scan import gather
 from towers.data.source import Dataset, Known
@@ -188,8 +188,8 @@ class _Images(ArraySource):
         self.names = self.groups = [f"{split}/{i:06}" for i in range(len(images))]
         self.channels = images.shape[3]
         rows = images.reshape(-1, *images.shape[2:])
-        span = None if images.dtype == np.uint8 else span_of(rows)
-        self._known = Known(images.shape[1:3], images.dtype.name, span, fits_bytes=not span)
+        spans = (None, None) if images.dtype == np.uint8 else (span_of(rows), extremes_of(rows))
+        self._known = Known(images.shape[1:3], images.dtype.name, *spans, fits_bytes=not spans[0])
 
     def known(self, index: int) -> Known:
         return self._known

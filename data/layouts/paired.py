@@ -5,9 +5,10 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Sequence
 
-from towers.data.layouts.folders import folder_of, may_be_parts, place_of, split_named
+from towers.data.layouts.folders import may_be_parts, split_named
 from towers.data.layouts.layout import FOLDERS, Layout
 from towers.data.layouts.pairing import pair_masks
+from towers.data.layouts.places import place_in
 from towers.data.listing import Entry, Listing
 from towers.data.reading.files import Files
 from towers.data.reading.lists import unquote
@@ -30,16 +31,17 @@ def _first_pair(files: Files) -> str:
 def read(files: Files, listing: Listing) -> None:
     pairs = pair_masks(files)
     pairs.report(listing.problems)
-    listing.folders_may_be_parts = may_be_parts(list(pairs.masks_of))
+    listing.folders_may_be_parts = may_be_parts([place_in(files, n) for n in pairs.masks_of])
     masked = [image for image, masks in pairs.masks_of.items() if masks]
     listed = listed_splits(files, masked, listing.problems)
     for image, masks in pairs.masks_of.items():
-        split = listed.get(image) if listed else place_of(image).split or "train"
+        place = place_in(files, image)
+        split = listed.get(image) if listed else place.split or "train"
         if split and not masks and listing.kind != "defect":
             missing = BadFile("the image has no mask. Add it, or remove the image.")
             listing.problems.record(image, missing)
         elif split:
-            listing.entries.append(Entry(image, masks, split=split, folder=folder_of(image)))
+            listing.entries.append(Entry(image, masks, split=split, folder=place.folder))
 
 
 def listed_splits(files: Files, images: Sequence[str], problems: Problems) -> dict[str, str]:

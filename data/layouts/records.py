@@ -139,6 +139,7 @@ def _read(files: Files, listing: Listing) -> None:
         listing.entries.append(Entry(name, masks, label, record.group, split, where, record.kind))
     if kind == "defect":  # Its masks number the kinds.
         classes = Classes(("background", *manifest["kind_names"]), ignores=True)
+        listing.masks_are_ours = True
     listing.store, listing.classes = store, classes
     listing.notes += manifest.get("notes", ())
     has_test = any(entry.split == "test" for entry in listing.entries)

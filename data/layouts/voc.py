@@ -28,11 +28,12 @@ def _fits(files: Files, kind: str) -> str:
 
 def _read(files: Files, listing: Listing) -> None:
     names = annotated.files_for_images(files, ".xml", b"<object")
-    failed = annotated.read_each(listing, names, partial(_annotation, files))
+    failed = annotated.read_each(files, listing, names, partial(_annotation, files))
     annotated.add_unannotated(files, listing, failed)
     if splits := listed_splits(files, [e.image for e in listing.entries], listing.problems):
         kept = [entry for entry in listing.entries if entry.image in splits]
         listing.entries = [replace(entry, split=splits[entry.image]) for entry in kept]
+    annotated.judge_blanks(files, listing)
     annotated.name_classes(listing, listing.classes.names)
 
 

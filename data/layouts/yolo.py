@@ -79,12 +79,13 @@ def _read(files: Files, listing: Listing) -> None:
                     found.append(_shape(line, names, "kpt_shape" in settings))
         return annotated.image_of(files, name), Drawing(found)
 
-    failed = annotated.read_each(listing, files.once(_label_files), read)
+    failed = annotated.read_each(files, listing, files.once(_label_files), read)
     annotated.add_unannotated(files, listing, failed)
     if splits := _splits(files, listing, file, settings):
         kept = [entry for entry in listing.entries if entry.image in splits]
         files.opened -= {entry.where for entry in listing.entries if entry.image not in splits}
         listing.entries = [replace(entry, split=splits[entry.image]) for entry in kept]
+    annotated.judge_blanks(files, listing)
     annotated.name_classes(listing, list(names.values()))
 
 

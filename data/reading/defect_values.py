@@ -7,7 +7,7 @@ It takes all masks to tell. A *code* is a pixel's grey value, its palette index 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from PIL import Image
@@ -29,6 +29,8 @@ class Codes:
 
     areas: dict[int, int] | None
     solid: frozenset[int] = frozenset()  # Those that are more than the soft edge of another.
+    pixels: int = 1
+    marked: int = 0  # The pixels that are defects when the mask is read on its own.
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,11 @@ class DefectValues:
 
 def survey_codes(data: bytes, defects: np.ndarray, classes: Classes) -> Codes:
     """`defects` is the mask as it is read on its own."""
+    codes = _survey(data, defects, classes)
+    return replace(codes, pixels=defects.size, marked=int(np.count_nonzero(defects)))
+
+
+def _survey(data: bytes, defects: np.ndarray, classes: Classes) -> Codes:
     if not defects.any():
         return Codes({})
     if data.startswith(b"\xff\xd8"):

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from towers.data.reading import tiff
-from towers.data.reading.pixels import as_bytes, span_of
+from towers.data.reading.pixels import as_bytes, extremes_of, span_of
 from towers.data.source import Known
 from towers.errors import UserError
 
@@ -110,7 +110,7 @@ def inspect_image(data: bytes) -> tuple[Header, Known]:
     pixels, header = _deep_pixels(data)
     if pixels.dtype == np.uint8:
         return header, Known(header.shape, "uint8")
-    known = Known(header.shape, pixels.dtype.name, span_of(pixels))
+    known = Known(header.shape, pixels.dtype.name, span_of(pixels), extremes_of(pixels))
     try:
         as_bytes(pixels)
     except UserError:

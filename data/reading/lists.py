@@ -61,7 +61,10 @@ def read_table(
     headers = [(_columns(row, headings), i) for i, row in enumerate(rows[:start])]
     columns, at = max(headers, key=lambda header: (len(header[0]), header[1]), default=({}, 0))
     if not columns:
-        return Table(rows[start:], {})
+        # Between spaces, a title's words could pass for headings.
+        is_headed = 0 < start < len(rows) and len(rows[start - 1].cells) == len(rows[start].cells)
+        header = rows[start - 1].cells if is_headed and _delimiter(text) != " " else ()
+        return Table(rows[start:], {}, header)
     header = rows[at].cells
     return Table([row for row in rows[at + 1 :] if row.cells != header], columns, header)
 

@@ -14,6 +14,8 @@ Range = tuple[float, float]
 
 _GAP = 4  # An extreme this many spans away from all other values stands for "no data".
 _REACH = 2  # A lone pixel this many spans away from the rest of its image is hot or dead.
+_MOST_FILLS = 2  # Values for "no data" on each side.
+_LARGEST_SPOT = 4  # Of hot pixels that touch. More are something that the image shows.
 FOURTEEN_BITS = 2**14
 
 
@@ -76,24 +78,49 @@ def as_bytes(pixels: np.ndarray) -> np.ndarray:
     )
 
 
+def extremes_of(pixels: np.ndarray) -> Range:
+    values = pixels[np.isfinite(pixels)]
+    if not values.size:
+        raise UserError("the image holds no number. Replace or remove it.")
+    return float(values.min()), float(values.max())
+
+
 def span_of(pixels: np.ndarray) -> Range:
     """The lowest and highest value, leaving out hot pixels and those that mean "no data"."""
-    known = np.isfinite(pixels)
-    if not known.any():
-        raise UserError("the image holds no number. Replace or remove it.")
-    values = pixels[known]
-    low, high = float(values.min()), float(values.max())
-    inner = values[(values > low) & (values < high)]
-    if inner.size and (reach := _GAP * (float(inner.max()) - float(inner.min()))):
-        low = float(inner.min()) if inner.min() - np.float64(low) > reach else low
-        high = float(inner.max()) if np.float64(high) - inner.max() > reach else high
-    known &= (pixels >= np.float64(low)) & (pixels <= np.float64(high))
-    values = pixels[known]
-    smooth = cv2.medianBlur(np.where(known, pixels, values[0]).astype(np.float32), 3)
-    low, high = float(smooth.min()), float(smooth.max())
-    if reach := np.float64(_REACH * (high - low)):
-        values = values[(values >= low - reach) & (values <= high + reach)]
-    return float(values.min()), float(values.max())
+    low, high = map(np.float64, _without_fills(pixels))
+    known = (pixels >= low) & (pixels <= high)
+    smooth = cv2.medianBlur(np.where(known, pixels, pixels[known][0]).astype(np.float32), 3)
+    low, high = np.float64(smooth.min()), np.float64(smooth.max())
+    if reach := _REACH * (high - low):
+        known &= ~_isolated(known & ((pixels < low - reach) | (pixels > high + reach)))
+    return extremes_of(pixels[known])
+
+
+def _without_fills(pixels: np.ndarray) -> Range:
+    """Peels off the outermost values, and keeps those that lie near the rest."""
+    layers, values = [extremes_of(pixels)], pixels
+    while len(layers) <= _MOST_FILLS:
+        low, high = map(np.float64, layers[-1])
+        values = values[(values > low) & (values < high)]
+        if not values.size or values.min() == values.max():
+            break
+        layers.append(extremes_of(values))
+    low, high = layers.pop()
+    for lower, higher in reversed(layers):
+        reach = _GAP * (high - low)
+        low = lower if low - lower <= reach else low
+        high = higher if higher - high <= reach else high
+    return low, high
+
+
+def _isolated(far: np.ndarray) -> np.ndarray:
+    """A median also removes a thin scratch, whose pixels touch each other."""
+    if not far.any():
+        return far
+    plane = np.atleast_3d(far).any(axis=2)
+    spots = np.asarray(cv2.connectedComponents(plane.astype(np.uint8))[1], np.int32)
+    is_small = np.bincount(spots[plane], minlength=1) <= _LARGEST_SPOT
+    return far & is_small[spots].reshape(*plane.shape, *[1] * (far.ndim - 2))
 
 
 def joined(spans: Sequence[Range]) -> Range:

@@ -209,7 +209,7 @@ def test_layouts_of_one_rank_must_agree(read):
 def test_annotations_outrank_folders(read):
     images = ("good/a.png", "defect/b.png")
     dataset = read({"x.json": coco_file({"bbox": [1, 1, 2, 2]}, images=images)}, images=images)
-    assert labelled(dataset) == {"train": {"good/a.png": "defect", "defect/b.png": "good"}}
+    assert labelled(dataset) == {"train": {"good/a.png": "defect", "defect/b.png": "defect"}}
     assert "--layout good_defect" in dataset.notes[-1]
 
 
@@ -274,3 +274,45 @@ def test_a_changed_file_is_read_or_refused_in_words(tmp_path_factory, form, data
         return
     for index, label in enumerate(source.labels):
         assert source.get(index)["mask"].any() == label
+
+
+SORTED = ("defect/a.png", "defect/b.png", "good/c.png")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.json": coco_file({"bbox": [5, 10, 20, 20]}, images=SORTED)},
+        {"defect/a.txt": "0 .5 .5 .2 .2", "defect/b.txt": ""},
+    ],
+)
+def test_an_image_without_shapes_in_a_defect_folder_is_defective(read, files):
+    source = read(files, images=SORTED).train
+    assert (list(source.labels), source.lacks_mask(1)) == ([1, 1, 0], True)
+    assert read(files, "segmentation", SORTED).train.names == ["defect/a.png", "good/c.png"]
+
+
+def test_a_folder_of_all_images_gives_no_verdict(read):
+    images = ("defects/a.png", "defects/b.png")
+    dataset = read({"a.json": coco_file({"bbox": [5, 10, 20, 20]}, images=images)}, images=images)
+    assert list(dataset.train.labels) == [1, 0]
+
+
+def flagged(**flags):
+    drawn = labelme_file(("rectangle", [[5, 10], [24, 29]], {}))
+    return {"a.json": drawn, "b.json": labelme_file(flags=flags)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "label"),
+    [({"defect": True}, 1), ({"pit": True}, 1), ({"ok": True, "defect": False}, 0)],
+)
+def test_labelmes_flags_give_the_verdict(read, flags, label):
+    source = read(flagged(**flags)).train
+    assert (source.labels[1], source.lacks_mask(1)) == (label, bool(label))
+
+
+def test_unclear_flags_are_named(read):
+    assert "Warning: the flags dent" in " ".join(read(flagged(dent=True)).notes)
+    with pytest.raises(UserError, match=r"b\.json: its flags say both"):
+        read(flagged(ok=True, NG=True))

@@ -8,6 +8,7 @@ import pytest
 import tifffile
 
 from tests.data.making import encode, pixels, write_folder
+from towers.data.describing import describe
 from towers.data.layouts import open_dataset
 from towers.data.prepare import prepare
 from towers.data.reading.images import decode_pixels, inspect_image
@@ -93,6 +94,41 @@ def test_every_level_reaches_the_model(tmp_path, level, step, dtype):
     prepare(tmp_path / "d", tmp_path / "records")
     stored = open_dataset(tmp_path / "records", "defect").train.get(1)["image"]
     np.testing.assert_array_equal(stored, images[0], strict=True)
+
+
+def test_a_thin_scratch_is_no_hot_pixel():
+    image = surface(0, 7000, 1, "uint16")
+    image[np.arange(12), np.arange(12), 0] = 9000 + np.arange(12)
+    image[20, 3], image[3, 17], image[18, 12] = 30_000, 31_000, 32_000
+    assert span_of(image) == (7000, 9011)
+
+
+def test_two_fill_values_do_not_widen_the_range():
+    image = surface(0, 2000, 1, "float32")
+    image[:2], image[-2:] = -9999, 0
+    assert span_of(image)[0] == 2000
+
+
+@pytest.mark.parametrize(("value", "side"), [(20_000, 1), (0, 0)])
+@pytest.mark.parametrize("rows", [1, 6])
+def test_a_clipped_defect_stands_apart_from_the_rest(tmp_path, value, side, rows):
+    images = [surface(seed, 7000, 1, "uint16") for seed in range(2)]
+    images[1][:rows, :rows] = value
+    dataset = opened(tmp_path, images)
+    bad, good = (dataset.train.get(index)["image"] for index in range(2))
+    assert bad[0, 0] == side
+    assert np.abs(good - side).min() > 0.3
+    assert describe(dataset, "defect")["images"]["values"][side] == value
+
+
+def test_a_frame_that_stretches_the_range_is_named_and_a_defect_is_not(tmp_path):
+    images = [surface(seed, 7000, 1, "uint16") for seed in range(5)]
+    images[1][:6] += 9000
+    assert "Warning" not in " ".join(opened(tmp_path, images).notes)
+    images[2] = images[2] % 4
+    warning = opened(tmp_path, images).notes[-1]
+    assert "1 images stretch it: good/2.tif" in warning
+    assert "--value_range" in warning
 
 
 def test_a_given_range_holds(tmp_path):

@@ -40,6 +40,9 @@ def noted(dataset, words):
     [
         *[(h, "TRUE", "FALSE") for h in ("is_ok", "OK?", "pass", "Good", "QC passed", "isGood")],
         *[(h, "0", "1") for h in ("not_ok", "NG", "has_defect", "failed", "label")],
+        *[(h, "0", "1") for h in ("class", "target", "y")],
+        ("Pass/Fail", "pass", "fail"),
+        ("defect,rejected", "0,no", "1,yes"),
         ("ok", "OK", "NG"),
         ("is_ok", "y", "n"),
         ("kind", "good", "pit"),
@@ -56,8 +59,29 @@ def test_beside_a_mask_a_label_may_be_the_kind(read):
     assert (list(dataset.train.labels), dataset.kind_names) == ([0, 1, 1], ("burr", "pit"))
 
 
-def test_an_unknown_heading_says_how_it_was_taken(read):
-    assert noted(read(table("image,result", "TRUE", "FALSE")), "head that column is_ok")
+def test_a_list_without_a_header_says_how_it_was_taken(read):
+    assert noted(read(table("", "TRUE", "FALSE")), "head that column is_ok")
+
+
+@pytest.mark.parametrize(
+    "header", ["image,result", "image,Pass/Fail", "image,is_flawless", "Bild,Ergebnis"]
+)
+@pytest.mark.parametrize("cells", ["10", ("TRUE", "FALSE")])
+def test_flags_under_an_unknown_heading_are_refused(read, header, cells):
+    with pytest.raises(UserError, match=f"{header.split(',')[1]}' does not say.*is_ok"):
+        read(table(header, *cells))
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"), [("defect,rejected", ("1,1", "1,0")), ("ok,passed", ("1,yes", "0,yes"))]
+)
+def test_a_second_verdict_must_agree(read, header, rows):
+    with pytest.raises(UserError, match=r"line 3: the columns .* give different verdicts"):
+        read(table(f"image,{header}", *rows))
+
+
+def test_an_unused_column_is_named_though_it_begins_like_the_label(read):
+    assert noted(read(table("image,label,shift", "1,1", "0,1")), "not used: 'shift'")
 
 
 @pytest.mark.parametrize(

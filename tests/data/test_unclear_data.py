@@ -157,6 +157,51 @@ def test_unclear_masks_are_refused(read, files, message):
         read(files, "segmentation")
 
 
+def with_stray():
+    mask = blot(255)
+    mask[0, 0] = 1
+    return masked(mask, blot(255), blot(0))
+
+
+def coloured(mask):
+    return np.uint8([(68, 1, 84), (253, 231, 36)])[mask]
+
+
+SPOT = np.pad(np.ones((2, 2), np.uint8), ((5, 5), (4, 4)))
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (with_stray(), r"masks/0\.png: a few pixels.*`255 ignore`"),
+        (masked(255 - SPOT * 255), "background seems not to be black"),
+        (masked(coloured(blot()), coloured(blot(0))), "background seems not to be black"),
+        (masked(blot() + 1, blot(0) + 1), "background seems not to be black"),
+    ],
+)
+def test_unclear_defect_masks_are_refused(read, files, message):
+    with pytest.raises(UserError, match=message):
+        read(files, "defect")
+
+
+def test_the_remedies_for_unclear_defect_masks_work(read):
+    names = {"classes.txt": "0 background\n1 defect\n255 ignore"}
+    assert list(read(with_stray() | names, "defect").train.labels) == [1, 0, 0]
+    files = masked(blot(0) + 1, blot(0) + 1, blot(0)) | {"classes.txt": ""}
+    assert list(read(files, "defect").train.labels) == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("files", "warning"),
+    [
+        (masked(255 - blot(255)), "most masks mark most"),
+        (masked(stripes(0, 1, 255), blot(255), blot(255)), "2 masks hold only 0 and 255"),
+    ],
+)
+def test_doubtful_defect_masks_get_a_warning(read, files, warning):
+    assert any(note.startswith(f"Warning: {warning}") for note in read(files, "defect").notes)
+
+
 def test_black_and_white_jpeg_masks_are_read(read):
     assert read(jpeg_masks(255, 255), "segmentation").train.get(0)["mask"].sum() == 22 * 38 + 275
 
