@@ -21,11 +21,13 @@ from towers.data.layouts import (
     folders,
     listed,
     packed,
+    paired,
     pairing,
     places,
+    run_lists,
     verdicts,
 )
-from towers.data.reading import defect_values, images, text
+from towers.data.reading import class_lists, defect_values, images, text
 from towers.data.reading.classes import Classes
 from towers.data.reading.files import Files
 from towers.data.reading.options import Reading
@@ -120,6 +122,11 @@ _STEPS: dict[Callable[..., Any], Callable[..., Any]] = {
     places.settled: lambda _: {},  # So test_public/ is no split, and the innermost verdict holds.
     verdicts.means_good: lambda folder: False,  # So good_2024/ is a kind of defect.
     verdicts.sounds_good: lambda folder: False,
+    paired.lists_of_names: paired.named_lists,  # So trainval.txt gives no split.
+    listed.with_paired_masks: lambda files, entries: entries,
+    run_lists.holds_runs: lambda *_: False,  # So ClassId is a label.
+    class_folders.are_images_and_masks: lambda folders: False,
+    class_lists.pixel_value_files: lambda files: (),
     Classes.refuse_title: lambda *_: None,
     pairing.usual_names: lambda files: {},
     pairing.looser_keys: lambda mask: (),

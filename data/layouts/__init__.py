@@ -21,12 +21,14 @@ from towers.data.layouts import (
     packed,
     paired,
     records,
+    run_lists,
     verdicts,
     voc,
     yolo,
 )
 from towers.data.layouts.folders import verdict_of
 from towers.data.layouts.layout import FOLDERS, KINDS, LAST_RESORT, WRITTEN, Layout
+from towers.data.layouts.pairing import pair_masks
 from towers.data.listing import Listing
 from towers.data.reading import storage
 from towers.data.reading.class_lists import read_classes
@@ -50,6 +52,7 @@ LAYOUTS = (
     labelme.LAYOUT,
     cvat.LAYOUT,
     voc.LAYOUT,
+    run_lists.LAYOUT,
     packed.IDX,
     verdicts.MVTEC,
     verdicts.LAYOUT,
@@ -85,7 +88,7 @@ def open_dataset(
             found = (
                 f"It looks like {guess[0]} data ({guess[1].title}), which needs another --model."
             )
-        found = " ".join([found, *listed.passed_over(files), *files.remarks.values()])
+        found = " ".join([found, *_passed_over(files)])
         raise UserError(f"No {kind} data was found in {files.path!r}. {found} {_shown([kind])}")
     (layout, reason), *others = fitting
     rivals = [fit for fit in others if fit[0].rank == layout.rank]
@@ -121,7 +124,8 @@ def guess_kind(path: str | os.PathLike[str], reading: Reading | None = None) -> 
         return guess[0]
     if files.reading.layout:
         return layout_named(files.reading.layout).kinds[0]  # Reading it says what is missing.
-    raise UserError(f"No data was found in {files.path!r}. {_contents(files)} {_shown(KINDS)}")
+    found = " ".join([_contents(files), *_passed_over(files)])
+    raise UserError(f"No data was found in {files.path!r}. {found} {_shown(KINDS)}")
 
 
 def layout_named(name: str) -> Layout:
@@ -176,6 +180,7 @@ def _read(files: Files, kind: str, layout: Layout, reason: str) -> Dataset:
     unused = [name for name in files.names if name not in files.opened]
     notes = [remark for name, remark in files.remarks.items() if name in files.opened]
     notes += [*dataset.notes, *_on_unused(unused), *listing.problems.notes()]
+    notes += listed.on_unused_splits(files, unused)
     return replace(
         dataset,
         name=data_name(files.path),
@@ -218,6 +223,8 @@ def _guess(files: Files) -> tuple[str, Layout] | None:
     fits = ((kind, one) for one in layouts for kind in one.kinds if one.fits(files, kind))
     kind, layout = next(fits, ("", None))
     takes_masks = layout and (layout.rank <= FOLDERS or "classification" in layout.kinds)
+    if layout is paired.APART and paired.mostly_unmasked(files):
+        kind = "defect"
     if layout and takes_masks and kind == "defect" and "segmentation" in layout.kinds:
         with suppress(UserError):  # A verdict has two classes, so a longer list means otherwise.
             many = len(read_classes(files, "segmentation").names) > 2
@@ -232,6 +239,11 @@ def _on_unused(names: Sequence[str]) -> list[str]:
         by_suffix[posixpath.splitext(name)[1].lower() or "without a suffix"].append(name)
     parts = [f"{len(names)} {suffix} ({some(names, 2)})" for suffix, names in by_suffix.items()]
     return [f"Files that are not used: {'; '.join(parts)}."] if parts else []
+
+
+def _passed_over(files: Files) -> list[str]:
+    strays = [f"{mask}: {why}" for mask, why in pair_masks(files).strays.items()]
+    return [*strays[:1], *listed.passed_over(files), *files.remarks.values()]
 
 
 def _contents(files: Files) -> str:

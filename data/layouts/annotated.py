@@ -10,6 +10,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
 
 from towers.data.layouts.folders import (
     folder_of,
@@ -95,6 +98,8 @@ def class_name(written: Any) -> str:
 
 def image_of(files: Files, annotation: str, written: str = "") -> str:
     """The image that an annotation file names or, failing a name, that is called like it."""
+    if "%" in written and not namesakes(files, written):  # Label Studio writes URLs.
+        written = unquote(written)
     folder = posixpath.dirname(annotation)
     path = unicodedata.normalize("NFC", written).replace("\\", "/").lower()
     found = _in_the_usual_places(files, annotation, path) or namesakes(files, path or annotation)
@@ -190,6 +195,18 @@ def judge_blanks(files: Files, listing: Listing) -> None:
         listing.notes.append(
             f"{len(unmasked)} images have no shape, though their folder or flag names a defect. "
             f"They {fate}: {some(unmasked, 3)}."
+        )
+
+
+def refuse_shares(listing: Listing) -> None:
+    """For formats that count pixels. Shares of the image would each mark its corner pixel."""
+    drawn = [(e, shape.numbers) for e in listing.entries if e.drawing for shape in e.drawing.shapes]
+    points = [(entry, numbers) for entry, numbers in drawn if isinstance(numbers, np.ndarray)]
+    tiny = [entry.where for entry, xy in points if np.abs(xy).max() < 2 and (xy % 1).any()]
+    if 2 * len(tiny) > len(points):
+        raise UserError(
+            f"{some(dict.fromkeys(tiny), 3)}: the coordinates look like shares of the image, from "
+            "0 to 1, but this format counts pixels. Multiply them by the width and height."
         )
 
 

@@ -26,8 +26,17 @@ def _fits(files: Files, kind: str) -> str:
     labels = [label for name, (_, label) in _filed(files).items() if is_image(name)]
     if all(_wraps(label, "") for label in set(labels)):
         return ""
+    if not files.reading.layout and files.rule(are_images_and_masks)(set(labels)):
+        return ""
     fits = 20 * len(masks) < len(labels) or is_photo(files, masks[0])
     return f"the images lie in the folders {some(sorted(set(labels)))}" * fits
+
+
+def are_images_and_masks(folders: set[str]) -> bool:
+    """Such folders are no classes, even where the names of their files do not pair."""
+    places = {place_of(f"{folder}/") for folder in folders}
+    is_plain = all(not place.rest and place.verdict is None for place in places)
+    return is_plain and {place.holds_masks for place in places} == {False, True}
 
 
 def _read_classes(files: Files, listing: Listing) -> None:

@@ -50,6 +50,7 @@ def _read(files: Files, listing: Listing) -> None:
                     "itself as --data_dir."
                 )
         listing.entries += entries
+    annotated.refuse_shares(listing)
     annotated.judge_blanks(files, listing)
     annotated.name_classes(listing, declared)
 

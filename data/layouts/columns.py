@@ -29,6 +29,7 @@ PLAIN_HEADINGS = {
     "split": ("split", "subset", "set", "partition"),
 }
 ID_HEADINGS = ("id", "idcode", "imgid", "name")
+RESULTS = re.compile(r"prediction|submission", re.IGNORECASE)  # Such a list holds no labels.
 
 _GOOD = (
     *("ok", "okay", "good", "pass", "passed", "passes", "normal", "clean", "accept", "accepted"),

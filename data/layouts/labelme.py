@@ -52,6 +52,7 @@ def _read(files: Files, listing: Listing) -> None:
     failed = annotated.read_each(files, listing, names, partial(_annotation, files, flags))
     _label_by_flags(listing, flags)
     annotated.add_unannotated(files, listing, failed)
+    annotated.refuse_shares(listing)
     annotated.judge_blanks(files, listing)
     annotated.name_classes(listing, listing.classes.names)
 

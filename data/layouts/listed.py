@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import posixpath
-import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,7 +19,8 @@ from towers.data.layouts.folders import (
 )
 from towers.data.layouts.layout import KINDS, WRITTEN, Layout
 from towers.data.layouts.locating import locate, with_suffix
-from towers.data.layouts.pairing import pair_masks
+from towers.data.layouts.pairing import is_photo, pair_masks
+from towers.data.layouts.run_lists import holds_runs
 from towers.data.listing import Entry, Listing
 from towers.data.reading.classes import Classes, is_background
 from towers.data.reading.files import Files
@@ -28,7 +30,7 @@ from towers.data.reading.problems import some
 from towers.data.source import NO_LABEL
 from towers.errors import UserError
 
-_RESULTS = re.compile(r"prediction|submission", re.IGNORECASE)
+_MOST_SNIFFED = 20
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,29 @@ def _fits(per_split: bool, files: Files, kind: str) -> str:
 
 
 def passed_over(files: Files) -> list[str]:
-    """A remark on files that are named like a split's list but are none."""
-    taken = {one.name for one in _lists(files, per_split=True)}
-    unused = [name for name in _candidates(files) if _split_of(name) and name not in taken]
-    return [f"Not read, for want of images with labels or masks: {some(unused)}."] if unused else []
+    """A remark on tables, and files that are named like a split's list, that are not taken."""
+    taken = {one.name for per_split in (True, False) for one in _lists(files, per_split)}
+    names = [n for n in _candidates(files) if _split_of(n) or not n.lower().endswith(".txt")]
+    unused = [name for name in names if name not in taken and not holds_runs(files, name)]
+    remark = (
+        f"Not read, for want of images with labels or masks: {some(unused)}. A list needs a column "
+        "of images and one of labels or masks. To use one in a subfolder, give it as --data_dir."
+    )
+    return [remark] if unused else []
+
+
+def on_unused_splits(files: Files, unused: Sequence[str]) -> list[str]:
+    """A published split may lie in a subfolder, where no list is looked for."""
+    found = []
+    for name in [n for n in unused if n.lower().endswith((".csv", ".tsv"))][:_MOST_SNIFFED]:
+        with suppress(UserError):
+            one = _read_list(files, name)
+            found += [name] * bool(one.column("split") and any(map(one.suits, KINDS)))
+    warning = (
+        f"Warning: the split in {some(found)} is not used. To use it, give that file itself as "
+        "--data_dir, after unpacking any zip."
+    )
+    return [warning] if found and not files.chosen else []
 
 
 def _read(per_split: bool, files: Files, listing: Listing) -> None:
@@ -98,6 +119,18 @@ def _read(per_split: bool, files: Files, listing: Listing) -> None:
                     raise UserError(f"{earlier.where} says otherwise of {entry.image}. Keep one.")
                 listing.entries.append(entry)
     listing.entries = _with_masks_joined(listing.entries)
+    if listing.kind == "defect" and not any(one.column("mask") for one in lists):
+        listing.entries = files.rule(with_paired_masks)(files, listing.entries)
+
+
+def with_paired_masks(files: Files, entries: list[Entry]) -> list[Entry]:
+    """A list of labels leaves the masks to be found by their names."""
+    masks_of, listed = pair_masks(files).masks_of, {entry.image for entry in entries}
+    found = [tuple(m for m in masks_of.get(e.image, ()) if m not in listed) for e in entries]
+    first = next(filter(None, found), ())
+    if not first or is_photo(files, first[0]):
+        return entries
+    return [replace(entry, masks=masks) for entry, masks in zip(entries, found, strict=True)]
 
 
 def _with_masks_joined(entries: list[Entry]) -> list[Entry]:
@@ -200,7 +233,7 @@ def _lists_at_the_root(files: Files) -> list[_List]:
     names = [
         name
         for name in names
-        if "/" not in name and not _RESULTS.search(name)
+        if "/" not in name and not columns.RESULTS.search(name)
         if name.lower() == "labels.txt" or not name.lower().endswith(".txt")
     ]
     if files.once(lists_of_splits):  # Then val_old.csv is another of those, and no list of all.
@@ -218,7 +251,7 @@ def _lists_at_the_root(files: Files) -> list[_List]:
 
 
 def _labelling(files: Files, names: list[str]) -> list[_List]:
-    lists = [_read_list(files, name) for name in names]
+    lists = [_read_list(files, name) for name in names if not files.rule(holds_runs)(files, name)]
     return [one for one in lists if any(map(one.suits, ("classification", "defect")))]
 
 

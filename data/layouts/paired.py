@@ -11,7 +11,7 @@ from towers.data.layouts.pairing import pair_masks
 from towers.data.layouts.places import place_in
 from towers.data.listing import Entry, Listing
 from towers.data.reading.files import Files
-from towers.data.reading.lists import unquote
+from towers.data.reading.lists import keyword, unquote
 from towers.data.reading.problems import BadFile, Problems
 
 
@@ -38,7 +38,10 @@ def read(files: Files, listing: Listing) -> None:
         place = place_in(files, image)
         split = listed.get(image) if listed else place.split or "train"
         if split and not masks and listing.kind != "defect":
-            missing = BadFile("the image has no mask. Add it, or remove the image.")
+            missing = BadFile(
+                "the image has no mask. Add it, or remove the image. If it is a good part, read "
+                "the data as defects, with --kind defect or a model for those."
+            )
             listing.problems.record(image, missing)
         elif split:
             listing.entries.append(Entry(image, masks, split=split, folder=place.folder))
@@ -46,8 +49,7 @@ def read(files: Files, listing: Listing) -> None:
 
 def listed_splits(files: Files, images: Sequence[str], problems: Problems) -> dict[str, str]:
     """Each image's split, where train.txt and val.txt hold bare names, as in Pascal VOC."""
-    lists = {n: s for n in files.names if n.endswith(".txt") and (s := split_named(_stem(n)))}
-    lists = {n: s for n, s in lists.items() if "segmentation" in n.lower()} or lists
+    lists = files.rule(lists_of_names)(files)
     by_stem = {_stem(image): image for image in images}
     if "train" not in lists.values() or len(by_stem) < len(images):
         return {}
@@ -63,9 +65,37 @@ def listed_splits(files: Files, images: Sequence[str], problems: Problems) -> di
             if image is None:
                 what = f"{rows[number]} is no image with a mask. Add them, or remove the line."
                 problems.record(f"{name}, line {number}", BadFile(what))
+            elif _is_trainval(name) and splits.get(image) == "val":
+                continue
             elif splits.setdefault(image, split) != split:
                 problems.add(f"{name}, line {number}", f"{image} is in two splits. Keep one.")
     return splits
+
+
+def lists_of_names(files: Files) -> dict[str, str]:
+    """Failing a train.txt, training takes what val.txt leaves of trainval.txt."""
+    lists = named_lists(files)
+    joint = [name for name in files.names if name.endswith(".txt") and _is_trainval(name)]
+    folders = set(map(posixpath.dirname, lists))
+    joint = [name for name in joint if posixpath.dirname(name) in folders]
+    return lists if "train" in lists.values() else lists | dict.fromkeys(joint, "train")
+
+
+def named_lists(files: Files) -> dict[str, str]:
+    lists = {n: s for n in files.names if n.endswith(".txt") and (s := split_named(_stem(n)))}
+    return {n: s for n, s in lists.items() if "segmentation" in n.lower()} or lists
+
+
+def _is_trainval(name: str) -> bool:
+    return keyword(_stem(name)) in ("trainval", "trainvalid")
+
+
+def mostly_unmasked(files: Files) -> bool:
+    """As where only defects have masks. Lists and test folders leave images unmasked too."""
+    masks_of = pair_masks(files).masks_of
+    splits = {place_in(files, image).split for image, masks in masks_of.items() if masks}
+    masked = [bool(m) for image, m in masks_of.items() if place_in(files, image).split in splits]
+    return 2 * sum(masked) <= len(masked) and not lists_of_names(files)
 
 
 def _stem(name: str) -> str:

@@ -22,6 +22,7 @@ from towers.errors import UserError
 _MASK_SUFFIX = re.compile(r"[_\-. ](?:label|gt|mask)(?=( \(\w+\))?$)", re.IGNORECASE)
 _LONGER_SUFFIX = re.compile(r"[_\-. ](?:label|gt|mask|seg|segmentation)s?(\d*|[_\-. ].*)$")
 _MASK_PREFIX = re.compile(r"^(?:label|gt|mask|seg)[_\-. ]")
+_ROLE_WORD = re.compile(r"(?<![a-z])(?:label|gt|mask|seg)(?![a-z])")
 _MASK_WORD = re.compile(
     r"(masks?|labels?|lab|gt|(ground)?truths?|annotations?|seg|segmentations?)\d*"
 )
@@ -107,6 +108,8 @@ def looser_keys(mask: str) -> Iterator[Key]:
         yield shorter, place.rest or None
     for shorter in (_MASK_SUFFIX.sub("", stem), *_shorter(stem)):  # As in masks/crack/a.png.
         yield shorter, ()
+    for word in ("img", "image", "im"):  # As in masks/mask_1.png, for images/img_1.jpg.
+        yield _ROLE_WORD.sub(word, stem), place.rest or None
 
 
 def _shorter(stem: str) -> list[str]:

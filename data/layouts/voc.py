@@ -33,6 +33,7 @@ def _read(files: Files, listing: Listing) -> None:
     if splits := listed_splits(files, [e.image for e in listing.entries], listing.problems):
         kept = [entry for entry in listing.entries if entry.image in splits]
         listing.entries = [replace(entry, split=splits[entry.image]) for entry in kept]
+    annotated.refuse_shares(listing)
     annotated.judge_blanks(files, listing)
     annotated.name_classes(listing, listing.classes.names)
 

@@ -62,6 +62,8 @@ def read_classes(files: Files, kind: str) -> Classes:
             return Classes()
     masked = kind == "segmentation"
     classes = _read(files, _NAME_FILES, masked)
+    if masked and not classes.names:
+        classes = _read(files, files.rule(pixel_value_files)(files), masked)
     dictionary = _read(files, _DICTIONARY_FILES, masked)
     # A plain list of names often leaves out the background that the dictionary has.
     if set(classes.names) < set(dictionary.names):
@@ -76,6 +78,14 @@ def read_classes(files: Files, kind: str) -> Classes:
         except UserError as error:  # Training on class indices does not need the colours.
             classes = replace(classes, notes=(f"The palette is not used. {error}",))
     return classes
+
+
+def pixel_value_files(files: Files) -> tuple[str, ...]:
+    """Roboflow gives this name to the classes of its masks, and to its lists of images too."""
+    names = [name for name in files.names if posixpath.basename(name) == "_classes.csv"]
+    is_of_masks = names and keyword(files.text(names[0])[:20]).startswith("pixelvalue")
+    files.opened -= set(names)
+    return ("_classes.csv",) if is_of_masks else ()
 
 
 def _read(

@@ -126,6 +126,25 @@ def run_lengths(counts: Any) -> np.ndarray:
     return np.array(counts, np.int64)
 
 
+def starts_and_lengths(text: str) -> np.ndarray:
+    """Of a cell of EncodedPixels, as [count, 2]."""
+    cells = text.split()
+    if len(cells) % 2 or not all(cell.isdecimal() and len(cell) < 10 for cell in cells):
+        raise UserError("its EncodedPixels must be pairs of a start and a length. Correct them.")
+    return np.array(list(map(int, cells)), np.int64).reshape(-1, 2)
+
+
+def placed_runs(pairs: np.ndarray, size: Size) -> Patch:
+    """Runs down the columns, whose starts count from 1."""
+    starts, stops = pairs[:, 0] - 1, pairs.sum(axis=1) - 1
+    if starts.min() < 0 or stops.max() > math.prod(size):
+        raise UserError("its EncodedPixels leave the image. Count from 1, at the image's size.")
+    inside = np.zeros(math.prod(size), bool)
+    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+        inside[start:stop] = True
+    return ..., inside.reshape(size[::-1]).T
+
+
 def outlined(form: str, points: np.ndarray, size: Size) -> Patch:
     """As LabelMe draws it: with the pixels that the outline touches."""
     image = Image.new("L", size[::-1])

@@ -26,6 +26,21 @@ def thermal(seed):
     return encode(pixels(seed, (12, 10)) // 8 + np.uint16(29_700))
 
 
+def within(*folders):
+    return {
+        f"{folder}/{i}.jpg": picture(9 * n + i)
+        for n, folder in enumerate(folders)
+        for i in range(3)
+    }
+
+
+def masked(*masks, folders=("",)):
+    names = [(f"{folder}{i}", masks[i % len(masks)]) for folder in folders for i in range(8)]
+    files = {f"images/{name}.jpg": picture(seed) for seed, (name, _) in enumerate(names)}
+    return files | {f"masks/{name}.png": encode(mask) for name, mask in names}
+
+
+STRAY = blot(255) + np.pad(np.uint8([[1]]), ((0, 11), (0, 9)))
 STRIP = encode(np.maximum(blot(), np.uint8([255, *[0] * 9])))
 GROUPS = ["0,a"] * 3 + ["1,a", "1,b", "1,c", "0,d", "1,d", "0,", "1,"]
 CASES = {
@@ -48,6 +63,56 @@ CASES = {
         "classification",
         table("image,label", *"010101") | {"labels.txt": "Surface types\nclean\npit"},
         "142a01058ca1",
+    ),
+    "test_public": (
+        "defect",
+        within("train/good", "test_public/good", "test_public/bad"),
+        "3149524b1a3f",
+    ),
+    "train2017": (
+        "defect",
+        masked(blot(), blot(0), folders=("train2017/", "val2017/")),
+        "5e0868d022cd",
+    ),
+    "numbered splits": (
+        "classification",
+        within("train1/a", "train1/b", "test1/c"),
+        "e198909f52b7",
+    ),
+    "inner verdict": (
+        "defect",
+        within("good/zoom", "defect/normal", "defect/zoom"),
+        "e2f6aa8678c9",
+    ),
+    "further words": ("defect", within("good", "good_2024", "normal_wear"), "153ceb3f0a58"),
+    "stray pixel": ("defect", masked(STRAY, blot(255), blot(0)), "d93bed1ee43f"),
+    "no black": ("defect", filed(picture, encode(blot() + 1)), "9701ef1e8e76"),
+    "unknown heading": ("defect", table("image,Pass/Fail", *"010101"), "1ab5e539cdb5"),
+    "two verdicts": ("defect", table("image,defect,rejected", *["1,0", "0,0"] * 3), "3dc77966b4b4"),
+    "trainval": (
+        "defect",
+        masked(blot(), blot(0)) | {"trainval.txt": "0\n1\n2\n3", "test.txt": "4\n5"},
+        "3fbdf4bdc5d4",
+    ),
+    "masks beside a list": (
+        "defect",
+        table("image,label", *"010101") | {"masks/1.png": mask_file()},
+        "1ab5e539cdb5",
+    ),
+    "unpaired masks": (
+        "classification",
+        within("images") | {f"masks/m{i}.png": picture(i + 5) for i in range(3)},
+        "77c2a7637034",
+    ),
+    "encoded pixels": (
+        "defect",
+        table("ImageId,ClassId,EncodedPixels", *["0,1 5", "1,1 5"] * 3),
+        "1ab5e539cdb5",
+    ),
+    "pixel values": (
+        "segmentation",
+        masked(blot(), blot(2)) | {"_classes.csv": "Pixel Value,Class\n0,none\n1,pit\n2,cut"},
+        "12e970e1e365",
     ),
 }
 
