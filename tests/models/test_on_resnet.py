@@ -173,7 +173,8 @@ def test_exports_score_mixed_shapes_as_the_run_does(model, tmp_path):
     version = towers.export(run, tmp_path / "onnx", format="onnx")["path"]
     session = runtime.InferenceSession(f"{version}/model.onnx")
     tensor = np.stack([mirror_to(image, (80, 80)) for image in images])
-    assert session.run(["score"], {"image": tensor})[0] == pytest.approx(expected, abs=1e-3)
+    inputs = {"image": tensor, "original_size": np.int32([image.shape[:2] for image in images])}
+    assert session.run(["score"], inputs)[0] == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_memory_keeps_rare_patches_and_bears_identical_images():

@@ -90,8 +90,10 @@ def _scatter(graph: Any, node: Any, name: str, arguments: list[str]) -> None:
 
 def run_onnx(folder: Path, inputs: Arrays, batch: int | None) -> dict[str, np.ndarray]:
     """Outputs as TensorFlow gives them, with text as bytes."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # Errors only. It warns of every optional input.
     session = onnxruntime.InferenceSession(
-        folder / MODEL_FILES["onnx"], providers=["CPUExecutionProvider"]
+        folder / MODEL_FILES["onnx"], options, providers=["CPUExecutionProvider"]
     )
     rows = len(next(iter(inputs.values())))
     parts = [

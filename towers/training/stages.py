@@ -15,7 +15,7 @@ import tensorflow as tf
 from threadpoolctl import threadpool_limits
 
 from towers.console import log
-from towers.data.feeding.roles import CLASS_MASKS
+from towers.data.feeding.roles import CLASS_MASKS, DEFECT_EXTRAS, PADDING
 from towers.data.feeding.sampler import left_out
 from towers.data.source import Dataset, Source
 from towers.data.tf_datasets import Stream
@@ -183,9 +183,8 @@ def _train_stage(
         return _summary(record), False
 
     ledger.begin(stage, last_step)
-    moved = [
-        name for name in job.moving(ledger.marker.began_in) if name not in ("image", *CLASS_MASKS)
-    ]
+    ours = ("image", PADDING, *CLASS_MASKS, *DEFECT_EXTRAS)
+    moved = [name for name in job.moving(ledger.marker.began_in) if name not in ours]
     if moved and (stage.augment or stage.window):
         log.info(f"These have the image's size, and so move with it: {', '.join(moved)}.")
     if job.placement.host.index == 0:
