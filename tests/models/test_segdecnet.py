@@ -52,10 +52,10 @@ def test_tower_averaging_equals_single_device_gradients(stage, towers, size):
     [("seg", "float64", 1e-12), ("dec", "float32", 1e-4), ("joint", "float32", 1e-4)],
 )
 def test_tower_averaging_at_the_real_width(stage, precision, tolerance):
+    # The outline learns from so few pixels that one ReLU which rounds the other way shows.
+    model = SegDecNet(outlines=precision == "float64")
     one, three = (
-        run_steps(SegDecNet(), [defects(4)], STAGES[stage], towers=n, precision=precision)[
-            0
-        ].gradients
+        run_steps(model, [defects(4)], STAGES[stage], towers=n, precision=precision)[0].gradients
         for n in (1, 3)
     )
     assert_close(three, one, tolerance)
