@@ -74,7 +74,7 @@ def label_defects(
         listing.notes.append(f"Mask pixels with the value {IGNORE_INDEX} are ignored.")
     samples, areas = _with_verdicts(listing, surveyed, values)
     if masked := [one.known.has_mask for one in samples if one.entry.label == 1]:
-        rest = "" if all(masked) else "; the others train the decision only"
+        rest = "" if all(masked) else "; the others teach less"
         listing.notes.append(f"{sum(masked)} of {len(masked)} defective images have a mask{rest}.")
     samples = _grouped(files, listing, samples, [{one.entry.label} for one in samples])
 

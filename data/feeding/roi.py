@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
@@ -14,6 +15,7 @@ from towers.data.feeding.roles import CLASS_MASKS
 from towers.data.source import NO_KIND, Sample
 
 _MOST_PIXELS = 2**22  # A larger mask is shrunk, since every export holds a copy.
+_MOST_STRETCH = 1.1  # Between the shapes of the mask and of a picture.
 
 
 class Roi:
@@ -33,6 +35,10 @@ class Roi:
     @property
     def checksum(self) -> str:
         return "{}x{}, {:08x}".format(*self.outside.shape, zlib.crc32(self.outside.tobytes()))
+
+    def fits(self, picture: Sequence[int]) -> bool:
+        height, width = self.outside.shape
+        return abs(math.log(height / width * picture[1] / picture[0])) <= math.log(_MOST_STRETCH)
 
     def outside_of(self, picture: Size, window: Size, corner: Size = (0, 0)) -> np.ndarray:
         """For a window on a picture that is mirrored beyond its ends: the pixels that are left out.

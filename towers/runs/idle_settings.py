@@ -17,14 +17,18 @@ def idle_settings(job: Job, given: Sequence[Layer], splits: Collection[str]) -> 
     no_threshold = None if fits_threshold else "the model's task has no threshold"
     no_validation = None if "val" in splits else "there is no validation split"
 
+    by_hand = None
+    if settings.threshold is not None:
+        by_hand = "the run's --threshold overrules it, until you give --threshold none"
+
     def unless(holds: object, reason: str) -> str | None:
         return None if holds else reason
 
     has_momentum = any(stage.optimizer == "momentum" for stage in trained)
     reasons = {
         "init_scopes": unless(settings.init_from, "there is no --init_from"),
-        "target_recall": no_threshold or no_validation,
-        "false_alarm_rate": no_threshold or no_validation,
+        "target_recall": no_threshold or no_validation or by_hand,
+        "false_alarm_rate": no_threshold or no_validation or by_hand,
         "patience": no_validation,
         "tf32": unless(job.placement.device_type == "gpu", "the towers are not GPUs"),
         "whole_share": unless(any(stage.window for stage in stages), "no stage has a --window"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,7 +25,6 @@ from towers.tasks.defect import DefectDetection
 from towers.tasks.segmentation import Segmentation
 
 _TILE_SIDES = range(2 * ALIGNMENT, 4096 + 1)
-_MOST_STRETCH = 1.1  # Between the shapes of a region of interest and of the pictures.
 
 
 def check_task_inspects(task: Task, settings: Settings) -> None:
@@ -73,8 +71,7 @@ def read_roi(path: str) -> Roi:
 
 
 def check_roi_fits(roi: Roi, picture: Sequence[int]) -> None:
-    height, width = roi.outside.shape
-    if abs(math.log(height / width * picture[1] / picture[0])) > math.log(_MOST_STRETCH):
+    if not roi.fits(picture):
         raise UserError(
             f"The --roi mask has another shape than the pictures, which are typically "
             f"{picture[0]}x{picture[1]}. Draw it over one of them."

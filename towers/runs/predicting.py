@@ -34,6 +34,7 @@ from towers.evaluation.prediction_folder import (
 )
 from towers.runs.job import Job
 from towers.runs.scoring import restored
+from towers.runs.sizing import misfit_notes
 from towers.tasks.base import Figures
 
 TARGETS = {"label", "mask", "has_mask", "kind", "kind_mask", "ignored", "padding"}
@@ -98,6 +99,8 @@ def predict_job(
                 elif "verdict" in row:
                     counts[str(row["verdict"])] += 1
         notes = list(engine.graph.notices)
+    sizes = {images.names[index]: size for index, size in sorted(images.sizes.items())}
+    notes += misfit_notes(sizes, job.facts.image_shape[:2], job.framing)
     if job.facts.synthetic:
         notes.append("This run was trained on synthetic data. Train on your own with --data_dir.")
     return {

@@ -21,6 +21,7 @@ from towers.runs import inputs
 from towers.runs.checkpoints import Marker
 from towers.runs.failures import explained
 from towers.runs.job import Job
+from towers.runs.sizing import misfit_notes
 from towers.runs.splitting import for_scoring
 from towers.tasks.base import Figures
 
@@ -73,6 +74,9 @@ def scored(job: Job, data: Any, split: str | None, checkpoint: str) -> Iterator[
         calibration = record.calibration | job.set_by_hand
         figures = evaluation.figures(job.task, calibration, job.facts.class_names)
         notes = [*dataset.notes, *notices, *figures.pop("warnings", ())]
+        if shape := job.facts.image_shape:
+            sizes = {n: size for i, n in enumerate(source.names) if (size := source.known(i).size)}
+            notes += misfit_notes(sizes, shape[:2], job.framing)
         if split == "val" and (record.calibration or (checkpoint == "best" and record.best_step)):
             notes.append("This split also chose the checkpoint or threshold, which flatters it.")
         if split == "train" or (split == "all" and data is None and _on_its_own_data(job)):

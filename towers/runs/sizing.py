@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 
 from towers.console import log
 from towers.data.feeding.resizing import Size, covered_size
+from towers.data.reading.problems import some
 from towers.data.sizes import Sizes, measure_sizes
 from towers.data.source import Source
+from towers.evaluation.framing import Framing
 from towers.model import Model
 from towers.runs.settings import Settings
 from towers.tasks import task_of
@@ -19,6 +22,9 @@ _CELL = 8  # An input's sides are multiples of it, so that a map's cells span it
 _OUTLIER = 1.5  # A side this far beyond those of nearly all images does not enlarge the input.
 _LOST_SIDE, _LOST_WIDTH = 3, 0.5  # In input pixels: of a square of a defect's area, and of a line.
 _SQUASHED = 1.5  # The ratio of an image's two factors.
+_MOSTLY_FILL = 0.25  # The share of the input that a typical image covers.
+_BLIND_SHRINKING = 0.35  # A factor that is worth a warning where no mask gives the defects' size.
+_FITS = 0.9  # Of the run's scale.
 
 
 def sized_for(source: Source, settings: Settings, model: Model) -> Settings:
@@ -58,10 +64,22 @@ def size_warnings(sizes: Sizes, size: Size, scale: float | None) -> list[str]:
                 f"some {spread:.1f} times as much as others. To keep their shapes, give --scale, "
                 "or leave out --image_size."
             )
-    elif count := int((images.max(axis=1) < 0.9 * scale).sum()):
+    elif count := int((images.max(axis=1) < _FITS * scale).sum()):
         warnings.append(
             f"At a scale of {scale:g}, {count} of {len(images)} images do not fit the input of "
             f"{size[0]}x{size[1]}, and are shrunk further. A larger --image_size would hold them."
+        )
+    filled = np.median((sizes.images * images).prod(axis=1)) / (size[0] * size[1])
+    if filled < _MOSTLY_FILL:
+        warnings.append(
+            f"A typical image fills only {filled:.0%} of the input of {size[0]}x{size[1]}, which "
+            "wastes time and memory. Turn all images the same way, or use --tile 256x256."
+        )
+    if not len(sizes.areas) and (factor := np.median(images.min(axis=1))) < _BLIND_SHRINKING:
+        warnings.append(
+            f"An input of {size[0]}x{size[1]} shrinks the images {1 / factor:.0f} times, so "
+            f"defects under {_LOST_SIDE / factor:.0f} pixels across will vanish. If yours may be "
+            "so small, train at full resolution with --tile 256x256, or give a larger --scale."
         )
     factors = _factors(sizes.hosts, size, scale)
     sides, widths = np.sqrt(sizes.areas * factors.prod(axis=1)), sizes.widths * factors.min(axis=1)
@@ -75,6 +93,25 @@ def size_warnings(sizes: Sizes, size: Size, scale: float | None) -> list[str]:
             "wide. Train at full resolution with --tile 256x256, or give a larger --scale."
         )
     return warnings
+
+
+def misfit_notes(sizes: Mapping[str, Size], size: Size, framing: Framing) -> list[str]:
+    """On new pictures, by name, that a run would not see as it saw those of its training."""
+    notes, scale, roi = [], framing.scale, framing.roi
+    if scale and sizes:
+        factors = _factors(np.array(list(sizes.values())), size, scale).max(axis=1)
+        if large := [name for name, f in zip(sizes, factors, strict=True) if f < _FITS * scale]:
+            notes.append(
+                f"{len(large)} pictures do not fit the run's input of {size[0]}x{size[1]}, and "
+                f"were shrunk up to {scale / factors.min():.1f} times more than in training, which "
+                f"can hide defects: {some(large, 5)}. A run with --tile takes any size."
+            )
+    if roi and (odd := [name for name, own in sizes.items() if not roi.fits(own)]):
+        notes.append(
+            f"{len(odd)} pictures have another shape than the --roi mask, so it may leave out the "
+            f"wrong part of them: {some(odd, 5)}."
+        )
+    return notes
 
 
 def _factors(originals: np.ndarray, size: Size, scale: float | None) -> np.ndarray:

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from towers.tasks.base import Arrays, Figures
 from towers.tasks.defect import DefectDetection
 from towers.tasks.defect_advice import chance_warnings
+from towers.tasks.false_alarms import calibration_for
 
 FALSE_ALARM_RATE = 0.02
+_USUAL_HIGHEST = 0.5  # The model scales its scores so, by each training image beside the others.
 
 
 class AnomalyDetection(DefectDetection):
@@ -24,6 +26,9 @@ class AnomalyDetection(DefectDetection):
                 "threshold with --false_alarm_rate."
             )
         return fitted
+
+    def calibrate_false_alarms(self, records: Arrays, rate: float) -> Figures:
+        return calibration_for(records["score"][records["label"] == 0], rate, _USUAL_HIGHEST)
 
     def summarize(
         self, records: Arrays, calibration: Figures, class_names: Sequence[str]

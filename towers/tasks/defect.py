@@ -198,7 +198,7 @@ class DefectDetection(Task):
             figures["warnings"] = [
                 "Every predicted mask is all black. Unless training has only begun, check that "
                 "some training defects have masks. Then try more --train_steps, a lower "
-                "--learning_rate, a larger --mask_dilation or --image_size, and keep --balance on."
+                "--learning_rate, a larger --mask_dilation or --scale, and keep --balance on."
             ]
         if warnings := chance_warnings(figures):
             figures["warnings"] = [*figures.get("warnings", ()), *warnings]

@@ -8,7 +8,7 @@ from towers.data.source import Source, lacking_masks
 from towers.errors import UserError
 from towers.tasks.base import Figures
 
-_FEW_DEFECTS = 10
+_FEW_DEFECTS, _FEW_MASKS = 10, 3
 _WEAK_AUROC = 0.7
 _PRETRAINED = "--pretrained timm/resnet18.a1_in1k"
 
@@ -21,17 +21,17 @@ def check_defects(train: Source) -> list[str]:
             "All training samples are of class 'good', but this model learns from defects. Add "
             "some, or learn from good parts alone: towers train --model patchcore"
         )
+    if defects < _FEW_DEFECTS and lacking and defects - lacking < _FEW_MASKS:
+        return [
+            f"Warning: {defects - lacking} of the {defects} training defects have a mask, which is "
+            "too little to learn from. Use --model patchcore, which needs only the good images, or "
+            f"draw their masks and use {_PRETRAINED}."
+        ]
     if lacking < defects:
         return []
-    if defects < _FEW_DEFECTS:
-        return [
-            f"No training defect has a mask, and {defects} without one teach little. Use --model "
-            "patchcore, which needs only the good images, or draw their masks and use "
-            f"{_PRETRAINED}."
-        ]
     return [
-        "No training defect has a mask, so the model must find out where defects are. That works "
-        f"best with {_PRETRAINED}, and better still with masks for five of them."
+        "Warning: no training defect has a mask, so the model must find out where defects are. "
+        f"That works best with {_PRETRAINED}, and better still with masks for five of them."
     ]
 
 

@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 
 from towers.data.arrays import ArraySource
+from towers.data.feeding.roi import Roi
 from towers.data.sizes import Sizes, measure_sizes
+from towers.evaluation.framing import Framing
 from towers.models.patchcore import PatchCore
 from towers.models.segdecnet import SegDecNet
 from towers.runs.settings import Settings
-from towers.runs.sizing import size_warnings, sized
+from towers.runs.sizing import misfit_notes, size_warnings, sized
 
 
 def sizes(images, defect=(40, 40)):
@@ -58,6 +60,22 @@ def test_lost_defects_are_named_with_their_size(image, defect):
     settings = sized(Settings(), SegDecNet(), data)
     (warning,) = size_warnings(data, settings.image_size, settings.scale)
     assert f"{defect[0]} pixels wide and {defect[1]} long" in warning and "--tile" in warning
+
+
+def test_strips_without_masks_and_upright_ones_among_them_are_named():
+    data = Sizes(
+        np.array([(2048, 16384)] * 9 + [(16384, 2048)]), *np.zeros((3, 0)), np.zeros((0, 2))
+    )
+    settings = sized(Settings(), PatchCore(), data)
+    waste, blind = size_warnings(data, settings.image_size, settings.scale)
+    assert "fills only 12%" in waste and "under 45 pixels" in blind
+
+
+def test_new_pictures_that_do_not_fit_the_input_or_the_roi_are_named():
+    framing = Framing(scale=1, roi=Roi(np.zeros((64, 256), bool)))
+    new = {"same": (64, 256), "half": (32, 128), "long": (64, 4096)}
+    shrunk, stretched = misfit_notes(new, (120, 256), framing)
+    assert "16.0 times" in shrunk and "defects: long." in shrunk and stretched.endswith(": long.")
 
 
 def test_squashed_and_oversized_images_are_named():
