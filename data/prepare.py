@@ -84,15 +84,16 @@ def prepare(
         with storage.open_file(_staged(output, records.MANIFEST), "wb") as file:
             file.write(json.dumps(manifest, indent=2).encode())
         run(partial(_write_shard, dataset, output), shards)
+        for name in names:
+            storage.rename(_staged(output, name), os.path.join(output, name))
     except BaseException as error:
         for name in names:
-            with suppress(OSError, UserError):
-                storage.remove(_staged(output, name))
+            for path in (os.path.join(output, name), _staged(output, name)):
+                with suppress(OSError, UserError):
+                    storage.remove(path)
         if isinstance(error, OSError):
             raise UserError(f"Cannot write to {output}: {error}. Choose another folder.") from error
         raise
-    for name in names:
-        storage.rename(_staged(output, name), os.path.join(output, name))
     return manifest
 
 

@@ -22,6 +22,7 @@ from towers.data.reading.files import Files
 from towers.data.reading.images import Header, decode_pixels, inspect_image
 from towers.data.reading.masks import align, decode_class_mask, decode_defect_mask
 from towers.data.reading.problems import BadFile, naming, some
+from towers.data.reading.storage import Unreachable
 from towers.data.source import SPLITS, Dataset, Known, Source, Subset
 from towers.data.stored import Checked, Decoding, StoredSource, read_marks
 from towers.errors import UserError
@@ -93,6 +94,8 @@ class _Inspector:
     def __call__(self, entry: Entry) -> Surveyed:
         try:
             return self._survey(entry)
+        except Unreachable:
+            raise
         except UserError as error:
             raise BadFile(str(error)) from None
 

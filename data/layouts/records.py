@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import gzip
+import io
 import json
 import re
 import shutil
@@ -60,16 +62,23 @@ class _RecordStore:
     def __init__(self) -> None:
         self.paths: dict[str, str] = {}
         self.places: dict[str, tuple[str, int, str]] = {}
+        self._bounds: dict[str, list[int]] = {}  # Where each shard's records start, and its end.
 
     def index(self, files: Files, shard: str) -> list[_Record]:
         self.paths[shard] = self._seekable(files, shard)
         with storage.open_file(self.paths[shard]) as file:
-            return [_summary(offset, features) for offset, features in read_records(file)]
+            records = [_summary(offset, features) for offset, features in read_records(file)]
+            self._bounds[shard] = [*(record.offset for record in records), file.tell()]
+        return records
 
     def read(self, name: str) -> bytes:
         shard, offset, key = self.places[name]
-        with naming(shard), storage.open_file(self.paths[shard]) as file:
-            value = next(read_records(file, offset))[1][key]
+        end = self._bounds[shard][bisect.bisect(self._bounds[shard], offset)]
+        with naming(shard):
+            record = storage.read_bytes(self.paths[shard], offset, end)  # One request in a bucket.
+            if len(record) < end - offset:
+                raise UserError("it has been cut short. Copy it again.")
+            value = next(read_records(io.BytesIO(record)))[1][key]
         return value if isinstance(value, bytes) else b""
 
     def _seekable(self, files: Files, shard: str) -> str:
@@ -107,6 +116,8 @@ def _read(files: Files, listing: Listing) -> None:
     records: list[tuple[str, int, _Record]] = []
     indexed = in_threads(lambda shard: store.index(files, shard), shards, chunk=1)
     for shard, found in zip(shards, indexed, strict=True):
+        if isinstance(found, storage.Unreachable):
+            raise found
         if isinstance(found, UserError):
             problems.record(shard, BadFile(str(found)))
             continue

@@ -67,12 +67,13 @@ class Files:
             self._root, name = os.path.split(path)
             self.chosen = _tidy(name)
             if self._lies_apart():
-                self._root, folder = os.path.split(os.path.abspath(self._root))
+                self._root, folder = os.path.split(storage.absolute(self._root))
                 self.chosen = _tidy(f"{folder}/{name}")
 
     def _lies_apart(self) -> bool:
         """Whether the chosen file is a list in a folder of its own, beside those of the images."""
-        if storage.is_url(self.path) or not self.path.lower().endswith(_REFERRING):
+        is_at_the_top = storage.is_url(self.path) and self.path.count("/") < 4  # Of its bucket.
+        if is_at_the_top or not self.path.lower().endswith(_REFERRING):
             return False
         return not any(map(is_image, storage.walk(self._root or ".")))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from towers.data.reading.storage import Unreachable
 from towers.errors import UserError
 
 
@@ -20,6 +21,8 @@ class Problems:
         self.skipped: list[str] = []
 
     def record(self, where: str, error: UserError) -> None:
+        if isinstance(error, Unreachable):  # No fault of the data. Each file would wait in turn.
+            raise error
         if isinstance(error, BadFile) and self._skip_bad:
             self.skipped.append(f"{where}: {error}" if where else str(error))
         else:

@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
@@ -18,7 +20,7 @@ import fsspec
 from towers.errors import UserError
 
 PARTIAL = ".partial"
-_BLOCK_BYTES = 1 << 20  # What a read fetches ahead. Records are read one by one, in any order.
+_BLOCK_BYTES = 1 << 20  # What a read of an open file fetches ahead.
 
 
 class Unreachable(UserError):
@@ -26,6 +28,8 @@ class Unreachable(UserError):
 
 
 def is_url(path: str) -> bool:
+    if re.match(r"(s3|gs):/[^/]", path):  # As pathlib writes it. It would become a local folder.
+        raise UserError(f"{path} lacks a slash. Write {path.replace(':/', '://', 1)}, as text.")
     return "://" in path
 
 
@@ -80,26 +84,31 @@ def open_file(path: str, mode: str = "rb") -> IO[bytes]:
         return _RemoteFile(path, system.open(path, mode, **options))  # type: ignore[return-value]
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: str, start: int | None = None, end: int | None = None) -> bytes:
     with _reaching(path) as system:
-        return bytes(system.cat_file(path))
+        return bytes(system.cat_file(path, start=start, end=end))
 
 
 def write_bytes(path: str, content: bytes) -> None:
     """A reader sees the old file or the new one, never a part."""
     if is_url(path):
-        with _reaching(path) as system:
-            system.pipe_file(path, content)
+        try:
+            with _reaching(path) as system:
+                system.pipe_file(path, content)
+        except FileNotFoundError:
+            bucket = "/".join(path.split("/")[:3])
+            raise UserError(f"{bucket} does not exist. Check its name, or make it first.") from None
         return
+    partial = f"{path}.{uuid.uuid4().hex[:8]}{PARTIAL}"  # Hosts may write the same file at once.
     try:
-        with open(path + PARTIAL, "wb") as file:
+        with open(partial, "wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())  # Or a power cut could leave the new name with no content.
-        os.replace(path + PARTIAL, path)
+        os.replace(partial, path)
     finally:
         with contextlib.suppress(OSError):
-            os.remove(path + PARTIAL)
+            os.remove(partial)
 
 
 def append(path: str, content: bytes) -> None:

@@ -52,9 +52,10 @@ class TensorFlowFiles(fsspec.AbstractFileSystem):
             self.info(path)  # Or a missing file would raise only at the first read.
         return _gfile.GFile(path, mode)
 
-    def cat_file(self, path: str, *_: Any, **__: Any) -> bytes:
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         with self._open(path) as file:
-            return bytes(file.read())
+            file.seek(start or 0)
+            return bytes(file.read(-1 if end is None else end - (start or 0)))
 
     def pipe_file(self, path: str, value: bytes, *_: Any, **__: Any) -> None:
         """By way of another name, since not all of these systems write a file in one step."""

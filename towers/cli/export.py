@@ -39,6 +39,6 @@ def report(export: dict[str, Any]) -> Result:
         "Exported step {step} of the stage {stage} as {path}, within {difference:.1g} of the "
         "checkpoint.".format(**export),
     ]
-    if export["format"] == "savedmodel":
+    if export["format"] == "savedmodel" and "://" not in export["export_dir"]:
         lines.append(f"Next: towers serve --export_dir {shlex.quote(export['export_dir'])}")
     return Result(export, "\n".join(lines))

@@ -7,7 +7,7 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +25,8 @@ MAX_SKIPS_IN_A_ROW = 10
 _TENSORS = (".index", ".data-00000-of-00001")
 # Only what we write, or TensorFlow on its way to that, so that no other file is ever removed.
 _FILE = re.compile(
-    r"ckpt-(\d{6,})((\.json|\.index|\.data-00000-of-00001)(\.partial|\.tempstate\d+)?)"
+    r"ckpt-(\d{6,})((\.json|\.index|\.data-00000-of-00001)"
+    r"((\.[0-9a-f]{8})?\.partial|\.tempstate\d+)?)"
 )
 
 
@@ -92,6 +93,7 @@ class Checkpoints:
         self._model_dir = model_dir
         self._folder = os.path.join(model_dir, "checkpoints")
         self._damaged: set[int] = set()
+        self.confirm_lock: Callable[[], None] = lambda: None  # Raises if the folder has been lost.
 
     def numbers(self) -> list[int]:
         """Of the checkpoints that have a marker, oldest first."""
@@ -164,6 +166,7 @@ class Checkpoints:
         self._remove_all_but({*newest, *best, marker.fallback})
 
     def write_marker(self, marker: Marker) -> None:
+        self.confirm_lock()  # An upload may have stalled for long.
         documents.write_json(self._prefix(marker.number) + ".json", dataclasses.asdict(marker))
 
     def point_at(self, number: int) -> None:
@@ -180,11 +183,16 @@ class Checkpoints:
         return [(int(m[1]), m[2], os.path.join(self._folder, m[0])) for m in matches]
 
     def _remove_all_but(self, numbers: set[int]) -> None:
+        self.confirm_lock()
         # Markers go first, so that none ever points at missing tensors.
         for number, _, path in sorted(self._files(), key=lambda file: file[1] != ".json"):
             if number not in numbers:
-                with contextlib.suppress(OSError):
-                    storage.remove(path)
+                try:
+                    with contextlib.suppress(FileNotFoundError):
+                        storage.remove(path)
+                except (OSError, storage.Unreachable) as error:
+                    numbers = {*numbers, number}
+                    log.warning(f"An old checkpoint stays, since it cannot be removed: {error}")
 
     def _stages_of(self, number: int) -> list[StageRecord]:
         try:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import glob
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from towers.console import log
 from towers.data.feeding.roi import Roi
@@ -31,7 +31,6 @@ _SPLIT = "split.csv"
 class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = os.path.expanduser(path)
-        self.confirm_lock: Callable[[], None] = lambda: None  # Raises if it has been lost.
         self.checkpoints = Checkpoints(self.path)
         self.log_path = os.path.join(self.path, "metrics.jsonl")
 
@@ -120,7 +119,7 @@ class RunFolder:
         self._refuse_foreign_files()
         with documents.writing(self.path):
             storage.make_folder(self.path)
-        with locks.locked(self.path) as self.confirm_lock:
+        with locks.locked(self.path) as self.checkpoints.confirm_lock:
             yield
 
     def _refuse_foreign_files(self) -> None:

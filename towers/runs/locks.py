@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import filelock
 
@@ -18,7 +18,7 @@ from towers.errors import TrainingError, UserError
 from towers.runs import documents
 
 SECONDS_PER_BEAT, BEATS_TO_WAIT = 5.0, 6
-_BEAT = ".beat"
+_BEAT, _UNKNOWN = ".beat", "unknown"
 
 
 def locked(
@@ -112,13 +112,16 @@ def _names(claims: str) -> set[str]:
 def _has_died_here(name: str) -> bool:
     machine, _, rest = name.partition("+")
     process = rest.partition("+")[0]
-    return (
-        machine == _machine() and os.path.isdir("/proc") and not os.path.exists(f"/proc/{process}")
-    )
+    return machine == _machine() != _UNKNOWN and not os.path.exists(f"/proc/{process}")
 
 
 def _machine() -> str:
-    return socket.gethostname().replace(".", "_")
+    """Equal where process numbers mean the same. A host name is not, between containers."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}-{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return _UNKNOWN
 
 
 def _last_beat(claim: str) -> bytes | None:

@@ -62,7 +62,7 @@ def train_part(
             logs = [metrics, board]
 
         def save() -> None:
-            job.folder.confirm_lock()
+            job.folder.checkpoints.confirm_lock()
             for each in logs:
                 each.flush()
             ledger.marker.hooks |= states_of(own_hooks)

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from towers.cli.main import COMMANDS, main
+from towers.data.layouts import open_dataset
 
 ROOT = Path(__file__).parents[3]
 SMALL = "--set width=2 --set features=4 --train-steps 2 --steps_per_eval 2 --device cpu"
@@ -141,6 +142,14 @@ def test_crossval_tests_every_sample_once_and_resumes(towers):
     assert len({row["sample"] for row in rows}) == 37
     assert sum(row["fold"] == "0" for row in rows) == folds[0]["samples"]
     assert "Give another --model_dir" in towers(command.replace("--json", "--seed 1"), status=2)[1]
+
+
+def test_a_total_in_a_folds_file_is_refused_before_any_fold_trains(towers, parts):
+    groups = sorted(set(open_dataset(str(parts), "defect").train.groups))
+    rows = [f"{group},{number % 2}" for number, group in enumerate(groups)]
+    Path("folds.csv").write_text("\n".join([*rows, "Total,90"]))
+    _, err = towers(f"crossval --data_dir {parts} --folds_file folds.csv", status=2)
+    assert "90" in err and not Path("runs").exists()
 
 
 def test_prepare_writes_records_once(towers, parts):

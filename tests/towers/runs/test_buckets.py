@@ -15,6 +15,7 @@ from towers import TrainingError, UserError
 from towers.data.layouts import open_dataset
 from towers.data.prepare import prepare
 from towers.data.reading import storage
+from towers.data.reading.options import Reading
 from towers.runs import locks
 from towers.runs.checkpoints import Checkpoints, Marker, StageRecord
 
@@ -131,6 +132,58 @@ def test_a_living_trainer_keeps_its_folder_and_a_silent_one_loses_it(server, mon
     with pytest.raises(TrainingError, match="has taken over"):
         towers.train(Offset, Offset.samples(1), model_dir=folder, hooks=[take_over], **settings)
     assert not Checkpoints(folder).numbers()
+
+
+def test_a_trainer_that_loses_its_claim_during_an_upload_marks_nothing(server):
+    folder = f"{BUCKET}/stalled"
+
+    def evict(method, path):
+        if method == "PUT" and path.endswith(".index"):
+            for name in storage.children(f"{folder}/.claims"):
+                storage.remove(f"{folder}/.claims/{name}")
+
+    server.fault = evict
+    with pytest.raises(TrainingError, match="has taken over"):
+        towers.train(Offset, Offset.samples(1), model_dir=folder, stage="first", val_fraction=0)
+    assert not Checkpoints(folder).numbers()
+
+
+def test_checkpoints_that_cannot_be_removed_stay_whole(server):
+    checkpoints = Checkpoints(f"{BUCKET}/keeping")
+    server.fault = lambda method, path: method == "DELETE" and path.endswith(".json") and "before"
+    for number in (1, 2):
+        checkpoints.save(Marker(number, "s", {"s": StageRecord(9)}), {"w": np.ones(1)}, keep=1)
+    assert [marker.number for marker, _ in checkpoints.load_all()] == [1, 2]
+
+
+def test_a_fault_of_the_store_is_no_bad_file(server):
+    server.fault = lambda method, path: path.endswith("/3.png") and "before"
+    with pytest.raises(storage.Unreachable, match=r"3\.png cannot be reached"):
+        open_dataset(DATA, "classification", reading=Reading(skip_bad=True))
+
+
+def test_prepare_can_be_repeated_after_its_last_write_has_failed(server):
+    server.fault = lambda method, path: path.endswith("/towers_manifest.json") and "before"
+    with pytest.raises(UserError, match="cannot be reached"):
+        prepare(DATA, f"{BUCKET}/again")
+    server.fault = lambda *_: None
+    assert prepare(DATA, f"{BUCKET}/again")["samples"] == {"train": 24}
+
+
+def test_a_list_in_a_folder_of_its_own_finds_its_images(server):
+    put_pictures(f"{BUCKET}/listed/images", 3)
+    storage.write_bytes(
+        f"{BUCKET}/listed/lists/all.csv", b"image,label\nimages/red/0.png,a\nimages/blue/2.png,b\n"
+    )
+    assert len(open_dataset(f"{BUCKET}/listed/lists/all.csv", "classification").train) == 2
+
+
+@pytest.mark.parametrize(
+    "folder, message", [("s3://none/run", "s3://none does not exist"), ("s3:/plant/run", "a slash")]
+)
+def test_a_wrong_address_is_named(server, folder, message):
+    with pytest.raises(UserError, match=message):
+        towers.train(Offset, Offset.samples(1), model_dir=folder, stage="first", val_fraction=0)
 
 
 def test_an_unknown_scheme_names_the_remedy():

@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import resource
+import uuid
 
 import numpy as np
 import pytest
@@ -140,7 +141,8 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(folder, monkeypatch):
 
     def fill_disk(prefix, state):
         write_tensors(prefix, state)
-        os.symlink("/dev/full", f"{prefix}.json.partial")
+        monkeypatch.setattr(uuid, "uuid4", lambda: uuid.UUID(int=0))
+        os.symlink("/dev/full", f"{prefix}.json.00000000.partial")
 
     monkeypatch.setattr(module, "_write_tensors", fill_disk)
     with pytest.raises(TrainingError, match=r"is the disk full.*No space left"):
@@ -168,7 +170,7 @@ def test_a_newer_marker_is_refused_and_not_taken_for_damage(folder):
 
 def test_only_our_own_files_are_ever_removed(folder):
     theirs = ["ckpt-000001-backup.zip", "ckpt-000001.json.bak", "ckpt-1.index", "ckpt-000009.txt"]
-    ours = ["ckpt-000003.index.tempstate12", "ckpt-000007.json.partial"]
+    ours = ["ckpt-000003.index.tempstate12", "ckpt-000007.json.0a1b2c3d.partial"]
     for name in theirs + ours:
         (folder / "checkpoints" / name).touch()
     save(folder)
