@@ -57,8 +57,9 @@ def test_from_a_folder_of_parts_to_a_served_model(tmp_path):
     with open(tmp_path / "inspected/defects.csv", encoding="utf-8-sig") as file:
         defects = [(Path(row["file"]).name, row["kind"]) for row in csv.DictReader(file)]
     assert defects == [("b.png", "scratch"), ("c.png", "dent")]
-    [answer] = json.loads(printed("curl")[0])["predictions"]
+    [answer] = json.loads((tmp_path / "answer.json").read_text())["predictions"]
     assert (answer["verdict"], answer["region_count"]) == (True, 1)
+    assert '"verdict":true' in printed("grep")[0]
 
 
 def test_from_an_idea_to_a_checked_model(tmp_path):

@@ -36,8 +36,8 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
 def report(export: dict[str, Any]) -> Result:
     lines = [
         *(f"Note: {note}" for note in export["notes"]),
-        "Exported step {step} of the stage {stage} as {path}, within {difference:.1g} of the "
-        "checkpoint.".format(**export),
+        "Exported step {step} of the stage {stage} as version {version}, in {path}. Its outputs "
+        "differ from the checkpoint's by at most {difference:.1g}.".format(**export),
     ]
     if export["format"] == "savedmodel" and "://" not in export["export_dir"]:
         lines.append(f"Next: towers serve --export_dir {shlex.quote(export['export_dir'])}")

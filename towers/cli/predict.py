@@ -32,5 +32,6 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     from towers.api import predict
 
     summary = predict(**values)
-    failed = len(summary["failed"])
-    return Result(summary, format_figures(summary | {"failed": failed}), exit_status=min(failed, 1))
+    shown = dict(summary)
+    shown["files not scored"] = failed = len(shown.pop("failed"))
+    return Result(summary, format_figures(shown), exit_status=min(failed, 1))

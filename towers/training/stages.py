@@ -210,14 +210,14 @@ def _train_stage(
     }
     ending = "stopped early at" if record.stopped_early else "reached"
     log.info(
-        f"Stage {stage.name} {ending} step {record.step} in {speed['seconds']:.0f} s: "
-        f"{speed['images_per_second']:.1f} images/s, {speed['input_wait']:.0%} of the time "
-        f"waiting for input{f', {record.skipped} steps skipped' if record.skipped else ''}."
+        f"Stage {stage.name} {ending} step {record.step} in {speed['seconds']:.0f} s. Its steps "
+        f"alone took {speed['images_per_second']:.1f} images/s, {speed['input_wait']:.0%} of the "
+        f"time waiting for input{f', {record.skipped} steps skipped' if record.skipped else ''}."
         + _advice_on_placement(job.placement, ledger.state, record, timings)
     )
     summary = _summary(record) | speed | {"digest": digest(ledger.state)}
     if job.settings.shards:
-        log.info(f"The SHA-256 of its weights and optimiser state is {summary['digest']}.")
+        log.info(f"Digest of its weights and optimiser state (SHA-256): {summary['digest']}")
     return summary, stopped
 
 
@@ -263,7 +263,7 @@ def _announce(
     stage: Stage, record: StageRecord, last_step: int, shape: Any, scale: float | None
 ) -> None:
     size = f" of {shape[0]}x{shape[1]} images" if shape else ""
-    size += f" at a scale of {scale:g}" if scale else ""
+    size += f" at a scale of {scale:g}" if scale not in (None, 1) else ""
     how = f"{name_of(stage.optimizer)} at {peak_rate(stage, stage.batch_size):.3g}"
     log.info(
         f"Stage {stage.name}: steps {record.step + 1} to {last_step}, global batch "

@@ -37,9 +37,8 @@ class ProgressBar(Hook):
         if due or step.step == step.last_step:
             rate = (step.step - self._since_step) / elapsed
             loss = np.mean(self._losses or [math.nan])
-            text = (
-                f"loss {loss:.4g}, " * bool(step.losses) + f"{rate * self._batch_size:.1f} images/s"
-            )
+            text = f"mean loss {loss:.4g} since step {self._since_step}, " * bool(step.losses)
+            text += f"{rate * self._batch_size:.1f} images/s"
             self._bar.set_postfix_str(text)
             if self._bar.disable:
                 left = tqdm.format_interval((step.last_step - step.step) / rate)
