@@ -51,5 +51,5 @@ def test_progress_off_a_terminal_prints_the_mean_loss_of_applied_steps(capsys):
     for done in (step(1, 1.0), step(2, np.nan), step(3, 2.0, validation={"accuracy": 0.75})):
         progress(done)
     speed, validation = capsys.readouterr().err.splitlines()
-    assert speed.startswith("seg 3/3: loss 1.5, ")
+    assert speed.startswith("seg 3/3: mean loss 1.5 since step 0, ")
     assert validation == "seg 3/3: validation accuracy 0.75"
