@@ -188,8 +188,9 @@ class _Images(ArraySource):
         self.names = self.groups = [f"{split}/{i:06}" for i in range(len(images))]
         self.channels = images.shape[3]
         rows = images.reshape(-1, *images.shape[2:])
-        spans = (None, None) if images.dtype == np.uint8 else (span_of(rows), extremes_of(rows))
-        self._known = Known(images.shape[1:3], images.dtype.name, *spans, fits_bytes=not spans[0])
+        is_bytes = images.dtype == np.uint8
+        span, extremes = (None, None) if is_bytes else (span_of(rows), extremes_of(rows))
+        self._known = Known(images.shape[1:3], images.dtype.name, span, extremes, not span)
 
     def known(self, index: int) -> Known:
         return self._known

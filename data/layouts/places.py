@@ -70,7 +70,8 @@ def _split_folders(
 def _clashes(paths: Iterable[str]) -> dict[str, str]:
     """A folder such as defects/ may only wrap good/ and bad/. Any other must not be overruled."""
     chains = {p: [f for f in _down_to(p) if _alone(f).verdict is not None] for p in paths}
-    beside, below = defaultdict(set), defaultdict(set)
+    beside: dict[str, set[int | None]] = defaultdict(set)
+    below: dict[str, set[int | None]] = defaultdict(set)
     for chain in chains.values():
         for depth, folder in enumerate(chain):
             beside[posixpath.dirname(folder)].add(_alone(folder).verdict)

@@ -100,8 +100,8 @@ def _without_fills(pixels: np.ndarray) -> Range:
     """Peels off the outermost values, and keeps those that lie near the rest."""
     layers, values = [extremes_of(pixels)], pixels
     while len(layers) <= _MOST_FILLS:
-        low, high = map(np.float64, layers[-1])
-        values = values[(values > low) & (values < high)]
+        least, most = map(np.float64, layers[-1])
+        values = values[(values > least) & (values < most)]
         if not values.size or values.min() == values.max():
             break
         layers.append(extremes_of(values))
@@ -117,7 +117,7 @@ def _isolated(far: np.ndarray) -> np.ndarray:
     """A median also removes a thin scratch, whose pixels touch each other."""
     if not far.any():
         return far
-    plane = np.atleast_3d(far).any(axis=2)
+    plane = np.asarray(np.atleast_3d(far).any(axis=2))
     spots = np.asarray(cv2.connectedComponents(plane.astype(np.uint8))[1], np.int32)
     is_small = np.bincount(spots[plane], minlength=1) <= _LARGEST_SPOT
     return far & is_small[spots].reshape(*plane.shape, *[1] * (far.ndim - 2))

@@ -88,7 +88,7 @@ class Diagnosis:
     def _scaling(self) -> list[dict[str, Any]]:
         rows = []
         for trial in self.timings:
-            stage = next(iter(trial.result.get("stages", {}).values()), {})
+            stage: dict[str, Any] = next(iter(trial.result.get("stages", {}).values()), {})
             rows.append(
                 {"placement": trial.flags["placement"], "towers": trial.flags["num_gpus"]}
                 | {name: stage.get(name) for name in ("images_per_second", "input_wait")}
