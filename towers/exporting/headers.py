@@ -17,8 +17,9 @@ def number_at(
     """The unsigned numbers of `size` bytes at the places `at`. No place is out of range."""
     places = tf.cast(at, tf.int64)[..., None] + tf.range(size, dtype=tf.int64)
     digits = tf.gather(data, tf.minimum(places, tf.size(data, tf.int64) - 1))
-    weights = tf.constant([256**place for place in range(size)], tf.int64)
-    weights = tf.where(big_endian, weights[::-1], weights)
+    powers = [256**place for place in range(size)]
+    # Reversed in Python, since a client's Grappler logs an error at a backward slice.
+    weights = tf.where(big_endian, *(tf.constant(p, tf.int64) for p in (powers[::-1], powers)))
     return tf.reduce_sum(tf.cast(digits, tf.int64) * weights, -1)
 
 
