@@ -104,9 +104,8 @@ def _refuse_other_folds(stored: Dataset, settings: Settings, path: str) -> None:
 def _stored(dataset: Dataset, comparison: Comparison, is_in_place: bool) -> Dataset | None:
     differences = comparison.differences()
     if differences and not (is_in_place and comparison.found):
-        # Elsewhere, the training images may well come with other ones to test on.
-        has_other_test = bool(comparison.added) and len(dataset.splits) > 1
-        if has_other_test or not comparison.is_mostly_same:
+        # Elsewhere, new images are what the user has come to score.
+        if comparison.added or not comparison.is_mostly_same:
             return None
     stored = comparison.applied_to(dataset, keeps_changed=True)
     if lost := {row.split for row in comparison.missing} - {*stored.splits, "train"}:
