@@ -16,7 +16,8 @@ ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 TENSORFLOW_LINE = re.compile(r"^([IWEF]\d{4} |WARNING|\d{4}-\d\d-\d\d |.*Warning: .*tf\.)", re.M)
 
-pytestmark = pytest.mark.slow
+# Each test runs many commands, so the usual guard against a hang is too short on a busy machine.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 
 def follow(page, folder):
