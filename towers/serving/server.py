@@ -24,6 +24,9 @@ except ModuleNotFoundError as error:
         f'towers serve needs {error.name}. In the checkout, run: pip install ".[serve]"'
     ) from None
 
+# Of a kept connection. Uvicorn's 5 can pass while a new version loads, and proxies wait for 60.
+_IDLE_SECONDS = 75
+
 
 @dataclass(frozen=True)
 class Server:
@@ -59,6 +62,7 @@ def open_server(export_dir: str, options: Options) -> Iterator[Server]:
             log_level="warning",
             lifespan="off",
             ws="none",
+            timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=options.shutdown_seconds,
         )
         host, port = listener.getsockname()[:2]

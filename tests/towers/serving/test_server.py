@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 import sys
+import time
 import weakref
 
 import numpy as np
@@ -252,6 +253,14 @@ def test_mistakes_at_the_start(exports, url, capfd, monkeypatch):
     monkeypatch.delitem(sys.modules, "towers.serving.server")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert 'pip install ".[serve]"' in error()
+
+
+@pytest.mark.slow
+def test_a_kept_connection_outlasts_a_pause(exports):
+    with server_thread(exports, name="kept") as url, contextlib.closing(Client(url)) as client:
+        first = client.send("/v1/models/kept")
+        time.sleep(6)
+        assert client.send("/v1/models/kept") == first and first[0] == 200
 
 
 @pytest.mark.slow
