@@ -103,10 +103,10 @@ def _refuse_other_folds(stored: Dataset, settings: Settings, path: str) -> None:
 
 def _stored(dataset: Dataset, comparison: Comparison, is_in_place: bool) -> Dataset | None:
     differences = comparison.differences()
-    if differences and not (is_in_place and comparison.found):
-        # Elsewhere, new images are what the user has come to score.
-        if comparison.added or not comparison.is_mostly_same:
-            return None
+    # Elsewhere, new images are what the user has come to score.
+    is_other = comparison.added or not comparison.is_mostly_same
+    if is_other and not (is_in_place and comparison.found):
+        return None
     stored = comparison.applied_to(dataset, keeps_changed=True)
     if lost := {row.split for row in comparison.missing} - {*stored.splits, "train"}:
         if not is_in_place:
