@@ -15,8 +15,7 @@ from towers.models import BUILT_IN
 from towers.runs.loading import load_model_class
 
 pytestmark = pytest.mark.slow
-# A precision changes only the towers' ops, and a placement only what joins them.
-HARDWARE = [(1, False, "float32"), (1, False, "bfloat16"), (2, True, "float16")]
+PRECISIONS = ["float32", "bfloat16", "float16"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -33,8 +32,8 @@ def test_every_stage_in_both_placements_and_all_precisions(name, monkeypatch):
     model = load_model_class(name)()
     if hasattr(model, "depths"):  # Repeated blocks bring no other ops.
         monkeypatch.setattr(type(model), "depths", (1, 1, 1, 1))
-    for stage, (towers, mirrored, precision) in itertools.product(model.stages(), HARDWARE):
-        plan = on_gpus(model, images(3, 72), stage, towers, mirrored, precision=precision)
+    for stage, mirrored, precision in itertools.product(model.stages(), [False, True], PRECISIONS):
+        plan = on_gpus(model, images(3, 72), stage, 2, mirrored, precision=precision)
         graph = TowerGraph(plan, training=False) if stage.collect else TrainGraph(plan)
         place(graph)
         assert not graph.moved_to_cpu
@@ -51,7 +50,7 @@ def test_segdecnet_on_a_frozen_resnet():
 
 @pytest.mark.parametrize("shards", [None, 4])
 @pytest.mark.parametrize("mirrored", [False, True])
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_every_kind_of_state_on_two_gpus(shards, mirrored, precision):
     stage = Stage("s", average_decay=0.9, clip_norm=1)
     plan = on_gpus(
