@@ -151,7 +151,7 @@ def measure(row: Row, rounds: int) -> dict[str, Any]:
 
 def describe(name: str, result: dict[str, Any]) -> str:
     form = "{} {median:.4g} s ({least:.4g} to {most:.4g}), {peak_gb:.2f} GB"
-    target = f" (target {result['target']}{', missed' * (not result['met'])})"
+    target = f" (target {result['target']:.3g}{', missed' * (not result['met'])})"
     parts = [f"{result['ratio']:.2f}x{target if result['target'] else ''}"]
     sides = {"ours": result["ours"], **result["peers"]}
     parts += [form.format(side, **summary) for side, summary in sides.items()]
