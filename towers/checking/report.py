@@ -80,7 +80,12 @@ class Report:
                 details.append(f"and {len(c.differing) - _SHOWN} more, which --json lists")
             lines += [f"      {detail}" for detail in [*details, *c.faults]]
         notes = [note for c in self.comparisons for note in c.notes]
-        if self.placement.towers == 1:
+        if self.placement.shards:
+            notes.append(
+                "A model that mixes samples passes too, but what it learns depends on the number "
+                "of shards. To rule that out, check it on several towers without --shards."
+            )
+        elif self.placement.towers == 1:
             notes.append("One tower cannot show that samples are mixed. Use --num_gpus 2 or more.")
         if self.placement.device_type == "gpu" and not self.placement.shards:
             notes.append(

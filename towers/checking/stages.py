@@ -113,7 +113,8 @@ def _compare(case: str, probe: Probe, plan: Plan, earlier: list[Comparison]) -> 
     if plan.placement.shards:
         comparison.errors, comparison.tolerance = bits_between(one, many), 0.0
         comparison.precision = plan.precision
-        comparison.causes = causes_of_other_bits(many.graph) if comparison.differing else []
+        if comparison.differing and not comparison.faults:
+            comparison.causes = causes_of_other_bits(many.graph)
         return comparison
     zero = {name for name in one.negligible & many.negligible if not comparison.errors[name]}
     if comparison.differing and not comparison.faults:

@@ -43,6 +43,7 @@ def starting_point(job: Job) -> tuple[Marker, State]:
         marker, state = job.folder.checkpoints.load()
         _refuse_clashes(job, marker)
         _warn_of_new_defaults(job, marker)
+        _warn_of_other_bits(job)
         if marker.record.diverged:
             # The last finite steps have usually ruined the weights, which no lower rate undoes.
             log.warning(f"Stage {marker.stage} diverged, so its unfinished steps are dropped.")
@@ -127,6 +128,20 @@ def _warn_of_new_defaults(job: Job, marker: Marker) -> None:
             log.warning(
                 f"The model's code now gives {name} as {value}, not {marker.defaults[name]}, but "
                 "this run keeps its saved settings. Pass the flag, or use another --model_dir."
+            )
+
+
+def _warn_of_other_bits(job: Job) -> None:
+    """Not refused, since a run that diverges in 16 bits is told to go on in float32."""
+    if not job.settings.shards:
+        return
+    saved = Settings(**job.folder.settings().run)
+    on_gpus = ("tf32", "placement") if job.placement.device_type == "gpu" else ()
+    for name in ("precision", *on_gpus):
+        if (old := getattr(saved, name)) != (new := getattr(job.settings, name)):
+            log.warning(
+                f"--{name} was {old} and is now {new}, so this run will not end with the bits of "
+                "one that kept either throughout."
             )
 
 

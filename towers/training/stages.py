@@ -180,7 +180,9 @@ def _train_stage(
             f"Stage {stage.name} ended at step {record.step}, as the run's settings say. "
             f"{more or 'A'} new --model_dir starts afresh."
         )
-        return _summary(record), False
+        # The state has moved on since an earlier stage ended.
+        is_latest = stage.name == ledger.marker.stage
+        return _summary(record) | (_announced_digest(job, ledger) if is_latest else {}), False
 
     ledger.begin(stage, last_step)
     ours = ("image", PADDING, *CLASS_MASKS, *DEFECT_EXTRAS)
@@ -215,10 +217,14 @@ def _train_stage(
         f"time waiting for input{f', {record.skipped} steps skipped' if record.skipped else ''}."
         + _advice_on_placement(job.placement, ledger.state, record, timings)
     )
-    summary = _summary(record) | speed | {"digest": digest(ledger.state)}
+    return _summary(record) | speed | _announced_digest(job, ledger), stopped
+
+
+def _announced_digest(job: Job, ledger: Ledger) -> dict[str, str]:
+    found = digest(ledger.state)
     if job.settings.shards:
-        log.info(f"Digest of its weights and optimiser state (SHA-256): {summary['digest']}")
-    return summary, stopped
+        log.info(f"Digest of its weights and optimiser state (SHA-256): {found}")
+    return {"digest": found}
 
 
 def _advice_on_placement(

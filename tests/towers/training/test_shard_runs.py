@@ -41,6 +41,10 @@ def test_a_run_keeps_its_shards_and_its_bits_on_other_towers(tmp_path, caplog):
         with pytest.raises(UserError, match=message):
             train("parts", **settings)
     assert train("parts", num_gpus=2, placement="mirrored") == whole
+    assert train("parts") == whole  # It has ended.
+    assert "will not end with the bits" not in caplog.text
+    train("parts", precision="float16")
+    assert "--precision was float32 and is now float16" in caplog.text
     assert towers.export(tmp_path / "whole", tmp_path / "export")["version"] == 1
 
 
@@ -67,9 +71,22 @@ def test_check_holds_shards_to_every_bit():
     data = Offset.samples(np.linspace(1, 2, 8))
     report = towers.check(Offset, data, precision="float32", **settings)
     assert str(report).endswith("Passed, with 2 shards and bit for bit.")
+    assert "check it on several towers without --shards" in str(report)
     report = make_report(Counting, data, **settings)
     assert not report.passed
     assert 0 < max(each.largest_error for each in report.comparisons) < 1e-4
+    assert "keeps state outside its variables" in str(report)
+
+
+def test_a_gradient_that_is_not_finite_is_not_blamed_on_the_kernels():
+    class Undefined(Offset):
+        def tower(self, batch, context):
+            return super().tower(batch | {"target": batch["target"] * np.nan}, context)
+
+    data = Offset.samples(np.linspace(1, 2, 8))
+    first = make_report(Undefined, data, shards=2, stage="first", val_fraction=0).comparisons[0]
+    assert "not finite" in first.faults[0]
+    assert not first.causes
 
 
 def test_overflows_of_float16_are_no_divergence(tmp_path):
