@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import platform
 import shlex
 import shutil
@@ -18,7 +19,7 @@ import tensorflow as tf
 from towers.console import log
 from towers.cpu import usable_cores
 from towers.engine.devices import choose_device_type
-from towers.runs import gpus
+from towers.runs import gpus, inputs
 from towers.runs.loading import load_model_class
 from towers.runs.resolving import declared_stages
 from towers.runs.settings import Layer, merge_settings
@@ -37,6 +38,12 @@ class Trial:
     result: dict[str, Any]  # What --json printed.
     log: str
 
+    @property
+    def largest_error(self) -> float | None:
+        """Of a check that ran to its end. JSON has null for an error that is not finite."""
+        errors = [e for each in self.result.get("comparisons", ()) for e in each["errors"].values()]
+        return max((math.inf if error is None else error for error in errors), default=None)
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -54,6 +61,7 @@ class Diagnosis:
                 "placement": trial.flags["placement"],
                 "towers": trial.flags["num_gpus"],
                 "shards": trial.flags.get("shards"),
+                "largest_error": trial.largest_error,
                 "passed": trial.passed,
             }
             for trial in self.checks
@@ -74,7 +82,8 @@ class Diagnosis:
             f"# towergrad's diagnosis: {'passed' if self.passed else 'FAILED'}",
             self.summary(),
             "Every tower gets the same number of samples. Efficiency is a tower's speed as a share "
-            "of the best speed of one tower alone.",
+            "of the best speed of one tower alone. Where input_wait is more than a small share of "
+            "the time, the speed is that of reading the data, not that of the towers.",
             "## The machine",
             _block("\n".join(f"{name}: {value}" for name, value in self.machine.items())),
             "## What was run",
@@ -102,7 +111,11 @@ class Diagnosis:
 
 def diagnose(given: Layer, steps: int) -> Diagnosis:
     settings = merge_settings([given])
-    first = declared_stages(load_model_class(settings.model)(**given.options))[0]
+    model = load_model_class(settings.model)(**given.options)
+    first = declared_stages(model)[0]
+    if settings.data_dir:  # Bad data is refused once, instead of failing every command.
+        reading = inputs.reading_of(model, settings, None)
+        inputs.read_data(model, settings.data_dir, None, None, reading=reading)
     seen = len(tf.config.list_physical_devices("GPU")) * (settings.device != "cpu")
     most = given.run.get("num_gpus") or seen or 2
     flags = given.run | {"device": choose_device_type(settings.device, most), "num_gpus": most}
@@ -143,7 +156,7 @@ def _run(command: str, flags: dict[str, Any]) -> Trial:
             return Trial(flags, shown, False, {}, f"No end after {_SECONDS_A_COMMAND} s.")
     lines = done.stderr.splitlines()[-_LOG_LINES:]
     if done.returncode and lines:
-        log.warning(lines[-1])
+        log.warning(next((line for line in lines if line.startswith("Error: ")), lines[-1]))
     text = "\n".join([*lines, f"Exit status {done.returncode}."])
     return Trial(flags, shown, done.returncode == 0, json.loads(done.stdout or "{}"), text)
 
@@ -172,7 +185,7 @@ def _typed(value: Any) -> str:
 
 def _table(rows: list[Mapping[str, Any]]) -> str:
     def cell(value: Any) -> str:
-        return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+        return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(cell, row.values()) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,6 +1,6 @@
 """Check the promise on this machine's GPUs, measure how they scale, and write one report.
 
-The report holds no data, but it has the flags that you give. Attach it to a bug.
+Attach the report to a bug. It holds no images, but its logs name your paths and classes.
 """
 
 from __future__ import annotations
