@@ -101,6 +101,10 @@ class LoadedModel:
         config = tf.compat.v1.ConfigProto(
             device_count={} if use_gpu else {"GPU": 0}, allow_soft_placement=True
         )
+        # A restated convolution branches on its batch size. Where that is fixed, as in the loop
+        # over tiles, Grappler's removal of dead branches can leave the results without a value.
+        rewrites = config.graph_options.rewrite_options
+        rewrites.loop_optimization = rewrites.OFF
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         weakref.finalize(self, self._session.close)
         with quiet(), self._session.graph.as_default():

@@ -15,6 +15,7 @@ from tests import region_kit, serving_kit
 from tests.region_kit import BRIGHT, DIM, Patches, exported_regions, listed_regions, picture
 from towers import UserError, evaluate, export, predict, train
 from towers.cli.main import main
+from towers.convolution import onednn
 from towers.data.feeding.resizing import covered_size, mirror_to, resize_image
 
 SIZE = (128, 192)
@@ -93,6 +94,11 @@ def test_the_server_and_arrays_give_the_regions_of_predict(run, tmp_path):
     assert exported_regions(arrays, PICTURES) == wanted
     np.testing.assert_allclose(answer["outputs"]["mask"], arrays["mask"], atol=1e-5)
     assert arrays["mask"][3, :, -1].max() > 0.9 > arrays["mask"][3, :, :8].max()  # No mirror.
+
+
+def test_an_export_runs_with_the_convolutions_of_an_older_cpu(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(onednn, "_is_slow_on_one_image", lambda _: True)
+    assert export(run.path, tmp_path)["difference"] < 1e-4
 
 
 def onnx_inputs(run, image):
