@@ -48,12 +48,11 @@ def test_tower_averaging_equals_single_device_gradients(stage, towers, size):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "precision", "tolerance"),
-    # Without oneDNN, float32 rounding alone can move seg's gradients by 1.1e-4, from conv10 down.
-    [("seg", "float64", 1e-12), ("dec", "float32", 1e-4), ("joint", "float32", 1e-4)],
+    # On some CPUs float32 rounding alone moves the segmentation net's gradients by over 1e-4.
+    [("seg", "float64", 1e-12), ("dec", "float32", 1e-4), ("joint", "float64", 1e-12)],
 )
 def test_tower_averaging_at_the_real_width(stage, precision, tolerance):
-    # The outline learns from so few pixels that one ReLU which rounds the other way shows.
-    model = SegDecNet(outlines=precision == "float64")
+    model = SegDecNet()
     one, three = (
         run_steps(model, [defects(4)], STAGES[stage], towers=n, precision=precision)[0].gradients
         for n in (1, 3)
