@@ -12,6 +12,7 @@ from towers.convolution.dft_plan import LARGEST_DIRECT_KERNEL
 from towers.convolution.geometry import Geometry
 
 _FEW_OUTPUTS = 4
+_WIDEST_VECTOR = 16  # Of float32 channels.
 
 
 def conv2d_as_volume(inputs: tf.Tensor, kernel: tf.Tensor, geometry: Geometry) -> tf.Tensor:
@@ -35,6 +36,8 @@ def filter_gradient_in_pieces(op: tf.Operation) -> tf.Tensor | None:
 
     So the image is padded first, and each piece of the kernel gets its own view of it. Groups are
     taken one by one where there are three channels, which that code mistakes for a colour image.
+    A strided kernel of one tap, on fewer channels than a vector holds, gets a wrong gradient and
+    overruns a buffer (oneDNN's issue 6035), so that is a matrix product.
     """
     geometry, shape = Geometry.of(op.node_def), op.outputs[0].shape
     if not shape.is_fully_defined():
@@ -47,13 +50,17 @@ def filter_gradient_in_pieces(op: tf.Operation) -> tf.Tensor | None:
     apart = groups if 3 in (channels, depth) else 1
     limits = (min(side or 0, LARGEST_DIRECT_KERNEL) for side in size)
     fits = all(map(operator.le, kernel, limits)) and math.prod(kernel[:-2]) == 1
-    if fits and max(geometry.dilations) == apart == 1:
+    may_overrun = max(geometry.strides) > 1 and depth < _WIDEST_VECTOR
+    if fits and max(geometry.dilations) == apart == 1 and not (may_overrun and max(kernel) == 1):
         return None
     ends = [depth // apart, filters] if is_depthwise else [depth, filters // apart]
 
     def gradient(view: tf.Tensor, upstream: tf.Tensor, piece: list[int]) -> tf.Tensor:
         """Of a piece of the kernel, whose extent has been chosen for the first axes."""
         if (axis := len(piece)) == len(kernel):
+            if may_overrun and max(piece) == 1:
+                view = view[:, *(slice(None, None, stride) for stride in geometry.strides)]
+                return tf.reshape(_tap_gradient(view, upstream, groups // apart), [*piece, *ends])
             return getattr(tf.raw_ops, op.type)(
                 input=view,
                 filter_sizes=[*piece, *ends],
@@ -105,6 +112,15 @@ def input_gradient_without_stride(op: tf.Operation) -> tf.Tensor | None:
         dilations=[1, *geometry.dilations, 1],
     )
     return tf.slice(whole, [0, *(before for before, _ in margins), 0], [batch, *size, channels])
+
+
+def _tap_gradient(pixels: tf.Tensor, upstream: tf.Tensor, groups: int) -> tf.Tensor:
+    """[channels of a group, groups, filters of a group], from one pixel for each output."""
+    left, right = (
+        tf.transpose(tf.reshape(each, [-1, groups, tf.shape(each)[-1] // groups]), [1, 0, 2])
+        for each in (pixels, upstream)
+    )
+    return tf.transpose(tf.matmul(left, right, transpose_a=True), [1, 0, 2])
 
 
 def _sides(images: tf.Tensor) -> list[int]:

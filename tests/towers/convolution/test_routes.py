@@ -155,6 +155,25 @@ def test_other_filter_gradients_in_pieces(convolve, shape, kernel):
 
 
 @needs_onednn
+@pytest.mark.parametrize("channels", [1, 3, 4, 12])
+@pytest.mark.parametrize(
+    ("shape", "taps", "stride"),
+    [
+        ((2, 8, 8), (1, 1), 2),
+        ((1, 8, 6), (1, 1), 2),
+        ((3, 9, 8), (1, 1), (3, 2)),
+        ((2, 16, 16), (12, 1), 2),  # Its last piece has one tap.
+        ((2, 4, 6, 8), (1, 1, 1), 2),
+    ],
+)
+def test_a_strided_kernel_of_one_tap_on_few_channels(shape, taps, stride, channels):
+    def convolve(images, kernel):
+        return tf.nn.convolution(images, kernel, stride, "SAME")
+
+    compare(convolve, (*shape, channels), (*taps, channels, 8), tf.float32)
+
+
+@needs_onednn
 def test_batched_products_use_onednn_also_if_tensorflow_came_first(monkeypatch):
     monkeypatch.setattr(onednn, "is_on", lambda: False)
     monkeypatch.setattr(cpu, "wants_onednn", lambda: True)
