@@ -20,7 +20,7 @@ from towers.runs.checkpoints import Marker
 from towers.runs.folder import RunFolder
 from towers.runs.job import Job
 from towers.runs.resolving import declared_stages
-from towers.runs.settings import FORMAT_VERSION, Settings, settings_by_stage, stage_settings
+from towers.runs.settings import FORMAT_VERSION, Layer, Settings, settings_by_stage, stage_settings
 from towers.scopes import in_scopes, names_of
 
 _FIXED = (
@@ -41,9 +41,10 @@ _LENGTH = ("train_steps", "epochs")
 def starting_point(job: Job) -> tuple[Marker, State]:
     if job.folder.has_progress:
         marker, state = job.folder.checkpoints.load()
-        _refuse_clashes(job, marker)
+        stored = job.folder.settings()
+        _refuse_clashes(job, marker, stored)
         _warn_of_new_defaults(job, marker)
-        _warn_of_other_bits(job)
+        _warn_of_other_bits(job, Settings(**stored.run))
         if marker.record.diverged:
             # The last finite steps have usually ruined the weights, which no lower rate undoes.
             log.warning(f"Stage {marker.stage} diverged, so its unfinished steps are dropped.")
@@ -92,8 +93,7 @@ def check_needs(job: Job, marker: Marker, command: str) -> None:
         ready.add(stage.name)
 
 
-def _refuse_clashes(job: Job, marker: Marker) -> None:
-    layer = job.folder.settings()
+def _refuse_clashes(job: Job, marker: Marker, layer: Layer) -> None:
     saved = Settings(**layer.run)
     pairs = {name: (getattr(saved, name), getattr(job.settings, name)) for name in _FIXED}
     if pairs["seed"][0] == pairs["seed"][1]:
@@ -131,11 +131,10 @@ def _warn_of_new_defaults(job: Job, marker: Marker) -> None:
             )
 
 
-def _warn_of_other_bits(job: Job) -> None:
+def _warn_of_other_bits(job: Job, saved: Settings) -> None:
     """Not refused, since a run that diverges in 16 bits is told to go on in float32."""
     if not job.settings.shards:
         return
-    saved = Settings(**job.folder.settings().run)
     on_gpus = ("tf32", "placement") if job.placement.device_type == "gpu" else ()
     for name in ("precision", *on_gpus):
         if (old := getattr(saved, name)) != (new := getattr(job.settings, name)):
