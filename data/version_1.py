@@ -79,7 +79,13 @@ def _as_stored(array: np.ndarray) -> np.ndarray:
 
 
 def _inspect_image(data: bytes) -> tuple[images.Header, Known]:
-    header = images.check_image(data)
+    """Damage that a decoder passes over keeps its file in the data, and so in the split."""
+    with images.opened(data) as (image, header):
+        if header.format == "PNG":
+            image.verify()
+        else:
+            image.draft("L", (1, 1))
+            image.load()
     return header, Known(header.shape, "uint8")
 
 

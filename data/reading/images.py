@@ -1,4 +1,4 @@
-"""Decodes images. OpenCV reads the pixels; Pillow reads the header and what OpenCV cannot."""
+"""Decodes images. Pillow reads the header, and the pixels that no faster library can."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
-from towers.data.reading import tiff
+from towers.data.reading import jpeg, tiff
 from towers.data.reading.pixels import as_bytes, extremes_of, span_of
+from towers.data.reading.tiff_strips import check_strips
 from towers.data.source import Known
 from towers.errors import UserError
 
@@ -94,12 +95,21 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 def check_image(data: bytes) -> Header:
     """The header of an image that is whole, found out as cheaply as its format allows."""
     with opened(data) as (image, header):
-        if header.format == "PNG":
-            image.verify()
-        else:
+        _check_compressed_data(image, data)
+        if header.format == "JPEG" and jpeg.checked_pixels(data, small=True) is not None:
+            return header
+        if header.format != "PNG":
             image.draft("L", (1, 1))  # Has a JPEG decoded at an eighth of its size.
             image.load()
         return header
+
+
+def _check_compressed_data(image: Image.Image, data: bytes) -> None:
+    """The checks of these formats that decoding leaves out."""
+    if image.format == "PNG":
+        image.verify()
+    elif image.format == "TIFF":
+        check_strips(data)
 
 
 def inspect_image(data: bytes) -> tuple[Header, Known]:
@@ -120,7 +130,15 @@ def inspect_image(data: bytes) -> tuple[Header, Known]:
 
 def decode_pixels(data: bytes) -> np.ndarray:
     """An upright image, [height, width, 1] or RGB [height, width, 3], with its file's values."""
-    return _deep_pixels(data)[0] if _is_deep(data) else decode_first_picture(data)
+    if _is_deep(data):
+        return _deep_pixels(data)[0]
+    with opened(data) as (image, header):
+        _check_compressed_data(image, data)
+        if header.format == "JPEG":
+            pixels = jpeg.checked_pixels(data, "GRAY" if header.channels == 1 else "RGB")
+            if pixels is not None and header.mode != "CMYK":  # Pillow rounds its inks otherwise.
+                return upright(pixels, header.orientation)
+    return decode_first_picture(data)
 
 
 def decode_image(data: bytes) -> np.ndarray:
@@ -161,7 +179,7 @@ def _deep_pixels(data: bytes) -> tuple[np.ndarray, Header]:
 
 
 def decode_first_picture(data: bytes) -> np.ndarray:
-    """Upright and without alpha, by Pillow or, where that is faster, by OpenCV."""
+    """Upright and without alpha, by Pillow or OpenCV. Both pass over some damage inside a file."""
     with opened(data) as (image, header):
         if header.format == "JPEG" and not data.endswith(b"\xff\xd9"):
             image.load()  # OpenCV may fill a truncated JPEG with grey; Pillow refuses it.

@@ -7,11 +7,12 @@ import contextlib
 import numpy as np
 
 from towers.data.reading import tiff
-from towers.data.reading.images import decode_pixels, encode_png, opened
+from towers.data.reading.images import check_image, decode_pixels, encode_png, opened
 from towers.data.reading.pixels import as_bytes
 from towers.errors import UserError
 
-_DECODED_BY_THE_GRAPH = (b"\xff\xd8", b"\x89P", b"BM")  # How JPEG, PNG and BMP files begin.
+_JPEG = b"\xff\xd8"
+_DECODED_BY_THE_GRAPH = (_JPEG, b"\x89P", b"BM")  # How JPEG, PNG and BMP files begin.
 _HOW = 'Send each file whole, as {"b64": "..."}.'
 
 
@@ -37,9 +38,11 @@ def size_of(what: str, file: bytes) -> tuple[int, int]:
 
 def for_the_graph(what: str, file: bytes) -> bytes:
     """The same pixels as training reads, in a PNG if need be."""
-    if file.startswith(_DECODED_BY_THE_GRAPH):
-        return file
     try:
+        if file.startswith(_JPEG):
+            check_image(file)  # TensorFlow paints over damage inside it.
+        if file.startswith(_DECODED_BY_THE_GRAPH):
+            return file
         return encode_png(_as_in_a_png(decode_pixels(file)))
     except UserError as error:
         raise BadFile(f"{what}: {error}", str(error)) from None
