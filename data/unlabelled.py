@@ -37,6 +37,12 @@ class ImageFile:
         with naming(self.path):
             return self._decode(data)
 
+    def lies_below(self, folder: str, beside: str) -> bool:
+        """Whether a folder of this name is above it, and was listed with that file beside it."""
+        above = self._entry.split("/")[:-1]
+        places = (above[:depth] for depth, name in enumerate(above) if name == folder)
+        return any("/".join([*place, beside]) in self._files.once(_names) for place in places)
+
 
 def list_images(
     paths: Iterable[str | os.PathLike[str]], decode: Callable[[bytes], np.ndarray] = decode_image
@@ -59,6 +65,10 @@ def list_images(
             taken.add(name.casefold())
             images[path] = ImageFile(name, path, files, entry, decode)
     return list(images.values())
+
+
+def _names(files: Files) -> frozenset[str]:
+    return frozenset(files.names)
 
 
 def _entries(files: Files) -> list[str]:

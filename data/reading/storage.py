@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import random
 import re
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
@@ -21,6 +23,7 @@ from towers.errors import UserError
 
 PARTIAL = ".partial"
 _BLOCK_BYTES = 1 << 20  # What a read of an open file fetches ahead.
+_BIDS = 10  # For a new file in a bucket, before a rival's bid is taken for a dead process's.
 
 
 class Unreachable(UserError):
@@ -109,6 +112,30 @@ def write_bytes(path: str, content: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             os.remove(partial)
+
+
+def claim(path: str) -> bool:
+    """Makes an empty file, unless it exists. Of processes that try at once, one gets True."""
+    if not is_url(path):
+        with contextlib.suppress(FileExistsError), open(path, "xb"):
+            return True
+        return False
+    # Not every bucket can do that in one step. Each process bids, and wins if it sees no rival.
+    folder, name = os.path.split(path)
+    bid = f"{path}.{uuid.uuid4().hex}"
+    for _ in range(_BIDS):
+        write_bytes(bid, b"")
+        try:
+            bids = sum(child.startswith(f"{name}.") for child in children(folder))
+            if exists(path):
+                return False
+            if bids == 1:
+                write_bytes(path, b"")
+                return True
+        finally:
+            remove(bid)
+        time.sleep(random.SystemRandom().random())  # Both processes may have been seeded alike.
+    return False
 
 
 def append(path: str, content: bytes) -> None:

@@ -18,17 +18,22 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
 
 
 @contextlib.contextmanager
+def writing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path}: {error.strerror}. Free some space, or name another place."
+        ) from None
+
+
+@contextlib.contextmanager
 def created(path: str, shown: str | None = None) -> Iterator[IO[bytes]]:
     """A file to write, with the folders above it."""
-    try:
+    with writing(shown or path):
         storage.make_folder(os.path.dirname(path) or ".")
         with storage.open_file(path, "wb") as file:
             yield file
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {shown or path}: {error.strerror}. Free some space, or name "
-            "another place."
-        ) from None
 
 
 def write_whole(path: str, content: bytes) -> None:
