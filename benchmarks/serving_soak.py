@@ -1,9 +1,9 @@
-"""Loads a server on loopback with good and malformed requests, and swaps its version midway.
+"""Loads a server on loopback with good and malformed requests, and swaps its version early on.
 
-python benchmarks/serving_soak.py [--requests 2000] [--clients 16] [--json]
+python benchmarks/serving_soak.py [--requests 20000] [--clients 16] [--json]
 
 Exits 1 if a good request fails or gets another's answer, a bad one lacks a clear error, or the
-server's memory grows.
+server's memory grows between the first quarter of the requests and the end.
 """
 
 from __future__ import annotations
@@ -26,16 +26,17 @@ import psutil
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from tests import serving_kit as kit
+from tests.tiny_models import BatchNormNet
 from towers.exporting.export import export_run
 from towers.exporting.saved_model import DEFAULT, IMAGE_BYTES, LoadedModel
 
 ROUTE = "/v1/models/soak:predict"
-MOST_GROWTH_MB = 20
+MOST_GROWTH_MB = 10
 _FILES = [
     kit.encoded(kit.picture(seed, (300 + 40 * seed, 200)), kind)
     for seed, kind in enumerate(("JPEG", "PNG", "BMP") * 3)
 ]
-# Each with words that its error must hold. The cut files fail only inside a batch.
+# Each with words that its error must hold. The cut PNG and BMP fail only inside a batch.
 _MALFORMED = [
     (b'{"instances": [', "not JSON"),
     ({"instances": []}, "at least one"),
@@ -43,7 +44,8 @@ _MALFORMED = [
     ({"instances": [{"b64": "?"}]}, "base64"),
     (kit.instances(b"no image"), "not an image"),
     (kit.instances(*[b""] * 65), "--max_instances"),
-    *((kit.instances(file[: len(file) // 2]), "cannot be decoded") for file in _FILES[:3]),
+    *((kit.instances(file[: len(file) // 2]), "cannot be decoded") for file in _FILES[1:3]),
+    (kit.instances(_FILES[0][: len(_FILES[0]) // 2] + b"\xff\xd9"), "damaged"),
 ]
 
 
@@ -55,7 +57,7 @@ def soak(
     clients: int,
     memory: Callable[[], float] = float,
 ) -> dict[str, Any]:
-    """`swap` publishes the second of `versions`. Every tenth request is malformed."""
+    """`swap` publishes the second of `versions`. Every third request is malformed."""
     expected = [
         LoadedModel(path).run(DEFAULT, {IMAGE_BYTES: np.array(_FILES, object)})["probabilities"]
         for path in versions
@@ -66,17 +68,18 @@ def soak(
     megabytes: dict[int, float] = {}
 
     def judge(number: int, client: kit.Client) -> str:
-        if number % 10 == 9:
-            body, words = _MALFORMED[number // 10 % len(_MALFORMED)]
+        if number % 3 == 2:
+            body, words = _MALFORMED[number // 3 % len(_MALFORMED)]
             status, answer = client.send(ROUTE, body)
             is_clear = 400 <= status < 500 and words in json.loads(answer)["error"]
             return "refused clearly" if is_clear else f"FAILED: {status} {answer!r}"
-        status, answer = client.send(ROUTE, good[number % len(good)])
+        file = (number - number // 3) % len(good)
+        status, answer = client.send(ROUTE, good[file])
         if status != 200:
             return f"FAILED: {status} {answer!r}"
         found = json.loads(answer)["predictions"][0]["probabilities"]
         for version, rows in enumerate(expected, 1):
-            if np.allclose(found, rows[number % len(good)], rtol=0, atol=1e-5):
+            if np.allclose(found, rows[file], rtol=0, atol=1e-5):
                 if version == 2:
                     after_swap.append(number)
                 return f"answered by version {version}"
@@ -89,7 +92,7 @@ def soak(
             while (number := next(numbers)) < requests or len(after_swap) < requests // 6:
                 if number > 100 * requests:
                     return [*outcomes, "FAILED: the new version never answered"]
-                if number == requests // 2:
+                if number == requests // 10:  # Early, since a swap frees what has piled up.
                     swap()
                 if number % (requests // 20) == 0:
                     megabytes[number] = memory()
@@ -103,14 +106,14 @@ def soak(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        root, data = Path(folder), (np.zeros((10, 64, 64, 3), "uint8"), np.arange(10) % 5)
+        root = Path(folder)
         for seed in (1, 2):
-            run = kit.drawn_run(root / f"run{seed}", "convnet", data, seed=seed)
+            run = kit.drawn_run(root / f"run{seed}", BatchNormNet, seed=seed)
             export_run(run, str(root / "served"))
         versions = [root / "served/1", (root / "served/2").rename(root / "next")]
         with kit.server_process(root / "served", "--name=soak", "--poll_seconds=0.1") as served:
@@ -123,9 +126,10 @@ def main() -> int:
                 flags.clients,
                 lambda: round(process.memory_info().rss / 1e6, 1),
             )
+            result["memory_mb"][result["requests"]] = round(process.memory_info().rss / 1e6, 1)
     readings = [mb for _, mb in sorted(result["memory_mb"].items())]
-    # From just before the swap, when the allocator's pools have filled, to the end.
-    result["growth_mb"] = round(readings[-1] - readings[10], 1)
+    # By then the old version is gone, and the allocator's pools have filled.
+    result["growth_mb"] = round(max(readings[5:]) - readings[5], 1)
     failed = any(outcome.startswith("FAILED") for outcome in result["outcomes"])
     result["passed"] = not failed and result["growth_mb"] < MOST_GROWTH_MB
     print(json.dumps(result, indent=None if flags.json else 1))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import traceback
 import urllib.parse
+from collections.abc import Awaitable
 from importlib import resources
 
 import tensorflow as tf
@@ -15,7 +17,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from towers.errors import UserError
-from towers.exporting.saved_model import IMAGE_BYTES, reason_of
+from towers.exporting.saved_model import IMAGE_BYTES, Arrays, reason_of
 from towers.serving import protocol
 from towers.serving.batching import Batcher, Run
 from towers.serving.files import BadFile
@@ -79,37 +81,43 @@ class _Api:
             query = await run_in_threadpool(
                 protocol.parse_query, await self._body(request), model.signatures, self._options
             )
-            answer = self._batcher.submit(model.run, query.signature, query.inputs)
             try:
-                outputs = await asyncio.wrap_future(answer)
+                outputs = await self._compute(model.run, query.signature, query.inputs)
             except tf.errors.InvalidArgumentError as error:
-                raise await self._blame(model.run, query, error) from None
+                raise await self._blame(model.run, query, reason_of(error)) from None
             text = await run_in_threadpool(protocol.format_answer, outputs, query.in_rows)
             return Response(text, media_type="application/json")
         finally:
             self._admitted -= 1
 
-    async def _blame(self, run: Run, query: protocol.Query, error: tf.errors.OpError) -> UserError:
+    def _compute(self, run: Run, signature: str, inputs: Arrays) -> Awaitable[Arrays]:
+        """Await it at once. A variable that held it would be in a cycle with its error."""
+        return asyncio.wrap_future(self._batcher.submit(run, signature, inputs))
+
+    async def _blame(self, run: Run, query: protocol.Query, reason: str) -> UserError:
         """TensorFlow does not say which file it could not decode, so each is tried alone."""
         files = query.inputs.get(IMAGE_BYTES)
         if files is None:
-            return UserError(f"The model cannot take these values: {reason_of(error)}.")
+            return UserError(f"The model cannot take these values: {reason}.")
         index = 0
         while index < len(files) - 1:
             row = {name: values[index : index + 1] for name, values in query.inputs.items()}
             try:
-                await asyncio.wrap_future(self._batcher.submit(run, query.signature, row))
-            except tf.errors.InvalidArgumentError as own:
-                error = own
+                await self._compute(run, query.signature, row)
+            except tf.errors.InvalidArgumentError as error:
+                reason = reason_of(error)
                 break
             index += 1
         return BadFile(
-            f"{IMAGE_BYTES}[{index}] cannot be decoded: {reason_of(error)}. Send whole files.",
-            f"the image is damaged, or is not stored as the model expects ({reason_of(error)}). "
+            f"{IMAGE_BYTES}[{index}] cannot be decoded: {reason}. Send whole files.",
+            f"the image is damaged, or is not stored as the model expects ({reason}). "
             "Save it again, in the form of the training images.",
         )
 
     async def error(self, request: Request, error: Exception) -> Response:
+        # A thread pool's frame may hold the future that holds this error. Such a cycle would keep
+        # the whole request until a full collection, which is rare beside TensorFlow's many objects.
+        traceback.clear_frames(error.__traceback__)
         headers = {}
         if isinstance(error, HTTPException):
             status, headers = error.status_code, dict(error.headers or {})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,7 +19,6 @@ class _Request:
     run: Run
     signature: str
     inputs: Arrays
-    answer: Future[Arrays] = field(default_factory=Future)
 
     @property
     def rows(self) -> int:
@@ -32,18 +31,21 @@ class Batcher:
     def __init__(self, max_batch: int) -> None:
         self._max_batch = max_batch
         self._waiting: list[_Request] = []
+        # Not in the requests: an error's traceback holds those, and its future holds the error.
+        self._answers: dict[_Request, Future[Arrays]] = {}
         self._changed = threading.Condition()
         self._closed = False
         self._thread = threading.Thread(target=self._work, name="batcher", daemon=True)
         self._thread.start()
 
     def submit(self, run: Run, signature: str, inputs: Arrays) -> Future[Arrays]:
-        request = _Request(run, signature, inputs)
-        request.answer.set_running_or_notify_cancel()  # So that it cannot be cancelled mid-batch.
+        request, answer = _Request(run, signature, inputs), Future[Arrays]()
+        answer.set_running_or_notify_cancel()  # So that it cannot be cancelled mid-batch.
         with self._changed:
+            self._answers[request] = answer
             self._waiting.append(request)
             self._changed.notify()
-        return request.answer
+        return answer
 
     def close(self) -> None:
         """Answers all that is waiting first."""
@@ -75,14 +77,14 @@ class Batcher:
             outputs = self._compute(batch)
         except Exception as error:
             if len(batch) == 1:
-                batch[0].answer.set_exception(error)
+                self._answers.pop(batch[0]).set_exception(error)
             else:
                 self._answer(batch[: len(batch) // 2])
                 self._answer(batch[len(batch) // 2 :])
             return
         start = 0
         for request in batch:
-            request.answer.set_result(_rows(outputs, start, request.rows))
+            self._answers.pop(request).set_result(_rows(outputs, start, request.rows))
             start += request.rows
 
     def _compute(self, batch: list[_Request]) -> Arrays:

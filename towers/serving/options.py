@@ -15,6 +15,7 @@ class Options:
     poll_seconds: float = setting(1.0, "between looks for a new version", above=0)
     max_batch: int = setting(8, "instances that are computed together", least=1)
     max_body_mb: float = setting(32.0, "of one request", above=0)
+    max_header_seconds: float = setting(10.0, "for a request's header to arrive", above=0)
     max_body_seconds: float = setting(30.0, "for a request's body to arrive", above=0)
     max_instances: int = setting(64, "in one request", least=1)
     max_pixels: int = setting(40_000_000, "in one image file", least=1)

@@ -19,13 +19,11 @@ try:
     import uvicorn
 
     from towers.serving.app import create_app
+    from towers.serving.connections import IDLE_SECONDS, timed_protocol
 except ModuleNotFoundError as error:
     raise UserError(
         f'towers serve needs {error.name}. In the checkout, run: pip install ".[serve]"'
     ) from None
-
-# Of a kept connection. Uvicorn's 5 can pass while a new version loads, and proxies wait for 60.
-_IDLE_SECONDS = 75
 
 
 @dataclass(frozen=True)
@@ -61,8 +59,9 @@ def open_server(export_dir: str, options: Options) -> Iterator[Server]:
             app,
             log_level="warning",
             lifespan="off",
+            http=timed_protocol(options),
             ws="none",
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=options.shutdown_seconds,
         )
         host, port = listener.getsockname()[:2]

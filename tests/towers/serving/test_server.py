@@ -1,8 +1,10 @@
 import base64
 import contextlib
+import gc
 import io
 import json
 import shutil
+import socket
 import sys
 import time
 import weakref
@@ -12,6 +14,7 @@ import pytest
 from PIL import Image
 
 from tests.serving_kit import (
+    PATIENCE,
     Client,
     ask,
     b64,
@@ -28,7 +31,7 @@ from towers.cli.main import main
 from towers.exporting.export import export_run
 from towers.serving import protocol
 from towers.serving.files import for_the_graph
-from towers.serving.protocol import format_answer
+from towers.serving.protocol import Query, format_answer
 from towers.serving.watching import Watcher
 
 pytest.importorskip("uvicorn")
@@ -37,6 +40,7 @@ MODEL = "/v1/models/BatchNormNet"
 PREDICT = f"{MODEL}:predict"
 IMAGES = [picture(seed, (8, 8)) for seed in range(2)]
 FILES = [encoded(image) for image in IMAGES]
+JPEG = encoded(picture(), "JPEG")
 PIXELS = np.array(IMAGES).tolist()
 
 
@@ -131,7 +135,9 @@ REFUSALS = {
     "URL-safe base64": (400, {"instances": [{"b64": base64.urlsafe_b64encode(FILES[0]).decode()}]}),
     "pages": (400, instances(encoded(IMAGES[0], "TIFF", save_all=True, append_images=[picture()]))),
     "cannot be decoded: Invalid PNG": (400, instances(FILES[0][:-60])),
-    "cannot be decoded: jpeg": (400, instances(encoded(picture(), "JPEG")[:-99])),
+    "[0]: the image is truncated": (400, instances(JPEG[:-99])),
+    "[1]: the image is truncated or damaged": (400, instances(JPEG, JPEG[:-99] + JPEG[-2:])),
+    "[0] cannot be decoded": (400, instances(FILES[0][:-99] + bytes(87) + FILES[0][-12:])),
     "cannot be decoded: the BMP file is cut": (400, instances(encoded(picture(), "BMP")[:-99])),
     "shape [8, 8, 3], not [8, 3]": (400, tensor(PIXELS[0][0])),
     "shape [8, 8, 3], not [2]": (400, tensor([[1], [1, 2]])),
@@ -155,6 +161,20 @@ def test_a_bad_request_is_told_why(url, words):
     assert (found, list(answer)) == (status, ["error"])
     assert words in answer["error"]
     assert len(answer["error"]) < 250
+
+
+def test_no_request_waits_for_the_garbage_collector(url):
+    bodies = [instances(*FILES), *(body for status, body in REFUSALS.values() if status == 400)]
+    with contextlib.closing(Client(url)) as client, contextlib.ExitStack() as stack:
+        client.send(PREDICT, bodies[0])
+        gc.collect()
+        stack.callback(gc.garbage.clear)
+        stack.callback(gc.set_debug, 0)
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        statuses = {client.send(PREDICT, body)[0] for body in [*bodies, bodies[0]]}
+        gc.collect()
+        assert statuses == {200, 400}
+        assert [each for each in gc.garbage if isinstance(each, BaseException | Query)] == []
 
 
 @pytest.mark.parametrize(
@@ -193,6 +213,66 @@ def test_a_full_queue_gives_503_and_empties_when_clients_leave(url):
 def test_a_body_that_never_comes_gives_408(exports):
     with server_thread(exports, max_body_seconds=0.01) as url, stalled(url) as client:
         assert client.connection.getresponse().status == 408
+
+
+HALF = b"GET /about HTTP/1.1\r\nHost: here\r\nMore: "
+
+
+def is_closed_by_the_server(connection, trickle=b""):
+    """Reads to the end. Whenever nothing comes, it sends `trickle`."""
+    connection.settimeout(0.01)
+    for _ in range(
+        1000 if trickle else 100 * PATIENCE
+    ):  # Too few for the limit on a header's size.
+        try:
+            connection.sendall(trickle)
+            if not connection.recv(1 << 16):
+                return True
+        except TimeoutError:
+            continue
+        except ConnectionError:
+            return True
+    return False
+
+
+@pytest.fixture(scope="module")
+def impatient(exports):
+    with server_thread(exports, max_header_seconds=0.2, max_body_seconds=0.2) as url:
+        yield "127.0.0.1", int(url.rpartition(":")[2])
+
+
+@pytest.mark.parametrize(
+    ("sent", "trickle"),
+    [
+        (b"", b""),
+        (HALF, b""),
+        (HALF, b"a"),
+        (HALF + b"a\r\n\r\n" + HALF, b"a"),
+        (b"POST /nowhere HTTP/1.1\r\nHost: here\r\nContent-Length: 99999\r\n\r\n", b"a"),
+    ],
+    ids=["nothing", "half a header", "a trickle", "a second header", "a refused body"],
+)
+def test_a_connection_that_stalls_is_closed(impatient, sent, trickle):
+    with socket.create_connection(impatient) as connection:
+        connection.sendall(sent)
+        assert is_closed_by_the_server(connection, trickle)
+
+
+def test_the_time_for_a_header_is_not_spent_on_an_answer_or_a_pause(exports, monkeypatch):
+    def outlast_a_header():
+        with socket.create_connection(kept.connection.sock.getpeername()) as silent:
+            assert is_closed_by_the_server(silent)
+
+    with (
+        server_thread(exports, max_header_seconds=0.5) as url,
+        contextlib.closing(Client(url)) as kept,
+    ):
+        monkeypatch.setattr(protocol, "format_answer", lambda *_: outlast_a_header() or "late")
+        assert kept.send(PREDICT, instances(FILES[0])) == (200, b"late")
+        outlast_a_header()
+        assert kept.send(MODEL)[0] == 200
+        kept.connection.sock.sendall(HALF)
+        assert is_closed_by_the_server(kept.connection.sock, b"a")
 
 
 @pytest.mark.parametrize("name", ["saved_model.pb", "variables/variables.data-00000-of-00001"])
