@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Collection, Generator
@@ -103,10 +104,12 @@ def prefetched(load: Callable[[int], Sample], numbers: range) -> Generator[Sampl
     options = tf.data.Options()
     options.threading.private_threadpool_size = threads
     options.autotune.enabled = False
+    # Under op determinism, as with --shards on GPUs, tf.data gives a stateful map only one thread.
+    load_op = functools.partial(tf.numpy_function, load_bundle, Tout=types, stateful=False)
     with tf.Graph().as_default() as graph:
         dataset = (
             tf.data.Dataset.range(starts.start, starts.stop, starts.step)
-            .map(lambda n: tuple(tf.numpy_function(load_bundle, [n], types)), threads)
+            .map(lambda n: tuple(load_op([n])), threads)
             .prefetch(2)
             .with_options(options)
         )

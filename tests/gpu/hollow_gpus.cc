@@ -19,7 +19,13 @@ struct HollowGpu : Device {
 };
 
 struct HollowGpus : DeviceFactory {
-  absl::Status ListPhysicalDevices(std::vector<std::string>*) override { return {}; }
+  // Only a process with HOLLOW_GPUS finds any by itself.
+  absl::Status ListPhysicalDevices(std::vector<std::string>* found) override {
+    const char* count = std::getenv("HOLLOW_GPUS");
+    for (int number = 0; count && number < std::atoi(count); ++number)
+      found->push_back(absl::StrCat("/physical_device:GPU:", number));
+    return {};
+  }
   absl::Status CreateDevices(const SessionOptions& session, const std::string& task,
                              std::vector<std::unique_ptr<Device>>* made) override {
     for (const auto& [type, count] : session.config.device_count())

@@ -125,6 +125,9 @@ class Placement:
             # Towers that keep to their share of the cores do not wait for each other's threads.
             config.intra_op_parallelism_threads = self.cores_a_device
         config.gpu_options.allow_growth = True
+        if on_gpus:  # A session with a config of its own would ignore `set_visible_devices`.
+            numbers = [gpu.name.rpartition(":")[2] for gpu in tf.config.get_visible_devices("GPU")]
+            config.gpu_options.visible_device_list = ",".join(numbers)
         if self.towers * self.host.count > 1:
             # Not the collectives' own time-out, whose every use leaves a thread asleep.
             config.operation_timeout_in_ms = math.ceil(self.host.timeout * 1000)

@@ -4,21 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import ctypes.util
+import importlib.metadata
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import tensorflow as tf
 
+from towers.errors import UserError
+
 _LIST_GPUS = "import tensorflow as tf; tf.config.list_physical_devices('GPU')"
 _REASON = re.compile(r"\] (.*(?:Could not load|Cannot dlopen|cuInit|does not match DSO).*)")
+_CUDNN = "nvidia-cudnn-cu12"
+# cuDNN 9.11 dropped the generations before Turing: V100, P100 and GTX 10xx among them.
+_TURING, _LAST_CUDNN_BEFORE_TURING = (7, 5), "9.10.2.21"
+
+Capability = tuple[int, int]  # NVIDIA's number for a GPU's generation.
 
 
-def capabilities() -> list[tuple[int, int]]:
-    """Each GPU's compute capability, NVIDIA's number for its generation."""
-    details = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+def capabilities(used: slice = slice(None)) -> list[Capability]:
+    found = tf.config.list_physical_devices("GPU")[used]
+    details = map(tf.config.experimental.get_device_details, found)
     return [gpu["compute_capability"] for gpu in details if "compute_capability" in gpu]
+
+
+def keep_to(share: slice) -> None:
+    try:
+        tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[share], "GPU")
+    except RuntimeError:
+        raise UserError(
+            "Several Slurm tasks see this node's GPUs, and TensorFlow has begun to use them before "
+            "this task could take its share. Give srun --gpus-per-task."
+        ) from None
 
 
 def leave_alone() -> None:
@@ -48,12 +67,39 @@ def why_unusable() -> str | None:
     )
 
 
-def without_kernels() -> list[str]:
-    """The generations here that TensorFlow was not compiled for. The driver compiles for them."""
-    targets = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", ())
-    built = [divmod(int(re.sub(r"\D", "", target)), 10) for target in targets]
+def compiled_for() -> list[Capability]:
+    """From the header that TensorFlow was built with, since not every build info lists them."""
+    header = Path(tf.sysconfig.get_include(), "third_party/gpus/cuda/cuda_config.h").read_text()
+    [listed] = re.findall(r"#define TF_CUDA_COMPUTE_CAPABILITIES(.*)", header)
+    return [divmod(int(number), 10) for number in re.findall(r"\d+", listed)]
+
+
+def without_kernels(generations: list[Capability]) -> list[str]:
+    """Those that TensorFlow was not compiled for. The driver compiles for them."""
+    built = compiled_for()
     return [
         f"{major}.{minor}"
-        for major, minor in sorted(set(capabilities()))
-        if built and not any(major == each[0] and minor >= each[1] for each in built)
+        for major, minor in sorted(set(generations))
+        if not any(major == each[0] and minor >= each[1] for each in built)
     ]
+
+
+def refuse_too_old(generations: list[Capability]) -> None:
+    """Or the first convolution would fail, with an error that names neither cause."""
+    oldest = min(generations, default=_TURING)
+    found = "A GPU here has compute capability {}.{}".format(*oldest)
+    if oldest < (needed := min(compiled_for(), default=oldest)):
+        raise UserError(
+            f"{found}, and this TensorFlow needs {needed[0]}.{needed[1]}. Pick other GPUs with "
+            "CUDA_VISIBLE_DEVICES, or pass --device cpu."
+        )
+    cudnn = next(iter(importlib.metadata.distributions(name=_CUDNN)), None)
+    if cudnn and oldest < _TURING and _release(cudnn.version) > _release(_LAST_CUDNN_BEFORE_TURING):
+        raise UserError(
+            f"{found}, for which cuDNN {cudnn.version} has no kernels. Run: pip install "
+            f"{_CUDNN}=={_LAST_CUDNN_BEFORE_TURING}"
+        )
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")[:2]]

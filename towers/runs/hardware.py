@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
 import json
 import os
-import socket
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -22,11 +18,11 @@ from towers.engine.hosts import gather_bytes
 from towers.engine.placement import Host, Placement
 from towers.errors import UserError
 from towers.runs import gpus, slurm
+from towers.runs.cluster_server import started_server
 from towers.runs.settings import Settings
 
 _ROLES = ("chief", "master", "worker")  # In the order of the hosts; the first host writes.
 _SECONDS_TO_COMPILE = 3600.0
-_LOOPBACK = ("localhost", "127.0.0.1")
 _EXAMPLE = '{"cluster": {"chief": ["a:2222"], "worker": ["b:2222"]}, "task": {"type": "worker", '
 _EXAMPLE += '"index": 0}}'
 
@@ -39,7 +35,8 @@ def local_placement(settings: Settings) -> Placement:
     if may_use_gpus and not tf.config.list_physical_devices("GPU") and (why := gpus.why_unusable()):
         log.warning(why)
     device_type = choose_device_type(settings.device, count)
-    if settings.precision == "bfloat16" and not supports_bfloat16(device_type):
+    used = _take_gpus(count) if device_type == "gpu" else slice(0)
+    if settings.precision == "bfloat16" and not supports_bfloat16(device_type, used):
         other = "float16" if device_type == "gpu" else "float32"
         raise UserError(
             "This hardware has no bfloat16 arithmetic, which takes a CPU with AVX512-BF16 or AMX, "
@@ -49,10 +46,12 @@ def local_placement(settings: Settings) -> Placement:
         reason = "No GPU found: running" if settings.device == "auto" else "Running"
         log.info(f"{reason} {count} tower{'s' * (count > 1)} on logical CPU devices.")
     else:
-        with_tf32 = settings.tf32 and any(each >= (8, 0) for each in gpus.capabilities())
+        generations = gpus.capabilities(used)
+        gpus.refuse_too_old(generations)
+        with_tf32 = settings.tf32 and any(each >= (8, 0) for each in generations)
         rounding = ", with TF32 products (--tf32 false turns them off)" * with_tf32
         log.info(f"Running on {count} GPU{'s' * (count > 1)}{rounding}.")
-        if newer := gpus.without_kernels():
+        if newer := gpus.without_kernels(generations):
             timeout = max(timeout, _SECONDS_TO_COMPILE)
             log.warning(
                 f"This TensorFlow has no kernels for compute capability {', '.join(newer)}, so the "
@@ -75,9 +74,18 @@ def local_placement(settings: Settings) -> Placement:
     )
 
 
-def supports_bfloat16(device_type: str) -> bool:
+def _take_gpus(towers: int) -> slice:
+    """The towers' GPUs, among those that this process sees."""
+    seen = len(tf.config.list_physical_devices("GPU"))
+    share = slurm.share_of_gpus(seen, towers)
+    if len(share) < seen:
+        gpus.keep_to(slice(share.start, share.stop))
+    return slice(share.start, share.start + towers)
+
+
+def supports_bfloat16(device_type: str, used: slice = slice(None)) -> bool:
     if device_type == "gpu":
-        return all(each >= (8, 0) for each in gpus.capabilities())
+        return all(each >= (8, 0) for each in gpus.capabilities(used))
     return cpu.has_bfloat16()
 
 
@@ -105,8 +113,8 @@ def join_cluster(placement: Placement) -> Placement:
         leader="/job:worker/replica:0/task:0",
     )
     config = dataclasses.replace(placement, host=host).session_config()
-    server = _server(addresses, index, config.SerializeToString(deterministic=True))
     log.info(f"Host {index + 1} of {host.count}, at {addresses[index]}; waiting for the others.")
+    server = started_server(addresses, index, config.SerializeToString(deterministic=True))
     return dataclasses.replace(placement, host=dataclasses.replace(host, target=server.target))
 
 
@@ -157,40 +165,3 @@ def check_hosts_agree(placement: Placement, facts: Mapping[str, Any]) -> None:
         if "SLURM_STEP_NUM_TASKS" in os.environ:
             advice += " To keep a Slurm step's tasks apart, as for a sweep, set TF_CONFIG='{}'."
         raise UserError("\n".join(["The hosts disagree:", *differences, advice]))
-
-
-@functools.cache  # A server cannot be stopped, so a second run in this process shares it.
-def _server(addresses: tuple[str, ...], index: int, config: bytes) -> tf.distribute.Server:
-    try:
-        server = tf.distribute.Server(
-            {"worker": list(addresses)},
-            job_name="worker",
-            task_index=index,
-            config=tf.compat.v1.ConfigProto.FromString(config),
-            start=False,
-        )
-    except tf.errors.OpError as error:
-        raise UserError(
-            f"Cannot listen at {addresses[index]} ({error.message}). Is that port in use?"
-        ) from None
-    hosts, _, ports = zip(*(address.rpartition(":") for address in addresses), strict=True)
-    if set(hosts) <= set(_LOOPBACK) and not _keep_to_loopback(int(ports[index])):
-        log.warning(f"Port {ports[index]} is open on every interface, without authentication.")
-    server.start()
-    return server
-
-
-def _keep_to_loopback(port: int) -> bool:
-    """TensorFlow listens on every interface, with no option. Linux can narrow an open socket."""
-    narrowed = False
-    for link in Path("/proc/self/fd").glob("*"):
-        # Most descriptors are no sockets, and raise at the first question.
-        with (
-            contextlib.suppress(OSError),
-            socket.fromfd(int(link.name), socket.AF_INET6, socket.SOCK_STREAM) as copy,
-        ):
-            listens = copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-            if listens and copy.getsockname()[1] == port:
-                copy.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-                narrowed = True
-    return narrowed

@@ -1,9 +1,13 @@
+import os
+import threading
+
 import numpy as np
 import pytest
 
 from towers import Source, Stage, UserError
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import EvaluationBatches, TrainingBatches, prefetched
+from towers.engine.placement import Placement
 from towers.engine.slicing import Slicing
 
 
@@ -69,3 +73,16 @@ def test_a_readers_error_arrives_as_itself():
 
     with pytest.raises(UserError, match=r"^bad file$"):
         list(prefetched(load, range(2, 9)))
+
+
+def test_loading_stays_parallel_with_shards_on_gpus(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    both = threading.Barrier(2, timeout=20)
+
+    def load(number):
+        if number:  # The first is loaded alone.
+            both.wait()
+        return {"x": np.array([number])}
+
+    with Placement(device_type="gpu", shards=2).gpu_arithmetic():
+        assert [batch["x"][0] for batch in prefetched(load, range(3))] == [0, 1, 2]

@@ -18,7 +18,7 @@ from towers import UserError
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import TrainingBatches
 from towers.engine.slicing import Slicing
-from towers.runs.hardware import _keep_to_loopback, cluster_hosts, parse_tf_config
+from towers.runs.hardware import cluster_hosts, parse_tf_config
 
 LOST = "Another host died, never arrived, or kept this one waiting past --timeout"
 # Adam would blow up the rounding in gradients that are nearly 0.
@@ -66,15 +66,6 @@ def test_a_host_reads_only_its_share_of_a_batch(monkeypatch):
         read.clear()
     assert [len(share) for share in shares] == [7, 4, 3]
     assert sorted(shares[1] + shares[2]) == shares[0]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can narrow an open socket")
-def test_only_the_servers_socket_is_kept_to_loopback():
-    address = ("127.0.0.1", 0)
-    with socket.create_server(address) as server, socket.create_server(address) as other:
-        assert _keep_to_loopback(server.getsockname()[1])
-        assert server.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16) == b"lo\0"
-        assert other.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16) == b""
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +138,7 @@ def test_hosts_that_disagree_say_what_differs(tmp_path):
             flags = processes.as_flags(model_dir=tmp_path, learning_rate=rate, set={"size": size})
             host = subprocess.Popen(
                 [sys.executable, processes.ROOT / "train.py", *flags],
-                env=os.environ | {"TF_CONFIG": tf_config, "no_grpc_proxy": "127.0.0.1"},
+                env=os.environ | {"TF_CONFIG": tf_config},
                 stderr=subprocess.PIPE,
                 text=True,
             )
@@ -209,7 +200,6 @@ def test_sigterm_to_one_host_saves_and_stops_all(tmp_path, trained):
         step = processes.read_tensors(tmp_path)["optimizer/body/updates"]
         for host in (chief, worker):
             assert f"Stopped by SIGTERM and saved at step {step} of body" in host.messages
-            assert "every interface" not in host.messages or sys.platform != "linux"
     processes.train(2, model_dir=tmp_path, **LONG)
     assert not differences(tmp_path, trained(hosts=2, **LONG))
 
