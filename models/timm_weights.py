@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
 from pathlib import Path
@@ -71,15 +72,19 @@ def _locate(source: str) -> Path:
         raise UserError(f"There is no weights file {path}. Check the path after --pretrained.")
     hub = _from_extra("huggingface_hub")
     try:
-        weights = Path(hub.hf_hub_download(source, _WEIGHTS))
+        weights = hub.hf_hub_download(source, _WEIGHTS)
         hub.hf_hub_download(source, _CONFIG)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Its HTTP library's errors get through, and share no other base.
+        # It turns to its cache by itself if the hub is away, but not if a proxy refuses.
+        with contextlib.suppress(OSError, ValueError):
+            hub.hf_hub_download(source, _CONFIG, local_files_only=True)
+            return Path(hub.hf_hub_download(source, _WEIGHTS, local_files_only=True))
         raise UserError(
             f"Cannot get {_WEIGHTS} and {_CONFIG} of {source!r} from Hugging Face "
-            f"({type(error).__name__}). Check the connection and the name, which looks like "
-            "timm/resnet18.a1_in1k, or give --pretrained a local safetensors file."
+            f"({type(error).__name__}). Check the connection, any proxy, and the name, which looks "
+            "like timm/resnet18.a1_in1k, or give --pretrained a local safetensors file."
         ) from None
-    return weights
+    return Path(weights)
 
 
 def _from_extra(module: str) -> ModuleType:

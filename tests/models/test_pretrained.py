@@ -1,7 +1,10 @@
+import http.server
 import json
 import pickle
 import shutil
+import subprocess
 import sys
+import threading
 
 import ml_dtypes
 import numpy as np
@@ -89,19 +92,60 @@ def test_pickles_and_missing_files_are_refused(tmp_path):
         read_timm_weights(str(path))
 
 
-def test_a_name_is_asked_of_the_hub(tmp_path, monkeypatch):
-    hub = pytest.importorskip("huggingface_hub")
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Serves one model. As a proxy, it refuses all."""
+
+    def do_HEAD(self):
+        name, _, file = self.path.partition("/resolve/main/")
+        body = (self.server.folder / file).read_bytes() if name == "/timm/tiny.in1k" else b""
+        self.send_response(200 if body else 404)
+        self.send_header("X-Repo-Commit", "1" * 40)
+        self.send_header("ETag", file)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_CONNECT(self):
+        self.send_error(403)
+
+
+ASKING = """
+from towers import UserError
+from towers.models.timm_weights import read_timm_weights
+
+print("conv1/weights" in read_timm_weights("timm/tiny.in1k"))
+try:
+    read_timm_weights("timm/other")
+except UserError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_a_name_is_asked_of_the_hub_and_a_refusing_proxy_leaves_the_cache_and_advice(tmp_path):
+    pytest.importorskip("huggingface_hub")
     saved(TENSORS, tmp_path)
-
-    def download(name, file):
-        if name != "timm/tiny.in1k":
-            raise hub.errors.LocalEntryNotFoundError(name)
-        return str(tmp_path / file)
-
-    monkeypatch.setattr(hub, "hf_hub_download", download)
-    assert "conv1/weights" in read_timm_weights("timm/tiny.in1k")
-    with pytest.raises(UserError, match="'timm/other' from Hugging Face"):
-        read_timm_weights("timm/other")
+    (tmp_path / "config.json").write_text("{}")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, address = tmp_path, f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        answers = [
+            subprocess.check_output(
+                [sys.executable, "-c", ASKING], env={"HF_HOME": tmp_path / "hub"} | way, text=True
+            )
+            for way in (
+                {"HF_ENDPOINT": f"http://{address}"},
+                {"HF_ENDPOINT": f"https://{address}", "https_proxy": f"http://{address}"},
+            )
+        ]
+        server.shutdown()
+    for answer in answers:
+        assert answer.startswith("True\n") and "'timm/other' from Hugging Face" in answer
+        assert "a local safetensors file" in answer
+    assert "ProxyError" in answers[1]
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -59,6 +60,7 @@ def run_steps(
         stopped = result.stop or (bool(stop) and stop.is_alone)
         if stopped or ledger.has_ended:
             break
-    for hook in full_hooks:
-        hook.end()
+    with contextlib.ExitStack() as ends:  # One that fails must not keep the last from saving.
+        for hook in reversed(full_hooks):
+            ends.callback(hook.end)
     return stopped
