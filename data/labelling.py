@@ -94,7 +94,9 @@ def label_defects(
     for mark, name in of_marks.items():
         table[mark] = index.get(name, NO_KIND) + 1
     samples = [
-        replace(one, known=replace(one.known, kind=index[kind])) if kind in index else one
+        replace(one, known=replace(one.known, kind=index.get(kind, NO_KIND), kind_name=kind))
+        if kind and (names or len(found) > 1)
+        else one
         for one, kind in zip(samples, kinds, strict=True)
     ]
     drawn = {name: values.table.get(value, 0) for name, value in listing.classes.drawn.items()}

@@ -18,6 +18,7 @@ Sample = dict[str, np.ndarray]
 
 NO_LABEL = NO_KIND = -1
 IGNORE_INDEX = 255
+KIND_NAME = "kind_name"  # Among the records of an evaluation.
 SPLITS = ("train", "val", "test")
 
 
@@ -32,6 +33,7 @@ class Known:
     fits_bytes: bool = True  # Whether it can stand among 8-bit images.
     has_mask: bool = False  # Whether a file or an annotation gives it one.
     kind: int = NO_KIND  # Of its defect; the largest, if it has several.
+    kind_name: str = ""  # Also of a kind that the run has not learnt, which has no number.
     classes: tuple[int, ...] = ()  # Those in its segmentation mask.
 
 

@@ -26,6 +26,9 @@ from towers.errors import UserError
 __all__ = ["make_folds", "pooled", "read_folds", "split_dataset"]
 
 TEST_FRACTION = 0.2
+UNSEEN, VALIDATED, TRAINED = range(3)  # What the weights that a run starts from made of a sample.
+
+Uses = Callable[[Source], np.ndarray]
 
 
 def split_dataset(
@@ -36,34 +39,54 @@ def split_dataset(
     folds_file: str | os.PathLike[str] | Mapping[str, int] | None = None,
     fold: int | None = None,
     test_fraction: float = TEST_FRACTION,
+    uses: Uses | None = None,
 ) -> Dataset:
-    """Completes the data's splits. `folds_file` may also be the result of `make_folds`."""
+    """Completes the data's splits. `folds_file` may also be the result of `make_folds`.
+
+    By their `uses`, only unseen samples may test, and none that was trained on may validate.
+    """
     if not 0 <= val_fraction < 1:
         raise UserError(f"--val_fraction must be at least 0 and below 1, not {val_fraction}.")
     if (folds_file is None) != (fold is None):
         raise UserError("--folds_file and --fold go together. Give both or neither.")
     reading, train, notes = dataset.reading, dataset.train, list(dataset.notes)
     val, test = dataset.splits.get("val"), dataset.splits.get("test")
-    hold_out = partial(_hold_out, reading.rule(balanced), dataset.class_names)
+    draw = partial(_drawn, reading.rule(balanced), dataset.class_names)
+    too_few = f"The data has too few {'unseen ' if uses else ''}samples or groups to set a"
     if folds_file is not None and fold is not None:
         folds = folds_file if isinstance(folds_file, Mapping) else read_folds(folds_file, reading)
         train, test = take_fold(pooled(dataset), folds, fold, notes)
         val = None
-    elif val is None and test is None and test_fraction:
+    if val is None and test is None and test_fraction:
         later = bool(val_fraction)
-        train, test = hold_out(train, test_fraction, f"test {seed}", later, reading.good_only)
+        how = partial(draw, f"test {seed}", later, reading.good_only)
+        train, test = _hold_out(train, test_fraction, how, _barred(train, uses, VALIDATED))
         notes.append(
             f"The data has no test split, so {len(test)} samples were set aside by seed {seed}."
             if test
-            else "The data has too few samples or groups to set a test split aside."
+            else f"{too_few} test split aside."
         )
+    elif uses:
+        train, test = _without_seen(train, test, "test", uses, VALIDATED, notes)
+        train, val = _without_seen(train, val, "val", uses, TRAINED, notes)
+        if fold is not None and test is None:
+            raise UserError(
+                f"The run of --init_from saw every sample of fold {fold}, so none can test. Start "
+                "from a run on other data, or leave out --init_from."
+            )
     if reading.good_only and (defects := int(np.sum(train.labels > 0))):
         train = Subset(train, np.flatnonzero(train.labels <= 0))
         notes.append(f"The model learns from good parts, so {defects} training defects are unused.")
     if val is None and val_fraction:
-        train, val = hold_out(train, val_fraction, f"val {seed}")
+        how, barred = partial(draw, f"val {seed}", False, False), _barred(train, uses, TRAINED)
+        if len(train) and barred.all():
+            raise UserError(
+                "The run of --init_from trained on all of these samples, so none can validate. "
+                "Add new ones, or pass --val_fraction 0."
+            )
+        train, val = _hold_out(train, val_fraction, how, barred)
         if val is None:
-            notes.append("The data has too few samples or groups to set a validation split aside.")
+            notes.append(f"{too_few} validation split aside.")
     if not len(train):
         raise UserError("The data has no training samples. Add a train split, or use other folds.")
     result = replace(dataset, train=train, val=val, test=test)
@@ -136,16 +159,50 @@ def _strata(source: Source, salt: str) -> dict[int, list[list[int]]]:
     return {label: members for label, members in strata.items() if members}
 
 
+def _barred(source: Source, uses: Uses | None, least: int) -> np.ndarray:
+    """The samples that had at least this use, with all that must stay together with them."""
+    barred = uses(source) >= least if uses else np.zeros(len(source), bool)
+    for units in _strata(source, "").values() if barred.any() else ():
+        for unit in units:
+            barred[unit] = barred[unit].any()
+    return barred
+
+
+def _without_seen(
+    train: Source, given: Source | None, split: str, uses: Uses, least: int, notes: list[str]
+) -> tuple[Source, Source | None]:
+    """Moves what is barred from a split that the data or a fold gives to training."""
+    if given is None or not (barred := _barred(given, uses, least)).any():
+        return train, given
+    notes.append(
+        f"The run of --init_from saw {barred.sum()} samples of {split}, so they train instead."
+    )
+    kept, moved = _divide(given, barred)
+    both = Dataset(train=train, val=moved) if split == "val" else Dataset(train=train, test=moved)
+    return pooled(both), kept if len(kept) else None
+
+
 def _hold_out(
+    source: Source, fraction: float, draw: Callable[[Source, float], np.ndarray], barred: np.ndarray
+) -> tuple[Source, Source | None]:
+    held = draw(source, fraction)
+    if (held & barred).any():  # The others must make up the number, as far as they can.
+        free, held = np.flatnonzero(~barred), ~barred
+        if (share := fraction * len(source) / max(len(free), 1)) < 1:
+            held[free] = draw(Subset(source, free), share)
+    return _divide(source, held) if held.any() else (source, None)
+
+
+def _drawn(
     balance: Callable[..., np.ndarray],
     class_names: Sequence[str],
+    salt: str,
+    another_follows: bool,
+    takes_all_defects: bool,
     source: Source,
     fraction: float,
-    salt: str,
-    another_follows: bool = False,
-    takes_all_defects: bool = False,
-) -> tuple[Source, Source | None]:
-    """The rest, and about `fraction` of each stratum: at least one unit, but never all."""
+) -> np.ndarray:
+    """About `fraction` of each stratum: at least one unit, but never all."""
     held, strata = np.zeros(len(source), bool), _strata(source, salt)
     for units in strata.values():
         wanted, taken = fraction * sum(map(len, units)), 0
@@ -164,7 +221,7 @@ def _hold_out(
             held[unit] = True
     else:
         held = balance(source, held, units, 1 + another_follows, class_names)
-    return _divide(source, held) if held.any() else (source, None)
+    return held
 
 
 def _divide(source: Source, held: np.ndarray) -> tuple[Source, Source]:
@@ -218,10 +275,7 @@ def _leaks(dataset: Dataset) -> list[str]:
     for first, second in combinations(splits, 2):
         shared = (names[first].keys() & names[second].keys()) - {""}
         if copies := sorted(f"{names[first][key]} = {names[second][key]}" for key in shared):
-            notes.append(
-                f"Identical images are in both {first} and {second}, which can flatter the "
-                f"figures: {some(copies, 2)}."
-            )
+            notes.append(f"Identical images are in both {first} and {second}: {some(copies, 2)}.")
         one, other = splits[first], splits[second]
         if one.groups != one.names and (groups := sorted(set(one.groups) & set(other.groups))):
             notes.append(f"The data puts groups in both {first} and {second}: {some(groups)}.")

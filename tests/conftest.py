@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ import towers  # noqa: F401  Quiets TensorFlow before any test imports it.
 
 # Or importing them would reach out to their makers.
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "NO_ALBUMENTATIONS_UPDATE": "1"}
+# The record of trusted code belongs to these tests and the processes that they start.
+_state = tempfile.TemporaryDirectory(prefix="towergrad-state-")
+os.environ["XDG_STATE_HOME"] = _state.name
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -30,7 +30,7 @@ PATIENCE = 300  # Seconds. Only a hang takes this long.
 def drawn_run(model_dir, model, data=None, calibration=(), seed=0, **settings):
     """A run of the last stage whose weights are all random, so that every layer plays a part."""
     settings |= {"model_dir": model_dir, "device": "cpu"}
-    job, _ = new_job(model, given_layers(model, None, settings), data)
+    job, dataset = new_job(model, given_layers(model, None, settings), data)
     stage, rng = job.running_stages()[-1], np.random.default_rng(seed)
 
     def draw(name, shape):
@@ -45,7 +45,8 @@ def drawn_run(model_dir, model, data=None, calibration=(), seed=0, **settings):
     record = StageRecord(1, 1, calibration=dict(calibration))
     with job.folder.locked():
         text = format_settings(job.settings, job.model.options, job.stages.values())
-        job.folder.describe(job.facts, text, set())
+        job.folder.describe(job.facts, text)
+        job.folder.note_seen(dataset, None)
         job.folder.checkpoints.save(Marker(1, stage.name, {stage.name: record}), state, keep=2)
     return job.folder.path
 

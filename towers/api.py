@@ -137,6 +137,7 @@ def export(
     optimize_for: str = "cpu",
     threshold: float | None = None,
     min_area: int | None = None,
+    force: bool = False,
 ) -> dict[str, Any]:
     """Write a run as the next version in `export_dir`. Returns what `--json` prints."""
     refuse_work_on_import()
@@ -148,6 +149,7 @@ def export(
         checkpoint=checkpoint,
         format=format,
         optimize_for=optimize_for,
+        force=force,
         **{name: value for name, value in decision.items() if value is not None},
     )
 

@@ -22,6 +22,9 @@ def add_flags(parser: Parser) -> None:
         choices=("cpu", "gpu"),
         help="where the SavedModel should be fastest (default cpu); it runs on either",
     )
+    parser.add_argument(
+        "--force", action="store_true", help="publish a run that is unfinished or unsound"
+    )
     parser.add_settings("the decision", DECISION)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.windows import whole_sample
-from towers.data.source import Sample, Source
+from towers.data.source import KIND_NAME, Sample, Source
 from towers.engine.graph import TowerGraph
 from towers.engine.hosts import gather_arrays
 from towers.engine.sessions import PredictEngine
@@ -84,6 +84,9 @@ def evaluate_source(
         totals = _join(gather_arrays(plan.placement, totals))
     joined = _join(gather_arrays(plan.placement, _join(parts)))
     records = rows_of(joined, np.argsort(joined["index"]))
+    if task.defect_columns:
+        known = map(loader.source.known, records["index"].tolist())
+        records[KIND_NAME] = np.array([one.kind_name for one in known])
     means, own = {}, {}
     for name in graph.averaged:
         sums, weights = records.pop(f"mean/{name}").T.astype(np.float64)

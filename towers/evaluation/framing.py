@@ -11,7 +11,7 @@ import numpy as np
 from towers.data.feeding.frames import FRAME, Frame
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import EvaluationBatches, prefetched
-from towers.data.feeding.resizing import Size, covered_size, mirror_to
+from towers.data.feeding.resizing import Size, covered_size, mirror_to, with_channels
 from towers.data.feeding.roi import Roi, blanked
 from towers.data.feeding.roles import spatial_names
 from towers.data.feeding.sampler import mix
@@ -20,7 +20,9 @@ from towers.data.feeding.windows import whole_sample
 from towers.data.source import Sample, Source
 from towers.engine.sessions import PredictEngine
 from towers.errors import UserError
+from towers.evaluation.guarding import OnFrames, finding_causes
 from towers.tasks.base import Task
+from towers.tasks.guard.limits import CAUSE, Limits
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Framing:
     scale: float | None = None
     tile: Size | None = None
     roi: Roi | None = None
+    limits: Limits | None = None  # Of the pictures that a defect model can judge.
 
     def placed(self, task: Task, prediction: Sample, frame: Frame) -> Sample:
         """With its frame, and with maps that are 0 outside the region of interest."""
@@ -52,10 +55,17 @@ class Results:
 def run_pictures(
     engine: PredictEngine, task: Task, loader: Loader, framing: Framing
 ) -> Iterator[Results]:
-    """This host's pictures, in order. If the task has maps, its predictions have a frame."""
-    if framing.tile:
-        return _tiled(engine, task, loader, framing)
-    return _framed(engine, task, loader, framing) if task.maps else _batches(engine, loader)
+    """This host's pictures, in order. If the task has maps, its predictions have a frame.
+
+    With limits, they also say why a picture is not usable.
+    """
+    if not task.maps:
+        yield from _batches(engine, loader)
+        return
+    with contextlib.ExitStack() as stack:
+        like, limits = loader.example["image"], framing.limits
+        causes = stack.enter_context(finding_causes(limits, framing.roi, like)) if limits else None
+        yield from (_tiled if framing.tile else _framed)(engine, task, loader, framing, causes)
 
 
 def rows_of(arrays: Mapping[str, np.ndarray], rows: np.ndarray | slice | int) -> Sample:
@@ -92,16 +102,18 @@ class _Measured(Source):
 
 
 def _framed(
-    engine: PredictEngine, task: Task, loader: Loader, framing: Framing
+    engine: PredictEngine, task: Task, loader: Loader, framing: Framing, causes: OnFrames | None
 ) -> Iterator[Results]:
     source, input_size = _Measured(loader.source), loader.example["image"].shape[:2]
     for results in _batches(engine, loader.on(source)):
-        placed = []
+        placed, covered = [], []
         for row, index in enumerate(results.batch["index"].tolist()):
             size = source.sizes[index]
-            frame = Frame.on_input(size, covered_size(size, input_size, framing.scale), input_size)
+            covered.append(covered_size(size, input_size, framing.scale))
+            frame = Frame.on_input(size, covered[-1], input_size)
             placed.append(framing.placed(task, rows_of(results.predictions, row), frame))
-        yield Results(results.batch, stacked(placed), results.sums, results.weights)
+        found = {CAUSE: causes(results.batch["image"], covered)} if causes else {}
+        yield Results(results.batch, stacked(placed) | found, results.sums, results.weights)
 
 
 class _Tiles(Source):
@@ -117,7 +129,7 @@ class _Tiles(Source):
 
 
 def _tiled(
-    engine: PredictEngine, task: Task, loader: Loader, framing: Framing
+    engine: PredictEngine, task: Task, loader: Loader, framing: Framing, causes: OnFrames | None
 ) -> Iterator[Results]:
     """Every host scores every picture, so that all stay in step. The chief reports them."""
     assert framing.tile
@@ -140,6 +152,9 @@ def _tiled(
                 best, telling = rank, (tile, found)
         if engine.graph.plan.slicing.host == 0:
             joined = {"score": np.max(scores), **{key: each.cells for key, each in maps.items()}}
+            if causes:
+                image = with_channels(sample["image"], loader.example["image"].shape[2])
+                joined[CAUSE] = causes(image[None], [tiling.picture])[0]
             yield Results(
                 stacked([_whole(task, sample, tiling, framing.roi) | {"index": np.array(index)}]),
                 stacked([framing.placed(task, joined, tiling.frame)]),

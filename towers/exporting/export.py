@@ -32,12 +32,14 @@ from towers.fields import refuse_unknown
 from towers.runs.job import Job
 from towers.runs.loading import short_name
 from towers.runs.outputs import output_arrays, output_tensors
+from towers.runs.readiness import doubts_about, refuse_unless_ready
 from towers.runs.resolving import ModelLike, stored_job
 from towers.runs.scoring import restored
 from towers.runs.settings import DECISION
 from towers.tasks.base import Tensors
 from towers.tasks.defect import DefectDetection
 from towers.tasks.defect_pictures import kinds_of
+from towers.tasks.guard.limits import CAUSE, CAUSES
 from towers.tasks.region_ops import MOST_REGIONS
 
 
@@ -50,6 +52,7 @@ def export_run(
     format: str = "savedmodel",
     optimize_for: str = "cpu",
     once: bool = False,
+    force: bool = False,
     **decision: Any,
 ) -> dict[str, Any]:
     """Write the next version in `export_dir`. Returns what `--json` prints.
@@ -63,7 +66,9 @@ def export_run(
     refuse_unknown(decision, DECISION, "setting for an export")
     job = _probing_job(model_dir, model, decision)
     with export_folder(export_dir, format) as folder:
-        written = _export(job, folder, checkpoint, format, optimize_for, once)
+        if model_dir is None:
+            versions.refuse_other_run(folder, _name_of(job))
+        written = _export(job, folder, checkpoint, format, optimize_for, once, force)
     if written and storage.is_url(export_dir):
         written |= {
             "export_dir": export_dir,
@@ -73,11 +78,13 @@ def export_run(
 
 
 def _export(
-    job: Job, folder: Path, checkpoint: str, format: str, optimize_for: str, once: bool
+    job: Job, folder: Path, checkpoint: str, format: str, optimize_for: str, once: bool, force: bool
 ) -> dict[str, Any]:
     values = job.facts.checked_scale
     with restored(job, checkpoint) as (engine, marker):
-        plan, notices = engine.graph.plan, engine.graph.notices
+        if not force:
+            refuse_unless_ready(job, marker)
+        plan, notices = engine.graph.plan, [*doubts_about(job, marker), *engine.graph.notices]
         check_predictions(engine.graph, job.task)
         weights = engine.graph.variables.read(engine.session, engine.graph.model_variables)
         given = probes.make_probes(
@@ -95,7 +102,7 @@ def _export(
     shape = job.facts.image_shape if given.files is not None and "image" in network.inputs else None
     manifest = versions.Manifest(
         model=short_name(job.settings.model),
-        run=os.path.basename(os.path.normpath(job.folder.path)),
+        run=_name_of(job),
         stage=marker.stage,
         step=marker.record.step,
         checksum=checksum(weights),
@@ -105,6 +112,7 @@ def _export(
         calibration=calibration,
         preprocessing=_preprocessing(job, shape) if shape else None,
         regions=_about_regions(job, predictions[0]),
+        unusable_causes=list(CAUSES) if CAUSE in network.outputs else None,
     )
     if once and versions.was_published(folder, manifest):
         return {}
@@ -124,6 +132,10 @@ def _export(
         "difference": difference,
         "notes": [*notes, *_limits(job, network, manifest)],
     }
+
+
+def _name_of(job: Job) -> str:
+    return os.path.basename(os.path.normpath(job.folder.path))
 
 
 def _probing_job(model_dir: str | None, model: ModelLike, decision: dict[str, Any]) -> Job:

@@ -1,4 +1,4 @@
-"""Puts around a network what `evaluation/framing.py` does: frames, tiles and the ROI."""
+"""Puts around a network what `evaluation/framing.py` does: frames, tiles, ROI and guard."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from towers.exporting.roi_ops import RoiOps
 from towers.exporting.saved_model import ORIGINAL_SIZE
 from towers.exporting.tile_ops import predict_by_tiles
 from towers.tasks.base import Tensors
+from towers.tasks.guard.limits import CAUSE
+from towers.tasks.guard.measures import lattice
 
 _TILES_AT_ONCE = 4
 
@@ -48,6 +50,7 @@ def framed_network(
             found = predict_by_tiles(
                 inputs["image"], framing.tile, lambda tiles: predict(image=tiles), at_once, roi
             )
+            pixels, covered = inputs["image"], tf.cast(found[FRAME][:, :2], tf.int32)
         else:
             inputs[ORIGINAL_SIZE] = tf.compat.v1.placeholder(tf.int32, [inner.batch, 2])
             covered, frames = _frames(inputs["image"], inputs[ORIGINAL_SIZE], framing, typical)
@@ -59,6 +62,8 @@ def framed_network(
         for name in set(found) - {"score", FRAME} if roi else ():
             assert roi
             found[name] = tf.ensure_shape(roi.cleared(found[name], found[FRAME]), found[name].shape)
+        if framing.limits:
+            found[CAUSE] = framing.limits.causes(pixels, covered, lattice(framing.roi))
         outputs = {name: tf.identity(tensor) for name, tensor in finish(found).items()}
     return bare_network(graph, inputs, weights, outputs, None if framing.tile else inner.batch)
 

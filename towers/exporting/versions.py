@@ -17,7 +17,7 @@ import filelock
 from towers.errors import UserError
 from towers.runs.documents import typed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FILES = {"savedmodel": "saved_model.pb", "onnx": "model.onnx"}
 MANIFEST = "assets.extra/towergrad.json"  # TensorFlow leaves that folder to others.
 LEDGER = ".published"  # Each version's manifest, which outlasts the version.
@@ -39,6 +39,7 @@ class Manifest:
     preprocessing: dict[str, Any] | None  # From a file to the tensor "image", if there is one.
     # Of a defect model: the names of the kinds, and the number that regions are padded to.
     regions: dict[str, Any] | None = None
+    unusable_causes: list[str] | None = None  # What each value of that output means.
 
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -94,11 +95,25 @@ def check_folder(export_dir: str, format: str) -> Path:
         return folder
 
 
+def refuse_other_run(folder: Path, run: str) -> None:
+    """For a `run` that the user has not named. The newest may well be a mere experiment."""
+    if versions_in(folder) and getattr(newest := _newest(folder), "run", None) != run:
+        holds = f"the run {newest.run}" if newest else "an unknown run"
+        raise UserError(
+            f"{folder} holds versions of {holds}, and the newest run is {run}. Say which run to "
+            "publish with --model_dir."
+        )
+
+
+def _newest(folder: Path) -> Manifest | None:
+    with contextlib.suppress(IndexError, UserError):
+        return Manifest.read([*versions_in(folder).values()][-1])
+    return None
+
+
 def check_successor(folder: Path, manifest: Manifest) -> list[str]:
     """A server switches to the next version by itself, so its clients must still understand it."""
-    try:
-        newest = Manifest.read([*versions_in(folder).values()][-1])
-    except (IndexError, UserError):
+    if not (newest := _newest(folder)):
         return []
     old, new = set(newest.outputs), set(manifest.outputs)
     # Clients pass over added outputs. But a lone output is answered without its name.

@@ -20,6 +20,7 @@ _LONGEST_SIDE = 768
 _ABOUT = ("model_dir", "stage", "step", "data", "synthetic", "split", "notes")
 _MEANINGS = {
     "samples": "Samples in this split, each scored once.",
+    "kappa": "How far the accuracy has come from guessing, which gives 0, to no mistake, at 1.",
     "loss": "The stage's loss, averaged over this split.",
 }
 

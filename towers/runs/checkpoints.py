@@ -50,6 +50,14 @@ class StageRecord:
     variables: list[str] | None = None  # Those that it changes. Version 1 did not note them.
     owes_evaluation: bool = False  # That of `step` was cut short.
     rate_factor: float = 1.0  # What hooks have made of the scheduled rate.
+    goal: int | None = None  # The step that it was last asked to reach.
+    evaluation_failed: bool = False  # Its last one gave a loss that is not finite.
+    functions: dict[str, list[float]] = field(default_factory=dict)  # Sketches of the stage's own.
+
+    @property
+    def is_finished(self) -> bool:
+        has_ended = self.stopped_early or self.step >= (self.goal or self.length)
+        return has_ended and not self.owes_evaluation
 
     @property
     def diverged(self) -> bool:
@@ -78,6 +86,7 @@ class Marker:
     fallback: int = 0  # The checkpoint to go back to if the stage diverges; 0 is a new start.
     hooks: dict[str, Any] = field(default_factory=dict)  # Their states, by class.
     began_in: int = 1  # The version of the format when the run began.
+    probe: dict[str, list[float]] = field(default_factory=dict)  # See `probe.py`.
 
     @property
     def record(self) -> StageRecord:
@@ -121,6 +130,12 @@ class Checkpoints:
                 "train anew in another --model_dir."
             )
         raise UserError(f"{self._model_dir} has no checkpoint yet. Train first.")
+
+    def newest(self) -> Marker:
+        """Of those that `load` has not found damaged. It reads no tensor, if it can."""
+        with contextlib.suppress(_Damaged):
+            return self._read_marker(max(set(self.numbers()) - self._damaged, default=0))
+        return self.load()[0]
 
     def load_number(self, number: int) -> tuple[Marker, State]:
         try:

@@ -18,12 +18,13 @@ from towers.runs import documents, locks
 from towers.runs.checkpoints import Checkpoints
 from towers.runs.inputs import DataFacts
 from towers.runs.inspection import read_roi
+from towers.runs.seen import Seen, read_seen, write_seen
 from towers.runs.settings import Layer, parse_settings
 from towers.runs.split_list import Row, format_split, parse_split
 from towers.versions import versions
 
 RUNS = "runs"
-_FACTS, _SETTINGS, _SEEN, _VERSIONS = "run.json", "settings.toml", "seen.json", "versions.json"
+_FACTS, _SETTINGS, _VERSIONS = "run.json", "settings.toml", "versions.json"
 _ROI = "inspected_area.png"
 _SPLIT = "split.csv"
 
@@ -79,12 +80,16 @@ class RunFolder:
         if not (self.has_progress and storage.exists(self._file(_SPLIT))):
             documents.write_text(self._file(_SPLIT), format_split(dataset))
 
-    def seen_images(self) -> set[str]:
-        """Only warnings rest on it, so a run without that file still opens."""
-        try:
-            return set(documents.typed(list[str], documents.read_json(self._file(_SEEN))["images"]))
-        except (UserError, ValueError, KeyError):
-            return set()
+    def seen(self) -> Seen:
+        return read_seen(self.path, self.split)
+
+    def note_seen(self, dataset: Dataset, origin: str | None) -> None:
+        """Once, since it reads every picture. `origin` is the run of --init_from."""
+        if not self.has_progress:
+            earlier = RunFolder.existing(origin).seen() if origin else Seen()
+        elif (earlier := self.seen()).is_whole:
+            return
+        write_seen(self.path, earlier.with_training_on(dataset))
 
     def versions(self) -> list[dict[str, str]]:
         """Of the software that has trained the run, oldest first. Version 1 did not note them."""
@@ -100,9 +105,8 @@ class RunFolder:
         if (earlier := self.versions())[-1:] != [now := versions()]:
             documents.write_json(self._file(_VERSIONS), {"trained_with": [*earlier, now]})
 
-    def describe(self, facts: DataFacts, settings_text: str, seen_images: set[str]) -> None:
+    def describe(self, facts: DataFacts, settings_text: str) -> None:
         documents.write_json(self._file(_FACTS), dataclasses.asdict(facts))
-        documents.write_json(self._file(_SEEN), {"images": sorted(seen_images)})
         documents.write_text(self._file(_SETTINGS), settings_text)
 
     def roi(self) -> Roi:

@@ -40,7 +40,7 @@ from towers.data.source import (
     Source,
     lacking_masks,
 )
-from towers.data.splits import image_keys, pooled
+from towers.data.splits import pooled
 from towers.data.synthetic import synthetic_dataset
 from towers.data.tf_datasets import Stream
 from towers.errors import UserError
@@ -48,6 +48,7 @@ from towers.model import Model
 from towers.runs.documents import typed
 from towers.runs.settings import Settings
 from towers.tasks import Task, task_of
+from towers.tasks.guard.limits import Limits
 
 _SURVEYED = 24  # Samples whose sizes and channels stand for the whole data.
 
@@ -68,6 +69,7 @@ class DataFacts:
     value_range: list[float] | None = None  # The values of its files that become 0 and 1.
     takes_bytes: bool = True  # Whether it was trained on 8-bit files.
     stores_split: bool = False  # Runs that began before format version 3 store none.
+    usable: Limits | None = None  # What a defect model has learnt of the frames that it can judge.
 
     def check(self) -> None:
         """For what was read from a file, beyond its types. Raises ValueError or TypeError."""
@@ -81,6 +83,8 @@ class DataFacts:
             raise ValueError("it lacks inputs, or half of a pair of numbers")
         if any(len(colour) != 3 or max(colour) > 255 for colour in self.palette):
             raise ValueError("its palette has something other than colours")
+        if self.usable:
+            self.usable.check()
 
     @property
     def pixel_scale(self) -> PixelScale:
@@ -248,6 +252,7 @@ def survey(
         value_range=list(pixels.value_range) if pixels.value_range else None,
         takes_bytes=pixels.takes_bytes,
         stores_split=known.stores_split if known else True,
+        usable=known.usable if known else None,
         palette=[list(colour) for colour in dataset.palette],
         inputs={k: {"dtype": v.dtype.name, "shape": list(v.shape)} for k, v in example.items()},
         picture_size=[height, width] if image_shape else None,
@@ -265,12 +270,6 @@ def fingerprint(dataset: Dataset) -> str:
         ):
             digest.update(ascii((split, name, label, source.content_key(index))).encode())
     return digest.hexdigest()[:16]
-
-
-def seen_images(dataset: Dataset) -> set[str]:
-    """The checksums of the images that training and validation see, where those are known."""
-    sources = (source for split, source in dataset.splits.items() if split != "test")
-    return {key for source in sources for key in image_keys(source)} - {""}
 
 
 def announce(dataset: Dataset) -> None:

@@ -34,6 +34,7 @@ from towers.stage import Stage
 from towers.tasks import Task, task_of
 from towers.tasks.base import Figures
 from towers.tasks.defect import DefectDetection
+from towers.tasks.guard.limits import Limits
 
 _MOST_BATCH_BYTES = 4 << 30
 
@@ -57,8 +58,16 @@ class Job:
         return task
 
     @property
+    def limits(self) -> Limits | None:
+        """Of the frames that a defect model can judge."""
+        if not (isinstance(self.task, DefectDetection) and self.facts.image_shape):
+            return None
+        white = 255 if self.facts.inputs["image"]["dtype"] == "uint8" else 1
+        return self.facts.usable or Limits(span=(0, white))
+
+    @property
     def framing(self) -> Framing:
-        return Framing(self.settings.scale, self.settings.tile, self.roi)
+        return Framing(self.settings.scale, self.settings.tile, self.roi, self.limits)
 
     @property
     def picture_size(self) -> tuple[int, int]:

@@ -51,6 +51,7 @@ class Ledger:
         self._stage, self.last_step = stage, last_step
         if self.marker.stage != stage.name:
             self.marker.stage, self.marker.fallback = stage.name, self.marker.number
+        self.record.goal = last_step
 
     def changes(self, variables: Collection[str]) -> None:
         """Notes what the stage changes. A later one that needs it, or shares these, goes stale."""

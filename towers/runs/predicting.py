@@ -33,9 +33,11 @@ from towers.evaluation.prediction_folder import (
     is_earlier_output,
 )
 from towers.runs.job import Job
+from towers.runs.readiness import doubts_about, refuse_without_verdicts
 from towers.runs.scoring import restored
 from towers.runs.sizing import misfit_notes
 from towers.tasks.base import Figures
+from towers.tasks.guard.limits import CAUSE, CAUSES
 
 TARGETS = {"label", "mask", "has_mask", "kind", "kind_mask", "ignored", "padding"}
 _WRITERS = min(os.cpu_count() or 1, 4)  # Each holds an image at its original size.
@@ -78,6 +80,7 @@ def predict_job(
     folder, images = PredictionFolder(output_dir, files), _Images(files, job)
     loader, failed, counts = job.loader(images), [], Counter[str]()
     with restored(job, checkpoint) as (engine, marker):
+        refuse_without_verdicts(job, marker)
         check_predictions(engine.graph, job.task)
         _check_images_suffice(job, engine, loader)
         calibration = job.calibration(marker)
@@ -98,7 +101,7 @@ def predict_job(
                     failed.append({"file": row["file"], "error": row["error"]})
                 elif "verdict" in row:
                     counts[str(row["verdict"])] += 1
-        notes = list(engine.graph.notices)
+        notes = [*doubts_about(job, marker), *engine.graph.notices]
     sizes = {images.names[index]: size for index, size in sorted(images.sizes.items())}
     notes += misfit_notes(sizes, job.facts.image_shape[:2], job.framing)
     if job.facts.synthetic:
@@ -143,6 +146,8 @@ def _describe(
     task, file, error = job.task, images.files[index], images.errors.get(index)
     if not error and any(v.dtype.kind == "f" and np.isnan(v).any() for v in prediction.values()):
         error = f"{file.path}: the model's output is NaN. Try another --checkpoint or run."
+    if not error and (cause := CAUSES[prediction.get(CAUSE, 0)]):
+        error = f"{file.path}: the frame is not usable, since {cause}."
     prediction = prediction | task.decide(prediction, calibration)
     cells = task.columns(prediction, calibration, job.facts.class_names)
     mask = task.mask(prediction, images.sizes.get(index, (1, 1)))

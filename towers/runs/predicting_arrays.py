@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from towers.console import log
 from towers.data.from_python import as_source
 from towers.data.source import Sample, Source
 from towers.errors import UserError
@@ -15,6 +16,7 @@ from towers.evaluation.framing import run_pictures
 from towers.runs.job import Job
 from towers.runs.outputs import output_arrays
 from towers.runs.predicting import TARGETS, check_inputs_suffice
+from towers.runs.readiness import doubts_about, refuse_without_verdicts
 from towers.runs.scoring import restored
 
 
@@ -37,6 +39,9 @@ def predict_arrays(job: Job, data: Any, checkpoint: str) -> dict[str, np.ndarray
         raise UserError(f"The model takes an 'image', but the data has {list(source.get(0))}.")
     loader = job.loader(_Filled(source, {name: job.facts.blank(name) for name in missing}))
     with restored(job, checkpoint) as (engine, marker):
+        refuse_without_verdicts(job, marker)
+        for doubt in doubts_about(job, marker):
+            log.warning(doubt)
         check_predictions(engine.graph, job.task)
         check_inputs_suffice(engine, loader, sorted(set(missing) - TARGETS), "the given arrays")
         parts = (each.predictions for each in run_pictures(engine, job.task, loader, job.framing))

@@ -26,6 +26,7 @@ from towers.runs.loading import load_model_class, reference_to, short_name
 from towers.runs.settings import HARDWARE, PATHS, Layer, Settings, merge_settings, parse_settings
 from towers.runs.sizing import sized_for
 from towers.runs.splitting import for_training
+from towers.runs.trust import CODE_SETTINGS, refuse_untrusted, trust
 from towers.scopes import names_of
 from towers.stage import Stage
 from towers.tasks import task_of
@@ -49,7 +50,11 @@ def given_layers(model: ModelLike, config: Any, values: Mapping[str, Any]) -> li
             f"A model is a name or a towers.Model, not {type(model).__name__}. Wrap a Keras model "
             "in towers.KerasModel."
         )
-    return [*layers, Layer.of(values)]
+    layers.append(Layer.of(values))
+    for layer in layers:
+        for name in CODE_SETTINGS:
+            trust(layer.run.get(name))
+    return layers
 
 
 def new_job(
@@ -127,6 +132,7 @@ def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> J
     saved = folder.settings()
     run = {name: value for name, value in saved.run.items() if name not in HARDWARE}
     layers = [dataclasses.replace(saved, run=run), *given_layers(model, None, values)]
+    refuse_untrusted(merge_settings(layers).model, "model", folder.path)
     settings, instance = model_for(model, layers)
     inspection.check_task_inspects(task_of(instance), settings)
     return Job(
@@ -167,6 +173,8 @@ def _saved_layers(folder: RunFolder, given: Sequence[Layer], data: Any) -> list[
         raise UserError(f"{folder.path} holds a run of {old}, not {new}. Use another --model_dir.")
     if folder.facts().from_python and data is None:
         raise UserError(f"{folder.path} was trained on data from Python. Pass the same data again.")
+    for name in CODE_SETTINGS:
+        refuse_untrusted(getattr(merge_settings([saved, *given]), name), name, folder.path)
     return [saved]
 
 
@@ -177,11 +185,9 @@ def _layers_of_origin(model: ModelLike, given: Sequence[Layer]) -> list[Layer]:
         return []
     origin = RunFolder(path).settings()
     layer = Layer({"model": origin.run["model"]}, origin.options)
-    cls = (
-        model
-        if isinstance(model, type)
-        else load_model_class(merge_settings([layer, *given]).model)
-    )
+    reference = merge_settings([layer, *given]).model
+    refuse_untrusted(reference, "model", path)
+    cls = model if isinstance(model, type) else load_model_class(reference)
     kin = [each.__name__.lower() for each in cls.__mro__]
     return [layer] if short_name(origin.run["model"]).lower() in kin else []
 
@@ -232,6 +238,7 @@ def model_for(model: ModelLike, layers: Sequence[Layer]) -> tuple[Settings, Mode
             raise UserError("Pass options to the model's constructor, or give its class instead.")
         return settings, model
     cls = model if isinstance(model, type) else load_model_class(settings.model)
+    trust(reference_to(cls))  # The form in which a run stores it.
     return dataclasses.replace(settings, model=reference_to(cls)), cls(**_options(layers))
 
 

@@ -17,7 +17,7 @@ from towers.fields import check_fields, checked, refuse_unknown, setting, settin
 from towers.runs.descriptions import described, is_description
 from towers.stage import Stage
 
-FORMAT_VERSION = 3  # Earlier versions lack some fields, whose defaults give what they did.
+FORMAT_VERSION = 4  # Earlier versions lack some fields, whose defaults give what they did.
 MOST_TOWERS = 256  # Each is a copy of the model in the graph.
 
 
@@ -55,7 +55,7 @@ class Settings:
         0.1, "the share of train that validates, if the data has no val split", least=0, below=1
     )
     target_recall: float | None = setting(
-        None, "fit the threshold for this recall instead of the best F1", above=0, most=1
+        None, "fit the threshold for this recall instead of the fewest errors", above=0, most=1
     )
     false_alarm_rate: float | None = setting(
         None, "fit the threshold to flag this share of good images", above=0, below=1

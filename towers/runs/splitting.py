@@ -27,19 +27,20 @@ def for_training(
     """The data as training sees it, and whether its splits are those that `resumed` stores."""
     rows = resumed.split() if resumed else []
     stored = _resumed(dataset, settings, resumed.path, rows) if resumed and rows else None
-    dataset = stored or _drawn(dataset, settings, from_python)
+    origin = None if resumed or not settings.init_from else RunFolder.existing(settings.init_from)
+    dataset = stored or _drawn(dataset, settings, from_python, origin)
     scale = resumed.facts().pixel_scale if resumed else measure_scale(dataset, settings.value_range)
     dataset = scaled(dataset, scale)
     task.check_data(dataset)
     if not dataset.reading.good_only:
-        dataset = _noting(dataset, *task.check_training_split(dataset))
+        dataset = noting(dataset, *task.check_training_split(dataset))
     return _with_few_masks(dataset, settings), stored is not None
 
 
 def for_scoring(
     dataset: Dataset, settings: Settings, folder: RunFolder, from_python: bool, is_in_place: bool
-) -> Dataset:
-    """The run's own data with the run's splits, wherever it lies. Other data keeps its own.
+) -> tuple[Dataset, bool]:
+    """The data, and whether it is the run's own. Then it has the run's splits, wherever it lies.
 
     `is_in_place` tells that the data lies where the run was trained on it.
     """
@@ -48,11 +49,13 @@ def for_scoring(
     else:
         own = _drawn_again(dataset, settings, folder, from_python, is_in_place)
     result = scaled(own or dataset, folder.facts().pixel_scale, is_own=own is not None)
-    return _with_few_masks(result, settings) if own else result
+    return _with_few_masks(result, settings) if own else result, own is not None
 
 
-def _drawn(dataset: Dataset, settings: Settings, from_python: bool) -> Dataset:
-    """Data from Python gets no test split unless it brings one."""
+def _drawn(
+    dataset: Dataset, settings: Settings, from_python: bool, origin: RunFolder | None = None
+) -> Dataset:
+    """Data from Python gets no test split unless it brings one. `origin` gives the weights."""
     is_stream = isinstance(dataset.train, Stream)
     if is_stream and (settings.folds_file or settings.max_masks is not None):
         raise UserError("A streamed tf.data.Dataset has no folds, and takes no max_masks.")
@@ -63,6 +66,7 @@ def _drawn(dataset: Dataset, settings: Settings, from_python: bool) -> Dataset:
         folds_file=settings.folds_file,
         fold=settings.fold,
         test_fraction=0 if from_python or is_stream else TEST_FRACTION,
+        uses=origin.seen().uses_of if origin and not is_stream else None,
     )
 
 
@@ -84,7 +88,7 @@ def _resumed(dataset: Dataset, settings: Settings, path: str, rows: list[Row]) -
         raise UserError(f"None of the samples that {path} was trained on is left. Restore them.")
     _refuse_other_folds(stored, settings, path)
     left_out = [f"--skip_bad leaves out of the run's split {line}." for line in differences]
-    return _noting(stored, *left_out, *split_warnings(stored))
+    return noting(stored, *left_out, *split_warnings(stored))
 
 
 def _refuse_other_folds(stored: Dataset, settings: Settings, path: str) -> None:
@@ -92,9 +96,10 @@ def _refuse_other_folds(stored: Dataset, settings: Settings, path: str) -> None:
         return
     folds = read_folds(settings.folds_file, stored.reading)
     tested = take_fold(pooled(stored), folds, settings.fold, [])[1]
-    if len(tested) != len(stored.test or ()) or set(tested.names) != set(
-        stored.splits["test"].names
-    ):
+    own = stored.splits["test"].names
+    # What the run of --init_from saw has left the fold.
+    is_whole = bool(settings.init_from) or len(tested) == len(own)
+    if not (is_whole and set(own) <= set(tested.names)):
         raise UserError(
             f"{settings.folds_file} gives fold {settings.fold} other samples than the run in "
             f"{path} has. Give the run's folds file and fold, or another --model_dir."
@@ -114,8 +119,8 @@ def _stored(dataset: Dataset, comparison: Comparison, is_in_place: bool) -> Data
         differences.append(f"nothing is left of {' and '.join(sorted(lost))}")
     if differences:
         note = "The data has changed since training. The run keeps its split, without new samples"
-        stored = _noting(stored, f"{note}: {'; '.join(differences)}.")
-    return _noting(stored, *split_warnings(stored))
+        stored = noting(stored, f"{note}: {'; '.join(differences)}.")
+    return noting(stored, *split_warnings(stored))
 
 
 def _drawn_again(
@@ -139,11 +144,8 @@ def _drawn_again(
         return None
     if fingerprint(own) == folder.facts().fingerprint:
         return own
-    note = (
-        "The data has changed since training, so its splits are new and may hold images that "
-        "training saw."
-    )
-    return _noting(own, note) if is_in_place else None
+    note = "The data has changed since training, so its splits are new."
+    return noting(own, note) if is_in_place else None
 
 
 def _with_few_masks(dataset: Dataset, settings: Settings) -> Dataset:
@@ -152,5 +154,5 @@ def _with_few_masks(dataset: Dataset, settings: Settings) -> Dataset:
     return with_few_masks(dataset, settings.max_masks, settings.seed_of_splits)
 
 
-def _noting(dataset: Dataset, *notes: str) -> Dataset:
+def noting(dataset: Dataset, *notes: str) -> Dataset:
     return replace(dataset, notes=(*dataset.notes, *notes))

@@ -19,8 +19,11 @@ from towers.errors import UserError
 from towers.runs.checkpoints import Marker
 from towers.runs.folder import RunFolder
 from towers.runs.job import Job
+from towers.runs.own_functions import sketch_functions
+from towers.runs.probe import changed_code, refuse_other_code
 from towers.runs.resolving import declared_stages
 from towers.runs.settings import FORMAT_VERSION, Layer, Settings, settings_by_stage, stage_settings
+from towers.runs.sketches import differing
 from towers.scopes import in_scopes, names_of
 
 _FIXED = (
@@ -51,6 +54,7 @@ def starting_point(job: Job) -> tuple[Marker, State]:
             if not marker.fallback:
                 return _new_start(job)
             marker, state = job.folder.checkpoints.load_number(marker.fallback)
+        _refuse_other_code(job, marker, state)
         reached = ", ".join(f"{name} at step {r.step}" for name, r in marker.stages.items())
         log.info(f"Resuming the run in {job.folder.path}: {reached}.")
         return marker, state
@@ -119,6 +123,17 @@ def _refuse_clashes(job: Job, marker: Marker, layer: Layer) -> None:
         )
         heading = f"{job.folder.path} holds a run with other settings:"
         raise UserError("\n".join([heading, *clashes, advice]))
+
+
+def _refuse_other_code(job: Job, marker: Marker, state: State) -> None:
+    begun = {name: record for name, record in marker.stages.items() if not record.stale}
+    resumed = [stage for stage in job.running_stages() if stage.name in begun]
+    if marker.stage in job.stages:
+        refuse_other_code(job, marker, state, resumed)
+    for stage in resumed:
+        then, length = begun[stage.name].functions, begun[stage.name].length
+        if then and (changed := differing(then, sketch_functions(job, stage, length))):
+            raise changed_code(job, changed)
 
 
 def _warn_of_new_defaults(job: Job, marker: Marker) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from towers.tasks.base import Arrays, Figures
 from towers.tasks.defect import DefectDetection
 from towers.tasks.defect_advice import chance_warnings
-from towers.tasks.false_alarms import calibration_for
+from towers.tasks.thresholds import FALSE_ALARM_RATE, Tail, Validated
 
-FALSE_ALARM_RATE = 0.02
-_USUAL_HIGHEST = 0.5  # The model scales its scores so, by each training image beside the others.
+# The model scales its scores to a usual highest of 0.5, by each training image beside the others.
+_TAIL = Tail(length=0.1, weight=4, usual=0.5)
 
 
 class AnomalyDetection(DefectDetection):
@@ -28,7 +28,7 @@ class AnomalyDetection(DefectDetection):
         return fitted
 
     def calibrate_false_alarms(self, records: Arrays, rate: float) -> Figures:
-        return calibration_for(records["score"][records["label"] == 0], rate, _USUAL_HIGHEST)
+        return Validated(records).for_false_alarms(rate, _TAIL)
 
     def summarize(
         self, records: Arrays, calibration: Figures, class_names: Sequence[str]

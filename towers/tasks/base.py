@@ -80,6 +80,10 @@ class Task:
     ) -> Figures:
         return {}
 
+    def doubt(self, validation: Figures) -> str | None:
+        """Why these figures are little better than chance, if they are. It bars an export."""
+        return None
+
     def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
         """RGB pictures of one sample, of one height, to show side by side."""
         return []

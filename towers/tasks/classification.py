@@ -23,7 +23,7 @@ from towers.tasks.review import (
     Review,
     lowest,
 )
-from towers.tasks.scores import precision_recall
+from towers.tasks.scores import kappa, low_kappa, precision_recall
 
 _MOST_CLASS_COLUMNS = 100
 
@@ -64,8 +64,12 @@ class Classification(Task):
         return {
             "accuracy": float(np.mean(records["rank"] == 0)),
             "top5_accuracy": float(np.mean(records["rank"] < 5)),
+            "kappa": kappa(np.diag(confusion), confusion.sum(1), confusion.sum(0)),
             "confusion_matrix": confusion.tolist(),
         }
+
+    def doubt(self, validation: Figures) -> str | None:
+        return low_kappa(validation.get("kappa"))
 
     def review(self, records: Arrays, figures: Figures, dataset: Dataset) -> Review:
         counts, confidence = np.array(figures["confusion_matrix"]), records["confidence"]

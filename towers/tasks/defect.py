@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from towers.data.feeding.frames import FRAME
 from towers.data.feeding.resizing import Size, resize_defects, resize_image
-from towers.data.source import Dataset, Sample
+from towers.data.source import KIND_NAME, NO_KIND, Dataset, Sample
 from towers.errors import UserError
 from towers.tasks.base import Arrays, Figures, Palette, Task, Tensors, check_classes, check_labels
-from towers.tasks.defect_advice import chance_warnings, check_defects
+from towers.tasks.defect_advice import chance_warnings, check_defects, near_chance
 from towers.tasks.defect_pictures import (
     HEAT_MAPS,
     KIND_MAPS,
@@ -28,7 +28,7 @@ from towers.tasks.defect_pictures import (
 )
 from towers.tasks.defect_review import review_defects
 from towers.tasks.drawing import as_rgb, heat_overlay, marked_overlay
-from towers.tasks.false_alarms import calibration_for
+from towers.tasks.guard.limits import CAUSE, CAUSES, NO_SCORE
 from towers.tasks.pixel_ranking import pixel_auroc
 from towers.tasks.region_ops import region_tensors
 from towers.tasks.regions import CUT
@@ -37,15 +37,14 @@ from towers.tasks.scores import (
     VERDICTS,
     best_f1_figures,
     errors_at,
-    fit_threshold,
     flagged_at,
     flagged_in,
+    is_usable,
     lowest_flagged,
     ranking_figures,
     rate_interval,
 )
-
-_DEFAULT: Figures = {"threshold": 0.5, "threshold_source": "default"}
+from towers.tasks.thresholds import DEFAULT, Tail, Validated
 
 
 class DefectDetection(Task):
@@ -61,7 +60,7 @@ class DefectDetection(Task):
     kind = "defect"
     predictions = ("score", "mask")
     key_metric, maximize = "average_precision", True
-    default_calibration = _DEFAULT
+    default_calibration = DEFAULT
     least_to_rank = 10
     maps = (*HEAT_MAPS, *KIND_MAPS)
     summed = ("pixels",)
@@ -137,6 +136,7 @@ class DefectDetection(Task):
             "mask_max": predictions["mask"].max(axis=(1, 2)),
             "overlap": (found & true).sum(axis=(1, 2)) * batch["has_mask"],
             "union": (found | true).sum(axis=(1, 2)) * batch["has_mask"],
+            CAUSE: predictions.get(CAUSE, np.zeros(len(found), np.int32)),
         }
 
     def measure_picture(
@@ -150,34 +150,20 @@ class DefectDetection(Task):
         }
 
     def calibrate(self, records: Arrays, target_recall: float | None) -> Figures:
-        labels = records["label"]
-        if labels.all() or not labels.any():
-            missing = "good" if labels.all() else "defective"
-            warning = (
-                f"The validation data has no {missing} image, so the threshold is the default, "
-                f"{_DEFAULT['threshold']}. Raise --val_fraction to fit one."
-            )
-            return {**_DEFAULT, "warnings": [warning]}
-        aim = f"recall {target_recall}" if target_recall else "best F1"
-        fitted: Figures = {
-            "threshold": fit_threshold(labels, records["score"], target_recall),
-            "threshold_source": f"{aim} on validation data",
-        }
-        if target_recall and (defects := int(labels.sum())) * (1 - target_recall) < 1:
-            fitted["warnings"] = [
-                f"With {defects} validation defect{'s' * (defects > 1)}, a recall of "
-                f"{target_recall} only means to flag them all. It is no promise for new images."
-            ]
-        return fitted
+        scores = Validated(records)
+        return scores.for_recall(target_recall) if target_recall else scores.for_fewest_errors()
 
     def calibrate_false_alarms(self, records: Arrays, rate: float) -> Figures:
-        return calibration_for(records["score"][records["label"] == 0], rate)
+        return Validated(records).for_false_alarms(rate, Tail())
+
+    def doubt(self, validation: Figures) -> str | None:
+        return near_chance(validation.get("auroc"))
 
     def summarize(
         self, records: Arrays, calibration: Figures, class_names: Sequence[str]
     ) -> Figures:
         labels, scores, union = records["label"], records["score"], records["union"].sum()
-        calibration = _DEFAULT | calibration
+        calibration = {**DEFAULT, **calibration}
         by_mask = ranking_figures(labels, records["mask_max"])["average_precision"]
         flagged = flagged_in(records, calibration["threshold"])
         errors = errors_at(labels, flagged)
@@ -187,6 +173,7 @@ class DefectDetection(Task):
             "mask_max_average_precision": by_mask,
             **calibration,
             **errors,
+            "unusable": int((~is_usable(records)).sum()),
             "miss_rate_interval_95": _interval(errors["misses"], labels == 1),
             "false_alarm_rate_interval_95": _interval(errors["false_alarms"], labels == 0),
             "mask_iou": float(records["overlap"].sum() / union) if union else None,
@@ -207,10 +194,16 @@ class DefectDetection(Task):
     def _kind_figures(self, records: Arrays, flagged: np.ndarray) -> Figures:
         if "kinds" not in records:
             return {}
-        (kinds, is_right), defective = records["kinds"].T, records["label"] == 1
+        (numbers, is_right), defective = records["kinds"].T, records["label"] == 1
         judged = defective & flagged & (is_right != NOT_JUDGED)
-        names = self.kind_names or self.region_kinds(None)
-        members = (defective & ((kinds == k) | (len(names) == 1)) for k in range(len(names)))
+        # The data may name kinds that the run has not learnt, and may leave a defect without any.
+        learnt = np.array([*self.kind_names, self.region_kinds(None)[0]])
+        kinds = learnt[np.where(numbers < len(self.kind_names), numbers, NO_KIND)]
+        if KIND_NAME in records:
+            kinds = np.where(records[KIND_NAME] == "", kinds, records[KIND_NAME])
+        others = np.unique(kinds[defective]).tolist()
+        names = list(dict.fromkeys([*self.kind_names, *others])) or self.region_kinds(None)
+        members = (defective & (kinds == name) for name in names)
         return {
             "by_kind": {
                 name: {"count": int(among.sum()), "misses": int((among & ~flagged).sum())}
@@ -275,7 +268,12 @@ class DefectDetection(Task):
         self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
     ) -> dict[str, tf.Tensor]:
         score, kinds = predictions["score"], kinds_of(predictions)
-        flagged = score >= lowest_flagged(calibration["threshold"])
+        cause = predictions.get(CAUSE, tf.zeros_like(score, tf.int32))
+        # No threshold would flag a NaN.
+        is_unscored = tf.equal(cause, 0) & tf.math.is_nan(score)
+        cause += tf.cast(is_unscored, tf.int32) * CAUSES.index(NO_SCORE)
+        usable = tf.equal(cause, 0)
+        flagged = usable & (score >= lowest_flagged(calibration["threshold"]))
         heat, frames = heat_of(predictions), predictions[FRAME]
         regions = region_tensors(heat, frames, flagged, kinds, self.min_area)
         present = regions.pop("present")
@@ -284,7 +282,9 @@ class DefectDetection(Task):
         masks = ("mask", "kind_masks") if self._kinds > 1 else ("mask",)
         return {
             "score": score,
-            "verdict": regions["count"] > 0,
+            "verdict": (regions["count"] > 0) | ~usable,
+            "usable": usable,
+            CAUSE: cause,
             **{name: predictions[name] for name in masks},
             **{f"region_{name}": values for name, values in regions.items()},
         }

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from towers.data.reading.problems import some
 from towers.data.source import Source, lacking_masks
 from towers.errors import UserError
-from towers.tasks.base import Figures
+from towers.tasks.base import Arrays, Figures
+from towers.tasks.guard.limits import CAUSE, CAUSES
+from towers.tasks.review import lowest
+from towers.tasks.scores import flagged_in, is_usable
 
 _FEW_DEFECTS, _FEW_MASKS = 10, 3
 _WEAK_AUROC = 0.7
@@ -35,12 +41,33 @@ def check_defects(train: Source) -> list[str]:
     ]
 
 
+def unusable_notes(records: Arrays, names: Sequence[str]) -> list[str]:
+    causes = records.get(CAUSE, np.zeros(0, int))
+    return [
+        f"Flagged as not usable, since {CAUSES[cause]}: "
+        f"{some([names[index] for index in np.flatnonzero(causes == cause).tolist()], 5)}."
+        for cause in np.unique(causes[causes > 0])
+    ]
+
+
+def doubtful_labels(records: Arrays, threshold: float, names: Sequence[str]) -> list[str]:
+    """The pictures that are labelled good but score as defects, the highest first."""
+    flagged = flagged_in(records, threshold) & is_usable(records) & (records["label"] == 0)
+    return [names[index] for index in lowest(-records["score"], flagged, None)]
+
+
+def near_chance(auroc: float | None) -> str | None:
+    if auroc is None or auroc >= _WEAK_AUROC:
+        return None
+    return f"its AUROC is {auroc:.2f}, where guessing gives 0.5"
+
+
 def chance_warnings(figures: Figures) -> list[str]:
-    if figures["auroc"] is None or figures["auroc"] >= _WEAK_AUROC:
+    if not (doubt := near_chance(figures["auroc"])):
         return []
     return [
-        f"This model is little better than chance on these images: its AUROC is "
-        f"{figures['auroc']:.2f}, where guessing gives 0.5. Do not rely on its verdicts. Check the "
-        f"labels and masks with `towers data --preview`. Then try SegDecNet with {_PRETRAINED}, "
-        "--tile if the defects are small, more --train_steps, or --model patchcore if they are few."
+        f"This model is little better than chance on these images: {doubt}. Do not rely on its "
+        "verdicts. Check the labels and masks with `towers data --preview`. Then try SegDecNet "
+        f"with {_PRETRAINED}, --tile if the defects are small, more --train_steps, or --model "
+        "patchcore if they are few."
     ]

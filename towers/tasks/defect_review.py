@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from towers.tasks.guard.limits import CAUSE, CAUSES
 from towers.tasks.review import (
     ERRORS_PICTURED,
     Bars,
@@ -35,6 +36,7 @@ _MEANINGS = {
     "threshold_source": "How the stored threshold was chosen.",
     "false_alarms": "Good images that the stored threshold flags.",
     "misses": "Defective images that the stored threshold passes.",
+    "unusable": "Images that cannot be judged, as after a lamp's fault. They count as flagged.",
     "miss_rate_interval_95": "Where the true share of missed defects lies, by Wilson's interval.",
     "false_alarm_rate_interval_95": "The same for the share of good images that are flagged.",
     "accuracy": "The share of right verdicts. It says little where defects are rare.",
@@ -53,12 +55,14 @@ _MEANINGS = {
 def review_defects(records: Arrays, figures: Figures) -> Review:
     defective, scores = records["label"] == 1, records["score"]
     flagged = flagged_in(records, figures["threshold"])
+    codes = records.get(CAUSE, np.zeros(len(scores), int))
+    causes = [f", not usable since {CAUSES[code]}" if code else "" for code in codes]
 
     def gallery(title: str, caption: str, among: np.ndarray, fault: str = "") -> Gallery:
         """All errors, the worst first; or the few right verdicts that were nearest to one."""
         order = lowest(np.where(defective, scores, -scores), among, None if fault else _NEAR_ERRORS)
         lacking = np.where(records["has_mask"], "", ", no mask")
-        cases = [Case(n, f"score {scores[n]:.3f}{lacking[n]}", fault) for n in order]
+        cases = [Case(n, f"score {scores[n]:.3f}{lacking[n]}{causes[n]}", fault) for n in order]
         return Gallery(title, caption, cases, pictured=ERRORS_PICTURED)
 
     return Review(

@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from towers.tasks.guard.limits import CAUSE
+
 VERDICTS = ("good", "defective")
+_WEAK_KAPPA = 0.2
 
 
 def flagged_at(scores: np.ndarray | np.floating, threshold: float | np.ndarray) -> np.ndarray:
@@ -22,9 +25,22 @@ def lowest_flagged(threshold: float) -> np.float32:
 
 
 def flagged_in(records: Mapping[str, np.ndarray], threshold: float | np.ndarray) -> np.ndarray:
-    """Each image's verdict. One whose regions were all too small is good, whatever its score."""
-    has_regions = records["regions"][:, 0] > 0 if "regions" in records else True
-    return np.asarray(flagged_at(records["score"], threshold) & has_regions)
+    """Each image's verdict. One that is not usable is flagged, whatever its score."""
+    is_found = flagged_at(records["score"], threshold) & has_regions(records)
+    return np.asarray(is_found | ~is_usable(records))
+
+
+def has_regions(records: Mapping[str, np.ndarray]) -> np.ndarray:
+    """False for an image whose regions are all too small, which is good whatever its score."""
+    return records["regions"][:, 0] > 0 if "regions" in records else _all_of(records)
+
+
+def is_usable(records: Mapping[str, np.ndarray]) -> np.ndarray:
+    return records[CAUSE] == 0 if CAUSE in records else _all_of(records)
+
+
+def _all_of(records: Mapping[str, np.ndarray]) -> np.ndarray:
+    return np.ones(np.shape(records["score"]), bool)
 
 
 def ranking_figures(labels: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
@@ -69,6 +85,20 @@ def precision_recall(labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray
 
     precisions, recalls, _ = metrics.precision_recall_curve(labels, scores)
     return recalls[::-1], precisions[::-1]
+
+
+def kappa(hits: np.ndarray, true: np.ndarray, found: np.ndarray) -> float | None:
+    """Cohen's, from counts by class: 0 for guessing, also of the commonest class, and 1 at best."""
+    if np.count_nonzero(true) < 2:
+        return None
+    by_chance = (true / true.sum()) @ (found / found.sum())
+    return float((hits.sum() / true.sum() - by_chance) / (1 - by_chance))
+
+
+def low_kappa(value: float | None) -> str | None:
+    if value is None or value >= _WEAK_KAPPA:
+        return None
+    return f"its kappa is {value:.2f}, where guessing gives 0"
 
 
 def rate_interval(count: int, total: int) -> tuple[float, float]:

@@ -24,6 +24,7 @@ from towers.tasks.review import (
     Review,
     lowest,
 )
+from towers.tasks.scores import kappa, low_kappa
 
 _MOST_CONFUSED_CLASSES = 32  # Each sample keeps a matrix, which grows with the square of this.
 
@@ -69,8 +70,12 @@ class Segmentation(Task):
         return {
             "pixel_accuracy": float(hit.sum() / true.sum()) if true.sum() else None,
             "mean_iou": float(np.mean(present)) if present else None,
+            "kappa": kappa(hit, true, found),
             "class_iou": ious,
         }
+
+    def doubt(self, validation: Figures) -> str | None:
+        return low_kappa(validation.get("kappa"))
 
     def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
         image, masks = sample["image"], (sample["mask"], prediction["logits"].argmax(-1))

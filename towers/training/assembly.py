@@ -11,6 +11,7 @@ from towers.data.source import Dataset, Source
 from towers.errors import UnreadableSample
 from towers.runs.job import Job
 from towers.runs.ledger import Ledger
+from towers.runs.probe import Probe
 from towers.runs.settings import settings_of_run, stage_settings
 from towers.stage import Stage
 from towers.training.chosen_hooks import states_of
@@ -61,12 +62,16 @@ def train_part(
             )
             logs = [metrics, board]
 
+        probe = Probe(job, ledger.marker)
+
         def save() -> None:
             job.folder.checkpoints.confirm_lock()
             for each in logs:
                 each.flush()
             ledger.marker.hooks |= states_of(own_hooks)
-            ledger.save(trainer.state(), metrics.lines if metrics else 0, settings.keep_checkpoints)
+            state = trainer.state()
+            ledger.marker.probe = probe.take(state) if metrics else {}
+            ledger.save(state, metrics.lines if metrics else 0, settings.keep_checkpoints)
 
         every = ledger.last_step if stage.collect else settings.steps_per_eval
         remaining = range(steps.start, ledger.last_step)

@@ -27,6 +27,7 @@ from towers.runs import documents, inputs
 from towers.runs.folder import RunFolder
 from towers.runs.job import Job
 from towers.runs.resolving import ModelLike, default_model_dir, model_for, new_job, stored_job
+from towers.runs.scored_data import seen_in, without
 from towers.runs.scoring import restored
 from towers.runs.settings import Layer, Settings
 from towers.tasks.base import Figures
@@ -74,6 +75,7 @@ def cross_validate(
         # Scored as `evaluate` scores it by default: in float32, whatever training used.
         hardware = {"num_gpus": job.settings.num_gpus, "device": job.settings.device}
         job, test = stored_job(model_dir, model, hardware), dataset.splits["test"]
+        dataset, test = without(seen_in(job, dataset, test), dataset, test, "test")
         with restored(job) as (engine, marker):
             evaluations.append(evaluate_source(engine, job.task, job.loader(test), job.framing))
             notes += [*dataset.notes, *engine.graph.notices]

@@ -36,6 +36,7 @@ from towers.runs.inspection import with_windows
 from towers.runs.job import Job
 from towers.runs.ledger import Ledger
 from towers.runs.loading import short_name
+from towers.runs.own_functions import sketch_functions
 from towers.runs.settings import PATHS, format_settings, settings_by_stage
 from towers.runs.starting import check_needs, starting_point
 from towers.stage import Stage
@@ -45,8 +46,9 @@ from towers.training.hooks.metrics_log import MetricsLog
 from towers.training.hooks.validation import catch_up, recalibrate
 from towers.training.signals import Interrupted, stop_on_signals
 from towers.training.trainer import Timing
+from towers.training.usable_frames import with_limits
 
-_THRESHOLD_AIMS = ("target_recall", "false_alarm_rate")
+_THRESHOLD_AIMS = ("target_recall", "false_alarm_rate", "min_area")
 _MAY_DIFFER_BY_HOST = (*PATHS, "timeout", "cache_gb", "feature_cache_gb")
 _LARGE_SHARE = 0.2  # Of a step, for moving variables.
 
@@ -64,6 +66,7 @@ def train_job(
 ) -> dict[str, Any]:
     hooks = made_hooks(given_hooks)
     inputs.announce(dataset)
+    job = with_limits(job, dataset.train)
     windowed = with_windows(dataset, job.framing, job.settings.cache_gb)
     lengths = {stage.name: _last_step(stage, windowed.train) for stage in job.running_stages()}
     if "val" not in dataset.splits:
@@ -107,9 +110,11 @@ def train_job(
         best, state = job.folder.checkpoints.load(best=True)
         record = best.record
         log.info(f"Later commands use step {record.step}, the best on validation data.")
-    for name, value in (record.calibration | job.set_by_hand).items():
+    calibration = record.calibration | job.set_by_hand
+    for name, value in calibration.items():
         if isinstance(value, float):
-            log.info(f"The run's {name} is {value:.4g}.")
+            source = calibration.get(f"{name}_source")
+            log.info(f"The run's {name} is {value:.4g}{f' ({source})' if source else ''}.")
     job.model.on_trained(evaluation_weights(state))
     return {"model_dir": job.folder.path, "synthetic": dataset.synthetic, "stages": summaries}
 
@@ -152,7 +157,8 @@ def _opened(
         metrics = None
         if is_chief:
             text = format_settings(job.settings, job.model.options, job.stages.values())
-            folder.describe(job.facts, text, inputs.seen_images(dataset))
+            folder.describe(job.facts, text)
+            folder.note_seen(dataset, job.settings.init_from)
             folder.keep_roi(job.roi)
             if job.facts.stores_split and not isinstance(dataset.train, Stream):
                 folder.store_split(dataset)
@@ -185,6 +191,7 @@ def _train_stage(
         return _summary(record) | (_announced_digest(job, ledger) if is_latest else {}), False
 
     ledger.begin(stage, last_step)
+    record.functions = record.functions or sketch_functions(job, stage, record.length)
     ours = ("image", PADDING, *CLASS_MASKS, *DEFECT_EXTRAS)
     moved = [name for name in job.moving(ledger.marker.began_in) if name not in ours]
     if moved and (stage.augment or stage.window):

@@ -133,7 +133,7 @@ def use_marker(folder):
 
 READERS = {
     "run.json": use_facts,
-    "seen.json": lambda folder: "a" in folder.seen_images(),
+    "seen.json": lambda folder: "a" in folder.seen().checksums,
     "versions.json": lambda folder: [each | {} for each in folder.versions()],
     "checkpoints/ckpt-000002.json": use_marker,
     f"export/1/{MANIFEST}": lambda folder: sorted(
@@ -156,7 +156,7 @@ def test_a_stored_file_is_usable_or_named(run, tmp_path, capsys, name):
             assert path.name in str(error), (key, str(error))
             refusals += 1
         refusals += path.name in capsys.readouterr().err
-    assert refusals > 50 or name in ("seen.json", "versions.json")  # Only warnings rest on these.
+    assert refusals > 50 or name == "versions.json"  # Only warnings rest on it.
 
 
 def test_damaged_lines_of_the_log_are_left_out_and_named(capsys):

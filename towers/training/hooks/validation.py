@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from towers.console import log
+from towers.data.reading.problems import some
 from towers.data.source import Dataset, Subset
 from towers.engine.sessions import PredictEngine
 from towers.engine.variables import State
@@ -20,6 +21,7 @@ from towers.runs.job import Job
 from towers.runs.ledger import Ledger
 from towers.stage import Stage
 from towers.tasks.defect import DefectDetection
+from towers.tasks.defect_advice import doubtful_labels, unusable_notes
 from towers.training.hook import Hook, Step
 
 _PICTURES = 4
@@ -59,7 +61,8 @@ class Validator:
         task = self.task
         self._engine.load(state)
         evaluation = evaluate_source(self._engine, task, self._loader, self._framing, self._drawn)
-        if not math.isfinite(evaluation.means["loss"]):
+        record.evaluation_failed = not math.isfinite(evaluation.means["loss"])
+        if record.evaluation_failed:
             log.warning(f"Evaluation at step {record.step} gave a loss that is not finite.")
             record.validation, record.calibration = {}, {}
             return []
@@ -71,6 +74,14 @@ class Validator:
         figures = evaluation.figures(task, calibration | self._by_hand, self._dataset.class_names)
         # Early in a stage, poor figures are no cause for a warning.
         warnings = [*calibration.pop("warnings", ()), *figures.pop("warnings", ())]
+        if "threshold" in calibration and isinstance(task, DefectDetection):
+            names = self._loader.source.names
+            warnings += unusable_notes(evaluation.records, names)
+            if doubtful := doubtful_labels(evaluation.records, calibration["threshold"], names):
+                warnings.append(
+                    "These validation images are labelled good, but score as defects. Check their "
+                    f"labels: {some(doubtful, 5)}."
+                )
         for warning in dict.fromkeys(warnings) if is_last else ():
             log.warning(warning)
         if self._validates:
@@ -125,7 +136,7 @@ class Validation(Hook):
 def catch_up(job: Job, dataset: Dataset, ledger: Ledger, log_lines: int) -> None:
     """Take the evaluation that the run's data vanished in, and save its result."""
     stage, settings = job.stages[ledger.marker.stage], job.settings
-    ledger.begin(stage, max(ledger.record.length, ledger.record.step))
+    ledger.begin(stage, max(ledger.record.goal or ledger.record.length, ledger.record.step))
     with contextlib.closing(Validator(job, stage, dataset, ledger.marker)) as validator:
         Validation(validator, lambda: ledger.state, ledger, None, settings.patience).evaluate()
     ledger.save(ledger.state, log_lines, settings.keep_checkpoints)

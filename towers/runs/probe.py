@@ -1,0 +1,110 @@
+"""Ties a checkpoint to the computation that made it, by the model's outputs for made-up inputs.
+
+They are always computed on one CPU tower in float32. So other hardware or a harmless edit of the
+code gives the same, and another layer or activation does not.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection
+
+import numpy as np
+
+from towers.console import log
+from towers.engine.graph import TowerGraph
+from towers.engine.placement import Placement
+from towers.engine.sessions import completed, evaluation_weights
+from towers.engine.variables import State
+from towers.errors import UserError
+from towers.runs.checkpoints import Marker
+from towers.runs.job import Job
+from towers.runs.sketches import Sketches, differing, made_up_batch, sketch, steady
+from towers.scopes import names_of
+from towers.stage import Stage
+
+_PREDICTION, _LOSS = "the prediction ", "the loss "
+
+
+class Probe:
+    """Of the stage that `marker` is in."""
+
+    def __init__(self, job: Job, marker: Marker) -> None:
+        self._job, self._marker = job, marker
+        self._graph = functools.cache(self._built)
+
+    def take(self, state: State) -> Sketches:
+        """For a checkpoint, whose saving it must never prevent."""
+        found: Sketches = {}
+        for training in (False, True):
+            try:
+                found |= self.outputs(state, training)
+            except Exception as error:  # The model's own code may refuse what is made up.
+                reason = str(error).strip().partition("\n")[0]
+                log.warning(f"A later change of the model's code may go unnoticed: {reason}")
+        return found
+
+    def outputs(self, state: State, training: bool) -> Sketches:
+        """The losses of training, or else the predictions that the task uses."""
+        graph, task = self._graph(training), self._job.task
+        tower, size = graph.towers[0], graph.plan.stage.batch_size
+        if training:
+            fetches = {_LOSS + name: tower.sums[name] for name in graph.loss_names}
+        else:
+            used = (*task.predictions, *task.maps) or tower.predictions
+            fetches = {
+                _PREDICTION + name: rows
+                for name, rows in tower.predictions.items()
+                if name in used and rows.dtype.is_floating
+            }
+        batch = made_up_batch(graph.plan.inputs, size, graph.plan.num_classes)
+        batch |= {"key": np.arange(size), "real": np.ones(size)}
+        feeds = {tensor: batch[name] for name, tensor in graph.inputs.items()}
+        feeds |= {graph.progress: 0.5 if training else 1.0, graph.positions: np.arange(size)}
+        with graph.plan.placement.session(graph.graph) as session:
+            # A variable that is new gets its first value: it counts only if it changes an output.
+            graph.variables.load(session, completed(evaluation_weights(state), graph))
+            runs = (session.run(fetches, feeds) for _ in range(2 if graph.random_ops() else 1))
+            sketches = [{name: sketch(rows) for name, rows in run.items()} for run in runs]
+        return steady(sketches[0], sketches[-1])
+
+    def _built(self, training: bool) -> TowerGraph:
+        stage = self._job.stages[self._marker.stage]
+        stage = dataclasses.replace(stage, batch_size=2 if training else 1)  # 2, for batch norm.
+        plan = dataclasses.replace(
+            self._job.plan(stage, training, self._marker),
+            placement=Placement(),
+            accumulate=1,
+            precision="float32",
+            xla=False,
+        )
+        graph = TowerGraph(plan, training)
+        if training:
+            graph.finish()
+        return graph
+
+
+def refuse_other_code(job: Job, marker: Marker, state: State, resumed: Collection[Stage]) -> None:
+    """Predictions must always be what they were, and so must the losses of `resumed` stages."""
+    then = {name: one for name, one in marker.probe.items() if name.startswith(_PREDICTION)}
+    probe = Probe(job, marker)
+    changed = differing(then, probe.outputs(state, training=False)) if then else []
+    turns = [names_of(turn.loss) for stage in resumed for turn in stage.each_turn]
+    losses = {
+        name: one
+        for name, one in marker.probe.items()
+        if name.startswith(_LOSS) and any(not own or name[len(_LOSS) :] in own for own in turns)
+    }
+    changed += differing(losses, probe.outputs(state, training=True)) if losses else []
+    if changed:
+        raise changed_code(job, changed)
+
+
+def changed_code(job: Job, changed: Collection[str]) -> UserError:
+    return UserError(
+        f"The code of {job.settings.model} no longer computes what {job.folder.path} was trained "
+        f"with. These have changed: {', '.join(changed)}. Restore the code, or name a copy of the "
+        "old one with --model. To train the new code, use another --model_dir; --init_from "
+        "carries the weights over."
+    )

@@ -1,0 +1,86 @@
+"""The samples that have shaped a run's weights, so that no test figure comes from them."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from towers.data.likeness import THUMBNAIL, originals, thumbnails
+from towers.data.reading import storage
+from towers.data.reading.pixels import PixelScale
+from towers.data.source import Dataset, Source
+from towers.data.splits import TRAINED, UNSEEN, VALIDATED, image_keys
+from towers.errors import UserError
+from towers.runs import documents
+from towers.runs.split_list import Row
+
+_CHECKSUMS, _THUMBNAILS = "seen.json", "seen_thumbnails.npy"
+PICTURE = np.dtype([("thumbnail", THUMBNAIL), ("use", "i1")])
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Each sample has its use, TRAINED or VALIDATED."""
+
+    checksums: dict[str, int] = field(default_factory=dict)
+    pictures: np.ndarray = field(default_factory=lambda: np.zeros(0, PICTURE))
+    is_whole: bool = True  # Runs before format 4 noted only checksums.
+
+    def uses_of(self, source: Source, scale: PixelScale | None = None) -> np.ndarray:
+        """For each sample, the most that was made of it or of a copy: UNSEEN at the least."""
+        uses = np.array([self.checksums.get(key, UNSEEN) for key in image_keys(source)], int)
+        if len(self.pictures) and len(own := thumbnails(source, scale)):
+            pictures = self.pictures[np.argsort(-self.pictures["use"], kind="stable")]
+            found = originals(own, pictures["thumbnail"])
+            uses = np.maximum(uses, np.where(found < 0, UNSEEN, pictures["use"][found]))
+        return uses
+
+    def with_training_on(self, dataset: Dataset) -> Seen:
+        checksums, parts = dict(self.checksums), [self.pictures]
+        for source, use in ((dataset.train, TRAINED), (dataset.val, VALIDATED)):
+            if not source:
+                continue
+            checksums |= {k: max(use, checksums.get(k, use)) for k in image_keys(source) if k}
+            own = thumbnails(source, dataset.pixel_scale)
+            parts.append(np.zeros(len(own), PICTURE))
+            parts[-1]["thumbnail"], parts[-1]["use"] = own, use
+        return Seen(checksums, np.concatenate(parts))
+
+
+def write_seen(folder: str, seen: Seen) -> None:
+    np.save(content := io.BytesIO(), seen.pictures)
+    with documents.writing(path := os.path.join(folder, _THUMBNAILS)):
+        storage.write_bytes(path, content.getvalue())
+    validated = sorted(key for key, use in seen.checksums.items() if use == VALIDATED)
+    listed = {"images": sorted(seen.checksums), "only_validated": validated}
+    documents.write_json(os.path.join(folder, _CHECKSUMS), listed)
+
+
+def read_seen(folder: str, split: Callable[[], list[Row]]) -> Seen:
+    try:
+        content = documents.read_json(path := os.path.join(folder, _CHECKSUMS))
+        checksums = dict.fromkeys(documents.typed(list[str], content["images"]), TRAINED)
+        if "only_validated" not in content:
+            return Seen(checksums | _only_validated(split()), is_whole=False)
+        checksums |= dict.fromkeys(documents.typed(list[str], content["only_validated"]), VALIDATED)
+        path = os.path.join(folder, _THUMBNAILS)
+        pictures = np.lib.format.read_array(io.BytesIO(documents.read_bytes(path)))
+        if pictures.dtype != PICTURE or not np.isfinite(pictures["thumbnail"]["cells"]).all():
+            raise ValueError("it holds something other than thumbnails")
+        return Seen(checksums, pictures.ravel())
+    except (ValueError, KeyError) as error:
+        raise UserError(
+            f"{path} is damaged ({error}), and only it tells what training saw. Restore it."
+        ) from None
+
+
+def _only_validated(rows: list[Row]) -> dict[str, int]:
+    val, train = (
+        {row.checksum.partition(":")[0] for row in rows if row.split == split}
+        for split in ("val", "train")
+    )
+    return dict.fromkeys(val - train - {""}, VALIDATED)

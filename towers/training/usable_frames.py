@@ -1,0 +1,57 @@
+"""Learns from a defect model's training pictures which frames it can judge."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from towers.console import log
+from towers.data.feeding.resizing import Size, with_channels
+from towers.data.feeding.roles import PADDING
+from towers.data.feeding.windows import whole_sample
+from towers.data.source import Source
+from towers.evaluation.guarding import measuring
+from towers.runs.job import Job
+from towers.tasks.guard.limits import learn_limits
+
+_MOST_PICTURES = 2000
+_FOR_THE_SPAN = 24
+
+
+def with_limits(job: Job, source: Source) -> Job:
+    """A run keeps the limits that it has. One that began without any learns them now."""
+    if job.limits is None or job.facts.usable:
+        return job
+    loader = job.loader(source)
+    like = loader.example["image"]
+
+    def frame(index: int) -> tuple[np.ndarray, Size]:
+        """As the guard will see it."""
+        if job.settings.tile:
+            image = with_channels(whole_sample(source, index)["image"], like.shape[2])
+            return image[None], image.shape[:2]
+        batch = loader.take(np.array([index]))
+        inside = batch[PADDING][0] == 0 if PADDING in batch else np.ones(like.shape[:2], bool)
+        return batch["image"], (inside[:, 0].sum(), inside[0].sum())
+
+    span = job.limits.span
+    if like.dtype != np.uint8:  # Arrays from Python may be on any scale.
+        images = (frame(index)[0] for index in _spread_over(source, _FOR_THE_SPAN))
+        ends = np.array([(image.min(), image.max()) for image in images], np.float64)
+        low, high = float(ends.min()), float(ends.max())
+        span = (low, high) if low < high and (low < 0 or high > 1) else span
+    picks = _spread_over(source, _MOST_PICTURES)
+    with measuring(span, job.roi, like) as measure:
+        each, views = zip(
+            *(measure(image, [size]) for image, size in map(frame, picks)), strict=True
+        )
+    measures = {name: np.concatenate([one[name] for one in each]) for name in each[0]}
+    groups, is_good = [source.groups[index] for index in picks], source.labels[picks] == 0
+    limits = learn_limits(span, measures, np.concatenate(views), groups, is_good)
+    log.info(f"  Learnt from {len(picks)} training pictures what a usable frame looks like.")
+    return dataclasses.replace(job, facts=dataclasses.replace(job.facts, usable=limits))
+
+
+def _spread_over(source: Source, count: int) -> list[int]:
+    return list(np.unique(np.linspace(0, len(source) - 1, count).astype(int)).tolist())
