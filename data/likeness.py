@@ -15,6 +15,7 @@ _CELLS = _SIDE**2
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # JPEG keeps it far better than the colours.
 # What saving again may do to a cell, as shares of white: to its mean, and to a single pixel.
 _BIAS, _NOISE = 1.5 / 255, 30 / 255
+_LEAST_PIXELS = 4 * _CELLS  # A smaller picture is too coarse to tell anything but an exact copy.
 # A copy is this much nearer to its original than to the rest, of which a few may be copies too.
 _NEARER, _RIVAL = 0.5, 4
 
@@ -59,6 +60,7 @@ def originals(pictures: np.ndarray, among: np.ndarray) -> np.ndarray:
     pixels = np.minimum(pictures["pixels"], among["pixels"][found])
     white = 255 if 1 < (top := np.abs(known).max()) < 256 else max(top, 1)
     is_near = apart <= white * (_BIAS + _NOISE * np.sqrt(_CELLS / pixels))
+    is_near &= pixels >= _LEAST_PIXELS
     # A small defect on a part that was also photographed without it is no copy.
     is_near &= pictures["label"] == among["label"][found]
     stands_out = distances[:, 0] < _NEARER * distances[:, -1]

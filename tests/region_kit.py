@@ -55,7 +55,7 @@ class Pictures(Source):
 
 
 def dataset(size, **splits):
-    """The threshold that is fitted on it is midway between GREY and DIM."""
+    """The threshold that is fitted on it lies between GREY and DIM."""
     images = [picture(size), picture(size, (8, 8, 8, 8, DIM)), picture(size, (8, 8, 8, 8, BRIGHT))]
     splits = {"train": Pictures(images), "val": Pictures(images)} | splits
     return Dataset(**splits, class_names=("good", "defect"), kind_names=KINDS)

@@ -47,7 +47,8 @@ def drawn_run(model_dir, model, data=None, calibration=(), seed=0, **settings):
         text = format_settings(job.settings, job.model.options, job.stages.values())
         job.folder.describe(job.facts, text)
         job.folder.note_seen(dataset, None)
-        job.folder.checkpoints.save(Marker(1, stage.name, {stage.name: record}), state, keep=2)
+        records = {each.name: record for each in job.running_stages()}
+        job.folder.checkpoints.save(Marker(1, stage.name, records), state, keep=2)
     return job.folder.path
 
 

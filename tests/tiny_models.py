@@ -1,5 +1,7 @@
 """Small models with their own data, for the tests and benchmarks of faults and hosts."""
 
+from dataclasses import replace
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -75,6 +77,13 @@ class BatchNormNet(Model):
         logits = slim.fully_connected(net, context.num_classes, activation_fn=None, scope="head")
         loss = tf.nn.sparse_softmax_cross_entropy_with_logits(batch["label"], logits)
         return Outputs(losses={"class": loss}, predictions={"logits": logits})
+
+
+class Unvalidated(BatchNormNet):
+    """Nothing tells that it is still near chance, so it can be published after a step."""
+
+    def read_data(self, data_dir):
+        return replace(super().read_data(data_dir), val=None)
 
 
 def _lagging(gradients, memory):

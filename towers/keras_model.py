@@ -20,6 +20,7 @@ from towers.model import Model
 from towers.outputs import Loss, Outputs
 
 _PASS_THROUGH = ("Identity", "Cast", "Reshape", "Squeeze")
+_VERSIONS_THAT_DROP_CONSTRAINTS = (1, 2, 3)  # Runs that began so must still resume.
 _DRAWS_A_LAYER = 2**16  # A seed generator counts up with each draw; this keeps two of them apart.
 
 
@@ -210,6 +211,11 @@ class KerasModel(Model):
                 depends_on_towers=True,
             )
         if any(weight.constraint is not None for weight in trainable):
+            if context.run_version not in _VERSIONS_THAT_DROP_CONSTRAINTS:
+                raise UserError(
+                    "The Keras model has weight constraints, which training would not apply. "
+                    "Remove them, or have the layer constrain the value that it uses."
+                )
             context.notice("The Keras model's weight constraints are not applied.")
         if context.dtype in (tf.bfloat16, tf.float16):
             context.notice("A Keras model computes by its own dtype policy, not by --precision.")

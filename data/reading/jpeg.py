@@ -54,6 +54,8 @@ def _parts(data: bytes) -> Iterator[Part]:
 
 
 def _check_despite_quirks(parts: list[Part]) -> None:
+    if _is(_PROGRESSIVE, parts) and not _has_all_scans(parts):
+        raise ValueError("its last scans are missing")
     try:
         simplejpeg.decode_jpeg(_joined(parts), "GRAY", min_height=1, min_width=1)
         return
@@ -74,7 +76,7 @@ def _is_padding(unused: int, parts: list[Part]) -> bool:
     unused -= max(len(piece) - len(piece.rstrip(b"\0")) for piece in pieces)
     if not _is(_PROGRESSIVE, parts):
         return unused <= _SLACK or not _has_hole(parts)  # Some cameras pad with stale data.
-    return unused <= 4 * _SLACK and _has_all_scans(parts)
+    return unused <= 4 * _SLACK
 
 
 def _has_all_scans(parts: list[Part]) -> bool:

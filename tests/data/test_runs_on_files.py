@@ -93,7 +93,7 @@ def test_prediction_and_the_export_use_the_runs_range(moved):
     with open(f"{summary['output_dir']}/predictions.csv", encoding="utf-8-sig") as file:
         assert float(next(csv.DictReader(file))["score"]) == pytest.approx(expected.max(), 1e-4)
 
-    export = LoadedModel(Path(towers.export("run", "export", model=Brightness)["path"]))
+    export = LoadedModel(Path(towers.export("run", "export", model=Brightness, force=True)["path"]))
     for signature, given in (
         ("tensor", {"image": raw[None, ..., None]}),
         ("serving_default", {"image_bytes": np.array([files["a.png"]], object)}),
@@ -109,7 +109,7 @@ def test_a_run_of_bytes_and_its_export_refuse_a_thermal_file(tmp_path, monkeypat
     train()
     Path("new.png").write_bytes(file := encode(thermal(0, True)))
     assert "have 8 bits" in towers.predict("run", "new.png", model=Brightness)["failed"][0]["error"]
-    export = LoadedModel(Path(towers.export("run", "export", model=Brightness)["path"]))
+    export = LoadedModel(Path(towers.export("run", "export", model=Brightness, force=True)["path"]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="trained on 8"):
         export.run("serving_default", {"image_bytes": np.array([file], object)})
 

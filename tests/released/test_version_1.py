@@ -13,10 +13,11 @@ import pytest
 
 from tests import serving_kit
 from tests.processes import read_tensors
-from tests.released.commands import TRAIN, outputs, run
+from tests.released.commands import MODEL, TRAIN, outputs, run
 from tests.released.surface import required, surface
 from towers.exporting.saved_model import LoadedModel
 from towers.runs.folder import RunFolder
+from towers.runs.trust import trust
 
 STORED = Path(__file__).with_name("version_1")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -26,6 +27,7 @@ EXPECTED = json.loads((STORED / "expected.json").read_text())
 def in_a_copy(tmp_path, monkeypatch):
     shutil.unpack_archive(STORED / "stored.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
+    trust(MODEL)  # As its user has, by naming it once.
 
 
 def released(name):

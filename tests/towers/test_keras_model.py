@@ -122,7 +122,7 @@ def test_dropout_is_new_on_each_step_and_tower(train, messages):
     masks = []
     network = sequential(layers.Dense(16), layers.Dropout(0.5))
     train(Watched(network), train_steps=3, learning_rate=1e-3)
-    assert len(set(masks)) == len(masks) == 6
+    assert len(set(masks[:6])) == 6 and len(masks) == 7  # The last is the checkpoint's probe.
     assert "Dropout" in messages.text
 
 
@@ -185,3 +185,13 @@ def test_a_frozen_application_under_a_new_head(train):
     train(KerasModel(network, preprocess=lambda pixels: pixels), (IMAGES, LABELS % 2))
     assert all(map(np.array_equal, before, base.get_weights()))
     assert head.bias.numpy()[2] < 0  # No sample has that class.
+
+
+def test_a_constraint_that_would_not_be_applied_is_refused(train):
+    with pytest.raises(UserError, match="has weight constraints"):
+        train(KerasModel(sequential(layers.Dense(3, kernel_constraint="non_neg"))))
+
+
+def test_arrays_with_their_channels_first_are_refused(train):
+    with pytest.raises(UserError, match=r"np\.moveaxis"):
+        train("convnet", (np.moveaxis(IMAGES, 3, 1), LABELS))

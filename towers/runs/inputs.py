@@ -234,10 +234,11 @@ def survey(
         height, width = (int(side) for side in np.median(shapes[:, :2], axis=0))
         channels = source.channels or int(shapes[:, 2].max())
         image_shape = (*(size or model.image_size((height, width))), channels)
-        if has_channels_first(first["image"].shape):
-            log.warning(
-                f"The images are taken to have {channels} channels, since those come last. If they "
-                "come first, as in PyTorch, pass np.moveaxis(images, 1, 3)."
+        if has_channels_first(first["image"].shape) and not known:
+            raise UserError(
+                f"The images would have {channels} channels, since those come last. If they come "
+                "first, as in PyTorch, pass np.moveaxis(images, 1, 3). If they are that flat, pass "
+                "np.swapaxes(images, 1, 2)."
             )
     spatial = known.spatial if known else spatial_names(first)
     example = make_loader(source, task_of(model), image_shape, spatial, scale=scale).example

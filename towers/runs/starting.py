@@ -16,6 +16,7 @@ from towers.engine.placement import Placement
 from towers.engine.sessions import evaluation_weights
 from towers.engine.variables import State, VariableSpec
 from towers.errors import UserError
+from towers.optim.keras_rule import has_own_rate
 from towers.runs.checkpoints import Marker
 from towers.runs.folder import RunFolder
 from towers.runs.job import Job
@@ -25,6 +26,7 @@ from towers.runs.resolving import declared_stages
 from towers.runs.settings import FORMAT_VERSION, Layer, Settings, settings_by_stage, stage_settings
 from towers.runs.sketches import differing
 from towers.scopes import in_scopes, names_of
+from towers.stage import Stage
 
 _FIXED = (
     "seed",
@@ -83,7 +85,7 @@ def _new_start(job: Job) -> tuple[Marker, State]:
     return marker, state
 
 
-def check_needs(job: Job, marker: Marker, command: str) -> None:
+def check_stages(job: Job, marker: Marker, command: str) -> None:
     ready = {name for name, record in marker.stages.items() if not record.stale}
     ready |= set(marker.inherited)
     for stage in job.running_stages():
@@ -94,7 +96,18 @@ def check_needs(job: Job, marker: Marker, command: str) -> None:
                     f"{'stale' if needed in marker.stages else 'not trained'} in "
                     f"{job.folder.path}. First run: {command.format(stage=needed)}"
                 )
+        if stage.name not in marker.stages:  # One that has begun keeps the rate that it had.
+            _refuse_unused_rate(stage)
         ready.add(stage.name)
+
+
+def _refuse_unused_rate(stage: Stage) -> None:
+    is_keras = hasattr(stage.optimizer, "update_step")
+    if is_keras and not stage.collect and has_own_rate(stage.optimizer, stage.learning_rate):
+        raise UserError(
+            f"Stage {stage.name} would train at {stage.learning_rate:g}, since a Keras optimiser's "
+            "own learning rate is not used. Give that as the stage's learning_rate and schedule."
+        )
 
 
 def _refuse_clashes(job: Job, marker: Marker, layer: Layer) -> None:

@@ -29,7 +29,7 @@ def trust(reference: str | None) -> None:
 
 def refuse_untrusted(reference: str | None, setting: str, run: str) -> None:
     """For code that the settings of `run` name."""
-    if not (place := _place_of(reference)) or place in _named:
+    if not (place := _place_of(reference)) or place in _named or _has_run(reference or "", place):
         return
     with contextlib.suppress(OSError, RuntimeError):
         if _record_of(place).exists():
@@ -39,6 +39,14 @@ def refuse_untrusted(reference: str | None, setting: str, run: str) -> None:
         f"named before. Opening the run would execute it. Read it, and if you trust it, pass "
         f"--{setting} {reference} once."
     )
+
+
+def _has_run(reference: str, place: str) -> bool:
+    """As has the user's own script, or a module that it imports."""
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
+    name = os.path.basename(place)
+    same = (file for file in files if isinstance(file, str) and os.path.basename(file) == name)
+    return reference.rpartition(":")[0] in sys.modules or place in map(os.path.realpath, same)
 
 
 def _place_of(reference: str | None) -> str | None:

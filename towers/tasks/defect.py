@@ -129,14 +129,16 @@ class DefectDetection(Task):
         if "padding" in batch:
             inside = [resize_defects(each == 0, found.shape[1:]) > 0 for each in batch["padding"]]
             found, true = found & inside, true & inside
+        cause = predictions.get(CAUSE, np.zeros(len(found), np.int32))
+        is_unscored = np.isnan(predictions["score"]) & (cause == 0)
         return {
             "label": batch["label"],
-            "score": predictions["score"],
+            "score": np.nan_to_num(predictions["score"], nan=1),
             "has_mask": batch["has_mask"],
-            "mask_max": predictions["mask"].max(axis=(1, 2)),
+            "mask_max": np.nan_to_num(predictions["mask"].max(axis=(1, 2)), nan=1),
             "overlap": (found & true).sum(axis=(1, 2)) * batch["has_mask"],
             "union": (found | true).sum(axis=(1, 2)) * batch["has_mask"],
-            CAUSE: predictions.get(CAUSE, np.zeros(len(found), np.int32)),
+            CAUSE: np.where(is_unscored, CAUSES.index(NO_SCORE), cause),
         }
 
     def measure_picture(

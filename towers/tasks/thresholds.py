@@ -21,11 +21,12 @@ DEFAULT: Mapping[str, Any] = {"threshold": 0.5, "threshold_source": "default"}
 _EDGE = 1e-7  # Keeps the log-odds of a saturated score finite.
 _SUREST = 16.0  # A threshold beyond it would flag nothing.
 _MARGIN = 1e-3  # Above rounding, so that equal scores are never flagged.
-_STRAY = 6  # A score that leads the next by this many lengths of the tail is no good part's.
-_LEAST_FOR_A_TAIL = 20
+_STRAY = 0.002  # A score whose lead over the next is this unlikely is no good part's.
+_LEAST_FOR_A_TAIL = 20  # Fewer scores tell less of it than the `usual` highest does.
+_BEYOND_THE_USUAL = 0.05  # The length of the tail there.
 _HALF_TRUSTED = 10  # This many defects take the threshold halfway to where they would have it.
 # As shares of the distance between a typical good picture and a typical defect.
-_LEAST_TAIL, _BLUR = 0.03, 0.05
+_LEAST_TAIL, _BLUR = 0.03, 0.1
 
 
 class Tail(NamedTuple):
@@ -69,14 +70,19 @@ class Validated:
         The few that were seen are no sign that a fainter one will not come.
         """
         if not (self.good and (self._is_defect & self._can_flag).any()):
-            return self.for_false_alarms(FALSE_ALARM_RATE, Tail())
+            return self._without_defects()
         good, defects = self._places[~self._is_defect], self._places[self._is_defect]
         distance = max(np.median(defects) - np.median(good), np.std(self._places), _MARGIN)
         anchor = self._anchor(FALSE_ALARM_RATE, Tail(_LEAST_TAIL * distance))
         best = self._fewest_errors(_BLUR * distance, np.median(good) + _MARGIN)
         trust = self.defects / (self.defects + _HALF_TRUSTED)
+        threshold = self._score_at(min(best, anchor + trust * (best - anchor)))
+        if not self._flagged(threshold)[self._is_defect].any():  # The scores may be saturated.
+            threshold = min(
+                threshold, fit_threshold(self._is_defect, self._scores), key=self._errors
+            )
         return _fitted(
-            self._score_at(min(best, anchor + trust * (best - anchor))),
+            threshold,
             f"an estimate for the fewest errors, from {self.good} good and {self.defects} "
             "defective validation images",
         )
@@ -95,6 +101,14 @@ class Validated:
         shown = f"the {self.defects} validation defects support a recall of {supported:.2g}"
         return _fitted(threshold, f"an estimate for recall {recall}; {shown}")
 
+    def _without_defects(self) -> dict[str, Any]:
+        """A model that has learnt defects means them by 0.5. Only seen good ones may raise that."""
+        fitted = self.for_false_alarms(FALSE_ALARM_RATE, Tail())
+        highest = self._places[~self._is_defect].max(initial=-_SUREST) + _MARGIN
+        if fitted["threshold"] <= (limit := max(DEFAULT["threshold"], self._score_at(highest))):
+            return fitted
+        return _fitted(limit, f"an estimate from {self.good} good validation images, and no defect")
+
     def _anchor(self, rate: float, tail: Tail) -> float:
         """Where all but `rate` of new good pictures pass."""
         is_good = ~self._is_defect
@@ -107,12 +121,16 @@ class Validated:
         rank = 2 if len(falling) > 4 else 1
         if allowed >= rank:
             return float(falling[int(allowed) - 1]) + _MARGIN
-        # Beyond what was seen, the tail is taken as exponential. The fewer scores tell its
-        # length, the farther the threshold goes.
-        start, (total, count) = falling[rank - 1], _spacings(falling, rank, tail)
+        seen = float(falling[rank - 1])
         if tail.usual is not None and len(falling) < _LEAST_FOR_A_TAIL:
-            start = max(start, self._place_of(np.array(tail.usual)))
-        return float(start + total * ((rank / allowed) ** (1 / count) - 1)) + _MARGIN
+            start = max(seen, float(self._place_of(np.array(tail.usual))))
+            return start + _BEYOND_THE_USUAL * math.log(rank / allowed) + _MARGIN
+        # Beyond what was seen, the tail is taken as exponential from the lowest score that tells
+        # its length. The fewer scores do, the farther the threshold goes.
+        total, count = _spacings(falling, rank, tail)
+        lowest = rank + count - tail.weight
+        beyond = falling[lowest - 1] + total * ((lowest / allowed) ** (1 / count) - 1)
+        return max(seen, float(beyond)) + _MARGIN
 
     def _fewest_errors(self, blur: float, lowest: float) -> float:
         """Each score is blurred, or the result would follow single pictures."""
@@ -122,6 +140,9 @@ class Validated:
         # In logarithms, so that a wide gap still has a middle.
         errors = [np.logaddexp.reduce(-np.logaddexp(0, sides * (places - c) / blur)) for c in cuts]
         return float(cuts[np.argmin(errors)])
+
+    def _errors(self, threshold: float) -> int:
+        return int(np.sum(self._flagged(threshold) != self._is_defect))
 
     def _flagged(self, threshold: float) -> np.ndarray:
         return np.asarray(flagged_at(self._scores, threshold) & self._can_flag)
@@ -145,7 +166,7 @@ def _count_strays(falling: np.ndarray, tail: Tail) -> int:
     """The highest scores that stand so far apart that their pictures are probably defects."""
     for count in range(1 + len(falling) // 50, 0, -1) if len(falling) > 2 else ():
         total, weight = _spacings(falling[count:], 1, tail)
-        if falling[count - 1] - falling[count] > _STRAY * total / weight:
+        if falling[count - 1] - falling[count] > total * (_STRAY ** (-1 / weight) - 1):
             return count
     return 0
 

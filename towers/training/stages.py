@@ -25,7 +25,6 @@ from towers.engine.sessions import evaluation_weights
 from towers.engine.transfers import seconds_to_move
 from towers.engine.variables import State, digest
 from towers.errors import TrainingError, UnreadableSample, UserError
-from towers.optim.keras_rule import has_own_rate
 from towers.optim.update import peak_rate
 from towers.runs import inputs
 from towers.runs.checkpoints import MAX_SKIPS_IN_A_ROW, Marker, StageRecord
@@ -38,7 +37,7 @@ from towers.runs.ledger import Ledger
 from towers.runs.loading import short_name
 from towers.runs.own_functions import sketch_functions
 from towers.runs.settings import PATHS, format_settings, settings_by_stage
-from towers.runs.starting import check_needs, starting_point
+from towers.runs.starting import check_stages, starting_point
 from towers.stage import Stage
 from towers.training.assembly import train_part
 from towers.training.chosen_hooks import HooksLike, made_hooks, restore_hooks
@@ -143,10 +142,10 @@ def _opened(
     # First of all: hosts that disagree would build different graphs, and never meet.
     check_hosts_agree(job.placement, _shared_settings(job))
     if not folder.has_progress and not job.settings.init_from:
-        check_needs(job, Marker(), commands.train_stage)  # Before a folder is made for nothing.
+        check_stages(job, Marker(), commands.train_stage)  # Before a folder is made for nothing.
     with folder.locked() if is_chief else contextlib.nullcontext():
         marker, state = starting_point(job)
-        check_needs(job, marker, commands.train_stage)
+        check_stages(job, marker, commands.train_stage)
         # Read before the hosts meet, since the chief then rewrites the settings.
         saved = folder.settings().run if marker.number else {}
         if job.placement.host.count > 1:
@@ -282,13 +281,6 @@ def _announce(
         f"Stage {stage.name}: steps {record.step + 1} to {last_step}, global batch "
         f"{stage.batch_size}{size}, {'one pass without gradients' if stage.collect else how}."
     )
-    if hasattr(stage.optimizer, "update_step") and has_own_rate(
-        stage.optimizer, stage.learning_rate
-    ):
-        log.warning(
-            "The Keras optimiser's own learning rate is not used. Give it as the stage's "
-            "learning_rate and schedule."
-        )
     if last_step > record.length:
         log.info(
             f"Its schedule ends at step {record.length}; later steps use the final rate, "

@@ -66,10 +66,10 @@ def line_of(folder, x):
 
 
 def test_training_exports_its_averaged_weights_without_devices_or_collectives(tmp_path, capfd):
-    flags = "--model tests.tiny_models:BatchNormNet --train_steps 2 --num_gpus 2"
+    flags = "--model tests.tiny_models:Unvalidated --train_steps 2 --num_gpus 2"
     paths = [f"--model_dir={tmp_path}/run", f"--export_dir={tmp_path}/export"]
     assert (
-        main(["train", *flags.split(), "--steps_per_eval=2", "--device=cpu", "--json", *paths]) == 0
+        main(["train", *flags.split(), "--val_fraction=0", "--device=cpu", "--json", *paths]) == 0
     )
     report = json.loads(capfd.readouterr().out)["export"]
     assert (report["version"], report["stage"], report["step"]) == (1, "head", 2)
@@ -175,7 +175,8 @@ def test_a_version_may_add_outputs_but_not_to_a_lone_one(tmp_path):
 
 def test_training_exports_only_when_it_is_complete_and_only_once(tmp_path, capfd):
     def train_stage(stage):
-        flags = f"--model tests.tiny_models:BatchNormNet --stage {stage} --train_steps 1"
+        flags = f"--model tests.tiny_models:Unvalidated --stage {stage} --train_steps 1"
+        flags += " --val_fraction 0"
         paths = [f"--model_dir={tmp_path}/run", f"--export_dir={tmp_path}/export"]
         assert main(["train", *flags.split(), "--device=cpu", *paths]) == 0
         return list(versions.versions_in(tmp_path / "export"))

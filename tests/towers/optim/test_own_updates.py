@@ -185,7 +185,9 @@ def test_keras_leaves_named_variables_undecayed():
     assert (states[0]["b/bias"] == states[1]["b/bias"]).all()
 
 
-@pytest.mark.parametrize(("rate", "warns"), [(0.01, False), (0.05, False), (0.5, True)])
-def test_a_keras_rate_that_is_not_used_is_pointed_out(rate, warns, tmp_path, capsys):
-    train(tmp_path, optimizer=keras.optimizers.SGD(rate), train_steps=1)
-    assert ("own learning rate is not used" in capsys.readouterr().err) == warns
+@pytest.mark.parametrize("usual", [0.01, 0.05], ids=["the default of Keras", "the stage's"])
+def test_a_keras_rate_that_would_not_be_used_is_refused(usual, tmp_path):
+    with pytest.raises(UserError, match="own learning rate is not used"):
+        train(tmp_path / "run", optimizer=keras.optimizers.SGD(0.5), train_steps=1)
+    assert not (tmp_path / "run").exists()
+    assert train(tmp_path / "run", optimizer=keras.optimizers.SGD(usual), train_steps=1)

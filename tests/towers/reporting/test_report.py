@@ -21,8 +21,8 @@ from towers.reporting.page import render
 from towers.tasks.review import Confusion, Review
 
 MARKUP = '<b onclick="x">裂纹 & $a$</b>'
-# At the stored threshold, 0.4, the peak 77 is missed and 179 is a false alarm.
-TEST = kit.source([255, 77, 179, 26, 0], [1, 1, 0, 0, 0], ["sure", MARKUP, "glare", "dim", "dark"])
+# At the stored threshold, 0.38, the peak 77 is missed and 179 is a false alarm.
+TEST = kit.source([255, 77, 179, 26, 1], [1, 1, 0, 0, 0], ["sure", MARKUP, "glare", "dim", "dark"])
 DATA = kit.dataset(test=TEST, class_names=("dark", MARKUP), notes=("Not comparable <here>.",))
 
 
@@ -62,7 +62,7 @@ def test_the_page_has_the_figures_the_charts_and_the_notes(page):
     for words in (
         "Missed defects 1 of 2",
         "False alarms 1 of 3",
-        "Threshold 0.400 best F1 on validation data",
+        "Threshold 0.380 an estimate for the fewest errors",
         "Average precision 0.833",
         "good 2 66.7% 1 33.3% defective 1 50.0% 1 50.0%",
         "picked on this split as in papers: 0 missed, 1 falsely flagged.",
@@ -111,7 +111,7 @@ def test_a_phone_shows_every_figure_whole_and_the_keyboard_enlarges_a_picture(sp
 
 def test_every_error_is_named(spots):
     names = [f"part-{n}." for n in range(30)]
-    page = report_on(spots, kit.dataset(test=kit.source(range(30), [1] * 30, names)))
+    page = report_on(spots, kit.dataset(test=kit.source(range(11, 41), [1] * 30, names)))
     assert all(name in page.text for name in names) and "And 6 more" in page.text
     assert [tag for tag, _ in page.tags].count("img") == 3 * 24
 
@@ -129,7 +129,7 @@ def test_a_full_disk_leaves_the_earlier_report_and_nothing_else(tmp_path):
 
 
 def test_a_split_without_defects_still_has_a_report(spots):
-    text = report_on(spots, kit.dataset(test=kit.source([0, 9], [0, 0]))).text
+    text = report_on(spots, kit.dataset(test=kit.source([1, 9], [0, 0]))).text
     assert "Missed defects undefined" in text and "False alarms 0 of 2" in text
 
 
@@ -156,7 +156,7 @@ def test_a_report_replaces_only_an_earlier_report(tmp_path, monkeypatch, capfd):
     assert main(["evaluate", "--report", "--json"]) == 0
     path = Path(json.loads(capfd.readouterr().out)["report"])
     assert main(["evaluate", "--report", "--split", "all"]) == 0
-    assert "Training saw" in path.read_text("utf-8")
+    assert "Training or validation saw" in path.read_text("utf-8")
 
 
 def test_a_missing_extra_names_its_install_command(spots, monkeypatch):

@@ -94,7 +94,7 @@ def test_stated_limits_and_suggestions(capsys, flags, message):
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sound") / "run"
     towers.train(BatchNormNet, model_dir=folder, stage="body", train_steps=2, steps_per_eval=1)
-    towers.export(folder, folder / "export")
+    towers.export(folder, folder / "export", force=True)
     return folder
 
 

@@ -58,9 +58,9 @@ def test_a_run_in_a_bucket_equals_a_local_one_and_exports_into_it(server, tmp_pa
     exports = f"{BUCKET}/exports"
     server.fault = lambda method, path: path.endswith("1/saved_model.pb") and "before"
     with pytest.raises(UserError, match="An injected fault"):
-        towers.export(run, exports)
+        towers.export(run, exports, force=True)
     server.fault = lambda *_: None
-    assert towers.export(run, exports)["path"] == f"{exports}/2"
+    assert towers.export(run, exports, force=True)["path"] == f"{exports}/2"
     assert sorted(storage.children(exports)) == [".published", "2"]
     manifest = json.loads(storage.read_bytes(f"{exports}/2/assets.extra/towergrad.json"))
     assert manifest["labels"] == ["blue", "grün [1]", "red"]

@@ -148,7 +148,8 @@ def test_a_threshold_by_hand_holds_everywhere_and_can_be_taken_back(tmp_path, ca
     assert outputs["verdict"].tolist() == [level > 153 for level in levels]
 
     kit.trained(Patches, "run", data, threshold="none")
-    assert evaluate("run", data)["threshold"] == pytest.approx(100 / 255)
+    unset = kit.trained(Patches, "unset", data)
+    assert evaluate("run", data)["threshold"] == evaluate(unset, data)["threshold"] < DIM / 255
 
 
 @pytest.mark.parametrize(
@@ -177,3 +178,20 @@ def test_a_run_resumes_with_its_own_roi_and_refuses_another(run, tmp_path):
     other = kit.save(tmp_path / "other.png", np.full(SIZE, 255, np.uint8))
     with pytest.raises(UserError, match="the roi mask: was"):
         train(Patches, data, model_dir=run.path, roi=other)
+
+
+def test_a_kind_that_the_run_has_not_learnt_has_its_row(tmp_path):
+    def write(folder, kinds, shift):
+        for number in range(6 * len(kinds)):
+            kind = kinds[number % len(kinds)]
+            level = {"good": 30, "pit": DIM, "dent": BRIGHT, "stain": 40}[kind]
+            image = picture((32, 32), (number, shift, 6, 6, level))
+            kit.save(folder / f"{kind}/{number}.png", image)
+        return folder
+
+    run = kit.trained(
+        kit.Spots, tmp_path / "run", write(tmp_path / "a", ["good", "pit", "dent"], 2)
+    )
+    found = evaluate(run, write(tmp_path / "b", ["good", "pit", "stain"], 20))["by_kind"]
+    counts = {name: (row["count"], row["misses"]) for name, row in found.items()}
+    assert counts == {"dent": (0, 0), "pit": (6, 0), "stain": (6, 6)}

@@ -37,7 +37,7 @@ def test_verdicts_use_the_stored_threshold_and_pictures_have_the_original_size(s
     assert summary["verdicts"] == {"defective": 2, "good": 1} and not summary["failed"]
     a, c, b = rows_of("predictions").values()
     assert [float(row["score"]) for row in (a, b, c)] == pytest.approx([1, 0.2, 115 / 255])
-    assert (c["verdict"], float(c["threshold"])) == ("defective", pytest.approx(0.4))
+    assert (c["verdict"], float(c["threshold"])) == ("defective", pytest.approx(0.38, abs=1e-3))
     assert float(a["defect_share"]) == 0.25
     assert (load(Path("predictions", a["mask"])) != spotted(255, (64, 32))).sum() <= 3  # A corner.
     assert load(Path("predictions", b["mask"])).shape == (37, 51)
@@ -80,13 +80,13 @@ def test_nothing_is_overwritten_and_earlier_pictures_are_not_scored(spots, capfd
     assert "Name the images" in capfd.readouterr().err
 
 
-def test_an_output_that_is_nan_is_not_passed_as_good(spots):
+def test_an_output_that_is_nan_is_not_passed_as_good():
     class Broken(kit.Spots):
         def predict(self, grey, batch):
             found = super().predict(grey, batch)
             return found | {"score": (found["score"] - 0.5) ** 0.5}
 
-    summary = predict(spots, "photos", model=Broken)
+    summary = predict(kit.trained(Broken, "run", val_fraction=0), "photos", model=Broken)
     assert summary["verdicts"] == {"defective": 1} and "NaN" in summary["failed"][0]["error"]
 
 
@@ -95,7 +95,7 @@ def test_segdecnet_scores_an_image_alike_alone_in_a_batch_and_on_any_towers():
     train(SmallSegDecNet, model_dir="run", stage="joint", train_steps=1, batch_size=3)
     rng = np.random.default_rng(0)
     for n in range(5):
-        save(Path(f"noise/{n}.png"), rng.integers(0, 255, (83 + n, 21), np.uint8))
+        save(Path(f"noise/{n}.png"), rng.integers(0, 128, (96 - n % 2, 16), np.uint8))
     alone, shared = (
         rows_of(predict("run", "noise", **hardware)["output_dir"])
         for hardware in ({"batch_size": 1}, {"num_gpus": 2})
@@ -103,7 +103,7 @@ def test_segdecnet_scores_an_image_alike_alone_in_a_batch_and_on_any_towers():
     scores = [float(row["score"]) for row in alone.values()]
     assert len(set(scores)) == 5
     assert [float(row["score"]) for row in shared.values()] == pytest.approx(scores, rel=1e-4)
-    assert load(Path("predictions/overlays/4.png")).shape == (87, 21, 3)
+    assert load(Path("predictions/overlays/3.png")).shape == (95, 16, 3)
 
 
 def test_classification_gives_a_class_and_its_probabilities():

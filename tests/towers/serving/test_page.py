@@ -116,18 +116,26 @@ def test_the_keyboard_picks_a_file_and_picks_it_again_once_it_has_changed(page, 
         chooser.value.set_files(tmp_path / "part.png")
         page.wait_for_selector(f"h2:text('{verdict}')")
     assert page.evaluate(PIXEL, 0.05)[:3] == [160] * 3  # A good picture has no red.
-    drop(page, {"other.png": striped(0)})
+    drop(page, {"other.png": striped(40)})
     page.wait_for_selector("#result :text('other.png')")
     assert "part.png" not in text_of(page, "body") + page.input_value("#file")
 
 
 def test_each_dropped_file_gets_a_verdict_or_a_plain_cause_under_its_name(page, defects):
-    files = {"<b>a</b>.tif": striped(204, kind="TIFF"), "notes.txt": b"?", "b.png": striped(9)}
+    files = {"<b>a</b>.tif": striped(204, kind="TIFF"), "notes.txt": b"?", "b.png": striped(40)}
     page.goto(defects)
-    drop(page, files | {"cut.png": striped(9)[:-30], "huge.png": striped(0, (400, 400))})
+    drop(page, files | {"cut.png": striped(40)[:-30], "huge.png": striped(0, (400, 400))})
     page.wait_for_selector("#message:has-text('2 of 5 images were judged')")
     assert re.match("Defective <b>a</b>.tif .* Good b.png ", text_of(page, "#result"))
     failures = page.inner_text("#message.alarm")
     for line in ("notes.txt .* not an image", "cut.png .* damaged", "huge.png .* Shrink it"):
         assert re.search(line, failures)
     assert not re.search("image_bytes|b64|--", failures) and fits_its_width(page)
+
+
+def test_a_frame_that_cannot_be_judged_says_why_and_is_not_counted(page, defects):
+    page.goto(defects)
+    drop(page, {"dark.png": striped(0), "part.png": striped(204)})
+    page.wait_for_selector("#message:has-text('1 of 2 images were judged')")
+    shown = text_of(page, "#result")
+    assert shown.startswith("Not usable dark.png This frame cannot be judged, since it is too dark")

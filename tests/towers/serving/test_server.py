@@ -299,7 +299,7 @@ def test_versions_come_break_and_go(exports, tmp_path):
 
     shutil.copytree(exports / "1", tmp_path / "10", ignore=shutil.ignore_patterns("*.pb"))
     manifest = shutil.copytree(exports / "1", tmp_path / "11") / "assets.extra/towergrad.json"
-    manifest.write_text('{"format_version": 2}')
+    manifest.write_text('{"format_version": 99}')
     watcher.refresh()
     assert (watcher.current.number, list(watcher.errors)) == (9, [11, 10])
     assert "Upgrade towergrad" in watcher.errors[11]

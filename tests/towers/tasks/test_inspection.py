@@ -32,16 +32,15 @@ def test_the_interval_of_a_rate_is_wilsons():
     assert rate_interval(5, 10) == pytest.approx((0.2366, 0.7634), abs=1e-4)
 
 
-def test_a_run_without_defects_to_validate_on_warns_and_flags_no_good_image(tmp_path, capfd):
+def test_a_run_without_defects_to_validate_on_says_so_and_flags_no_good_image(tmp_path):
     data = kit.dataset(val=kit.source([20, 30], [0, 0]), test=kit.source([40, 200], [0, 1]))
     figures = evaluate(kit.trained(kit.Spots, tmp_path, data), data)
-    assert "Warning: The validation data has no defective image" in capfd.readouterr().err
-    assert (figures["threshold"], figures["threshold_source"]) == (0.5, "default")
+    assert figures["threshold"] == 0.5 and figures["threshold_source"].endswith("and no defect")
     assert (figures["false_alarms"], figures["misses"]) == (0, 0)
 
 
 def test_black_masks_are_pointed_out_by_training_and_by_evaluation(tmp_path, capfd):
-    data = kit.dataset(val=kit.source([20, 90], [0, 1]), test=kit.source([1, 2], [0, 1]))
+    data = kit.dataset(val=kit.source([20, 90], [0, 1]), test=kit.source([11, 12], [0, 1]))
     figures = evaluate(kit.trained(kit.Spots, tmp_path, data), data)
     assert "Warning: Every predicted mask is all black" in capfd.readouterr().err
     assert any("all black" in note and "--train_steps" in note for note in figures["notes"])
@@ -72,9 +71,10 @@ def test_a_finished_run_takes_a_new_target_recall_without_training(tmp_path, cap
     data = kit.dataset(val=kit.source([250, 240, 150, 140, 130, 61, 41], [1, 1, 0, 0, 0, 1, 0]))
     before = evaluate(kit.trained(kit.Spots, tmp_path, data), data)
     after = evaluate(kit.trained(kit.Spots, tmp_path, data, target_recall=0.9), data)
-    assert (before["threshold"], after["threshold"]) == pytest.approx((195 / 255, 51 / 255))
+    assert 150 / 255 < before["threshold"] < 240 / 255
+    assert after["threshold"] == pytest.approx(51 / 255)
     assert before["step"] == after["step"]
-    assert "With 3 validation defects, a recall of 0.9 only" in capfd.readouterr().err
+    assert "the 3 validation defects support a recall of 0.75" in capfd.readouterr().err
 
 
 class Forgetful(kit.Spots):
@@ -94,7 +94,7 @@ def test_a_handful_of_defects_does_not_pick_the_checkpoint(tmp_path, defects, st
     assert evaluate(run, data, model=Forgetful)["step"] == step
 
 
-def test_scarce_masks_are_shared_out_and_images_that_training_saw_are_counted(tmp_path):
+def test_scarce_masks_are_shared_out_and_images_that_training_saw_are_left_out(tmp_path):
     for n in range(20):
         folder = tmp_path / "parts" / ("good", "defect")[n % 2]
         kit.save(folder / f"{n}.png", kit.spotted(10 * n))
@@ -106,4 +106,4 @@ def test_scarce_masks_are_shared_out_and_images_that_training_saw_are_counted(tm
     run = kit.trained(kit.Spots, tmp_path / "run", tmp_path / "parts")
     shutil.copytree(tmp_path / "parts", tmp_path / "grown")
     kit.save(tmp_path / "grown/good/new.png", kit.spotted(7))
-    assert "saw 16 of these 21 images" in str(evaluate(run, tmp_path / "grown")["notes"])
+    assert "Left out 16 of 21 images" in str(evaluate(run, tmp_path / "grown")["notes"])

@@ -45,10 +45,10 @@ def test_nothing_predicted_defective_gives_defined_figures_and_advice():
     assert "all black" in figures["warnings"][0]
 
 
-def test_validation_data_without_defects_keeps_the_default_threshold():
+def test_without_defects_the_threshold_goes_no_higher_than_the_good_images_need():
     task, records = DefectDetection(), defect_records(LABELS * 0, SCORES)
     calibration = task.calibrate(records, None)
-    assert calibration["threshold"] == 0.5 and "no defective" in calibration["warnings"][0]
+    assert max(SCORES) < calibration["threshold"] < max(SCORES) + 1e-3
     assert task.summarize(records, calibration, ())["average_precision"] is None
 
 

@@ -155,8 +155,8 @@ def test_retraining_a_stage_makes_the_later_one_stale(tmp_path, capsys):
     train(tmp_path, stage="all")
     train(tmp_path, train_steps=14)
     assert "Stage second is now stale" in capsys.readouterr().err
-    assert towers.evaluate(tmp_path, ONE, model=Offset)["stage"] == "first"
-    assert "Stage second is stale: an earlier stage has trained since" in capsys.readouterr().err
+    figures = towers.evaluate(tmp_path, ONE, model=Offset)
+    assert figures["stage"] == "first" and "stage second is stale" in str(figures["notes"])
     train(tmp_path, stage="second", train_steps=3)
     assert read_tensors(tmp_path)["optimizer/second/updates"] == 3
     assert [read_metrics(tmp_path)[-1][name] for name in ("attempt", "step")] == [2, 3]

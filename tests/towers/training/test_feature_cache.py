@@ -15,8 +15,10 @@ class Frozen(towers.Model):
         return [Stage("head", scopes="head", **common), Stage("both", **common)]
 
     def tower(self, batch, context):
+        is_counted = context.training and context.stage.batch_size == 4  # Not a probe.
+
         def count(images):
-            COMPUTED.extend([1] * len(images) * context.training)
+            COMPUTED.extend([1] * len(images) * is_counted)
             return images
 
         image = tf.numpy_function(count, [batch["image"]], tf.float32)

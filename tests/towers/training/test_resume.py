@@ -67,7 +67,7 @@ def test_windows_give_way_to_whole_images_at_the_same_step_after_a_crash(tmp_pat
 
     class Watched(BatchNormNet):
         def tower(self, batch, context):
-            if context.training:
+            if context.training and context.stage.batch_size > 2:  # Not a checkpoint's probe.
                 sides.append(batch["image"].shape[1])
             return super().tower(batch, context)
 

@@ -45,7 +45,7 @@ def test_a_run_keeps_its_shards_and_its_bits_on_other_towers(tmp_path, caplog):
     assert "will not end with the bits" not in caplog.text
     train("parts", precision="float16")
     assert "--precision was float32 and is now float16" in caplog.text
-    assert towers.export(tmp_path / "whole", tmp_path / "export")["version"] == 1
+    assert towers.export(tmp_path / "whole", tmp_path / "export", force=True)["version"] == 1
 
 
 def test_the_cache_computes_each_view_in_the_seat_that_it_will_take():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from towers.tasks.guard.measures import VIEW_SIZE, measure
+from towers.tasks.guard.measures import OF_TEXTURE, VIEW_SIZE, is_mostly_flat, measure
 
 CAUSE = "unusable_cause"  # Its name among a picture's predictions and an export's outputs.
 # Exports give a cause by its place here, so new ones go last. A usable frame has the first.
@@ -117,6 +117,8 @@ def learn_limits(
     if not is_sound.any():
         return Limits(span=span)
     measures = {name: values[is_sound] for name, values in measures.items()}
+    if is_mostly_flat(measures):  # As against a backlight. A defect would be all its detail.
+        measures = {name: v for name, v in measures.items() if not name.startswith(OF_TEXTURE)}
     lowest, highest = _bounds(measures)
     kept = np.flatnonzero(is_sound)[_within(measures, lowest, highest)]
     views, parts = views[kept], np.asarray(groups)[kept]
@@ -154,7 +156,7 @@ def _bounds(measures: Mapping[str, np.ndarray]) -> tuple[dict[str, float], dict[
             values = np.sort(measures[name])
             strays = math.ceil(_STRAYS * len(values)) if len(values) > 4 else 0
             low, high = values[strays], values[-1 - strays]
-            room = limit.slack + (high - low) * (0.05 + 3 / len(values))
+            room = limit.slack * (1 + 4 / len(values)) + (high - low) * (0.05 + 3 / len(values))
             bounds, bound = (lowest, low - room) if limit.side < 0 else (highest, high + room)
             bounds[name] = round(float(bound), 4)
     return lowest, highest

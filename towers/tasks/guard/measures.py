@@ -7,6 +7,8 @@ cells, or is limited only on the side that a defect moves it away from.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import cv2
 import numpy as np
 import tensorflow as tf
@@ -23,6 +25,7 @@ _DARK = 0.02  # Added to a brightness, so that ratios of nearly black frames sta
 _FLAT = 2e-4  # The same for an amount of detail. It is a twentieth of an 8-bit level.
 _CLIPPED = 0.98
 VIEW_SIZE = 2 * _CELLS**2
+OF_TEXTURE = ("grain", "sharpness", "evenness")  # The measures of a typical cell's detail.
 
 
 def lattice(roi: Roi | None) -> np.ndarray:
@@ -92,6 +95,11 @@ def measure(
         }
     view = tf.concat([tf.maximum(light, 0) + _DARK, all_detail + 20 * _FLAT], 1)
     return measures, tf.math.log(view / brightness[:, None])
+
+
+def is_mostly_flat(measures: Mapping[str, np.ndarray]) -> bool:
+    """Whether a typical cell of a typical picture has no detail at all, not even noise."""
+    return bool(np.exp(np.median(measures["grain"] + measures["brightness"])) < 1.5 * _FLAT)
 
 
 def _around(images: tf.Tensor, sizes: tf.Tensor, sites: np.ndarray) -> tf.Tensor:
