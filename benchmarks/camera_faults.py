@@ -59,8 +59,25 @@ def _covered(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return _noise(image * (0.1 + 0.9 / (1 + np.exp(-20 * across))), rng)
 
 
+def _spot(radius: float, covering: Change) -> Change:
+    """Beside the middle, with a soft edge. A radius of 0.4 covers an eighth of the frame."""
+
+    def change(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        down, across = np.ix_(*(np.linspace(-1, 1, side) for side in image.shape[:2]))
+        share = 1 / (1 + np.exp(30 * (np.hypot(down - 0.3, across - 0.3) - radius)))[..., None]
+        return _noise(image * (1 - share) + np.atleast_3d(covering(image, rng)) * share, rng)
+
+    return change
+
+
+def _block_lost(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    height, width = image.shape[:2]
+    image[height // 2 : height * 9 // 10, width // 2 : width * 9 // 10] = 128
+    return image
+
+
 def _jpeg(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    file = cv2.imencode(".jpg", image.astype(np.uint8), [cv2.IMWRITE_JPEG_QUALITY, 90])[1]
+    file = cv2.imencode(".jpg", image.astype(np.uint8), [cv2.IMWRITE_JPEG_QUALITY, 75])[1]
     return np.asarray(cv2.imdecode(file, cv2.IMREAD_UNCHANGED))
 
 
@@ -82,6 +99,11 @@ FAULTS: dict[str, Change] = {
     "half lost": _lost(0.5, 0),
     "a tenth lost": _lost(0.1, 128),
     "half covered": _covered,
+    "a block lost": _block_lost,
+    "dirt on the lens": _spot(0.4, lambda x, rng: 0.15 * x),
+    "glare": _spot(0.4, lambda x, rng: 0 * x + 300),
+    "grease": _spot(0.6, lambda x, rng: cv2.GaussianBlur(x, (0, 0), 0.03 * _size(x))),
+    "one lamp of two": lambda x, rng: _noise(x * np.linspace(0.4, 1, x.shape[1])[:, None], rng),
 }
 # A line does this to its frames every day, so they must stay usable.
 HARMLESS: dict[str, Change] = {

@@ -45,8 +45,7 @@ def drawn_run(model_dir, model, data=None, calibration=(), seed=0, **settings):
     record = StageRecord(1, 1, calibration=dict(calibration))
     with job.folder.locked():
         text = format_settings(job.settings, job.model.options, job.stages.values())
-        job.folder.describe(job.facts, text)
-        job.folder.note_seen(dataset, None)
+        job.folder.describe(job.facts, text, job.folder.seen_with(dataset, None))
         records = {each.name: record for each in job.running_stages()}
         job.folder.checkpoints.save(Marker(1, stage.name, records), state, keep=2)
     return job.folder.path

@@ -17,6 +17,7 @@ from tests import inspection_kit as kit
 from tests.line_kit import part
 from tests.processes import read_tensors
 from tests.released.commands import MODEL
+from tests.released.model import Released
 from towers.runs.folder import RunFolder
 
 STORED = Path(__file__).with_name("version_3")
@@ -27,6 +28,11 @@ EXPECTED = json.loads((STORED / "expected.json").read_text())
 def in_a_copy(tmp_path, monkeypatch):
     shutil.unpack_archive(STORED / "stored.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
+
+
+class Edited(Released):
+    def decision_head(self, pooled, mask, context):
+        return -super().decision_head(pooled, mask, context)
 
 
 def assert_scores(run):
@@ -47,6 +53,8 @@ def test_a_finished_run_rejects_blank_frames_and_learns_the_rest_without_trainin
     assert all(np.array_equal(v, before[name]) for name, v in read_tensors("finished").items())
     assert towers.predict("finished", frames)["usable"].tolist() == [True, *[False] * 4]
     assert_scores("finished")
+    with pytest.raises(towers.UserError, match="no longer computes"):
+        towers.predict("finished", frames, model=Edited)
     for path in Path("parts").glob("*/*.jpg"):
         kit.save(Path("copy", path.parent.name, f"{path.stem}.png"), kit.load(path))
     assert towers.evaluate("finished", "copy")["samples"] == EXPECTED["samples"]

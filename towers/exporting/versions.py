@@ -139,9 +139,10 @@ def was_published(folder: Path, manifest: Manifest) -> bool:
     """Also if that version has been removed since, to roll it back."""
     live = (version / MANIFEST for version in versions_in(folder).values())
     for path in (*live, *versions_in(folder / LEDGER).values()):
-        with contextlib.suppress(OSError, ValueError, KeyError):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
             other = json.loads(path.read_bytes())
-            if all(other[name] == getattr(manifest, name) for name in ("checksum", "calibration")):
+            deciding = ("checksum", "calibration", "unusable_causes")
+            if all(other.get(name) == getattr(manifest, name) for name in deciding):
                 return True
     return False
 

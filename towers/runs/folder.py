@@ -83,13 +83,13 @@ class RunFolder:
     def seen(self) -> Seen:
         return read_seen(self.path, self.split)
 
-    def note_seen(self, dataset: Dataset, origin: str | None) -> None:
-        """Once, since it reads every picture. `origin` is the run of --init_from."""
+    def seen_with(self, dataset: Dataset, origin: str | None) -> Seen | None:
+        """None once it is noted, since it reads every picture. `origin` is --init_from's run."""
         if not self.has_progress:
             earlier = RunFolder.existing(origin).seen() if origin else Seen()
         elif (earlier := self.seen()).is_whole:
-            return
-        write_seen(self.path, earlier.with_training_on(dataset))
+            return None
+        return earlier.with_training_on(dataset)
 
     def versions(self) -> list[dict[str, str]]:
         """Of the software that has trained the run, oldest first. Version 1 did not note them."""
@@ -105,8 +105,10 @@ class RunFolder:
         if (earlier := self.versions())[-1:] != [now := versions()]:
             documents.write_json(self._file(_VERSIONS), {"trained_with": [*earlier, now]})
 
-    def describe(self, facts: DataFacts, settings_text: str) -> None:
+    def describe(self, facts: DataFacts, settings_text: str, seen: Seen | None) -> None:
         documents.write_json(self._file(_FACTS), dataclasses.asdict(facts))
+        if seen:
+            write_seen(self.path, seen)
         documents.write_text(self._file(_SETTINGS), settings_text)
 
     def roi(self) -> Roi:

@@ -47,6 +47,14 @@ class Ledger:
         record.stopped_early = bool(patience and record.evaluations_since_best >= patience)
         return record
 
+    def end_if_past(self, last_steps: Mapping[str, int]) -> None:
+        """A stopped stage that is asked for no further step lacks only its evaluation."""
+        record = self.marker.stages.get(self.marker.stage)
+        if not (record and record.goal) or record.is_finished or record.stale:
+            return
+        if record.step >= last_steps.get(self.marker.stage, math.inf):
+            record.goal, record.owes_evaluation = record.step, True
+
     def begin(self, stage: Stage, last_step: int) -> None:
         self._stage, self.last_step = stage, last_step
         if self.marker.stage != stage.name:

@@ -6,11 +6,13 @@ code gives the same, and another layer or activation does not.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Collection
 
 import numpy as np
+import tensorflow as tf
 
 from towers.console import log
 from towers.engine.graph import TowerGraph
@@ -20,11 +22,13 @@ from towers.engine.variables import State
 from towers.errors import UserError
 from towers.runs.checkpoints import Marker
 from towers.runs.job import Job
-from towers.runs.sketches import Sketches, differing, made_up_batch, sketch, steady
+from towers.runs.sketches import Sketches, differing, made_up_batch, sketch, steady, widened
 from towers.scopes import names_of
 from towers.stage import Stage
+from towers.tasks.base import Tensors
 
 _PREDICTION, _LOSS = "the prediction ", "the loss "
+_WIDE = " for wider inputs"
 
 
 class Probe:
@@ -48,7 +52,7 @@ class Probe:
     def outputs(self, state: State, training: bool) -> Sketches:
         """The losses of training, or else the predictions that the task uses."""
         graph, task = self._graph(training), self._job.task
-        tower, size = graph.towers[0], graph.plan.stage.batch_size
+        tower = graph.towers[0]
         if training:
             fetches = {_LOSS + name: tower.sums[name] for name in graph.loss_names}
         else:
@@ -58,16 +62,15 @@ class Probe:
                 for name, rows in tower.predictions.items()
                 if name in used and rows.dtype.is_floating
             }
-        batch = made_up_batch(graph.plan.inputs, size, graph.plan.num_classes)
-        batch |= {"key": np.arange(size), "real": np.ones(size)}
-        feeds = {tensor: batch[name] for name, tensor in graph.inputs.items()}
-        feeds |= {graph.progress: 0.5 if training else 1.0, graph.positions: np.arange(size)}
         with graph.plan.placement.session(graph.graph) as session:
             # A variable that is new gets its first value: it counts only if it changes an output.
             graph.variables.load(session, completed(evaluation_weights(state), graph))
-            runs = (session.run(fetches, feeds) for _ in range(2 if graph.random_ops() else 1))
-            sketches = [{name: sketch(rows) for name, rows in run.items()} for run in runs]
-        return steady(sketches[0], sketches[-1])
+            found = _sketched(session, graph, fetches, 0.5 if training else 1.0, wide=False)
+            if not training and widened(graph.plan.inputs):
+                with contextlib.suppress(tf.errors.OpError):
+                    wide = _sketched(session, graph, fetches, 1.0, wide=True)
+                    found |= {name + _WIDE: one for name, one in wide.items()}
+        return found
 
     def _built(self, training: bool) -> TowerGraph:
         stage = self._job.stages[self._marker.stage]
@@ -83,6 +86,19 @@ class Probe:
         if training:
             graph.finish()
         return graph
+
+
+def _sketched(
+    session: tf.compat.v1.Session, graph: TowerGraph, fetches: Tensors, progress: float, wide: bool
+) -> Sketches:
+    plan, size = graph.plan, graph.plan.stage.batch_size
+    batch = made_up_batch(plan.inputs, size, plan.num_classes, wide)
+    batch |= {"key": np.arange(size), "real": np.ones(size)}
+    feeds = {tensor: batch[name] for name, tensor in graph.inputs.items()}
+    feeds |= {graph.progress: progress, graph.positions: np.arange(size)}
+    runs = (session.run(fetches, feeds) for _ in range(2 if graph.random_ops() else 1))
+    sketches = [{name: sketch(rows) for name, rows in run.items()} for run in runs]
+    return steady(sketches[0], sketches[-1])
 
 
 def refuse_other_code(job: Job, marker: Marker, state: State, resumed: Collection[Stage]) -> None:

@@ -51,9 +51,14 @@ def given_layers(model: ModelLike, config: Any, values: Mapping[str, Any]) -> li
             "in towers.KerasModel."
         )
     layers.append(Layer.of(values))
-    for layer in layers:
-        for name in CODE_SETTINGS:
+    # A run's settings are no more the user's word as --config than in their own folder.
+    folder = os.path.dirname(os.fspath(config or "")) or "."
+    is_of_a_run = config is not None and RunFolder(folder).has_progress
+    for name in CODE_SETTINGS:
+        for layer in layers[is_of_a_run:]:
             trust(layer.run.get(name))
+        if is_of_a_run:
+            refuse_untrusted(getattr(merge_settings(layers), name), name, folder)
     return layers
 
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
+from towers.data.feeding.roles import CLASS_MASKS, DEFECT_EXTRAS, PADDING
+
 Sketches = dict[str, list[float]]  # By the name of what each stands for.
 
 _PROJECTIONS = 6
@@ -20,14 +22,29 @@ def generator() -> np.random.RandomState:
 
 
 def made_up_batch(
-    specs: Mapping[str, tf.TensorSpec], rows: int, classes: int
+    specs: Mapping[str, tf.TensorSpec], rows: int, classes: int, wide: bool = False
 ) -> dict[str, np.ndarray]:
-    """Its first sample has a defect, or the second class. No other index but 0 is sure to exist."""
+    """Its first sample has a defect, or the second class. No other index but 0 is sure to exist.
+
+    A `wide` one also has negative numbers and the index 1, which not every model can take.
+    """
     batch = {name: _drawn(name, spec, rows) for name, spec in specs.items()}
+    for name in widened(specs) if wide else ():
+        values = -2 * generator().standard_normal(batch[name].shape)  # The first few are negative.
+        batch[name] = (values if specs[name].dtype.is_floating else values > 0).astype(
+            batch[name].dtype
+        )
     for name in {"label", "mask", "kind_mask"} & set(batch) if classes > 1 else ():
         patch = (slice(side // 4, side // 2 + 1) for side in batch[name].shape[1:])
         batch[name][(slice(1), *patch)] = 1
     return batch | ({"has_mask": np.ones_like(batch["has_mask"])} if "has_mask" in batch else {})
+
+
+def widened(specs: Mapping[str, tf.TensorSpec]) -> list[str]:
+    """The user's own numbers, of which nothing is known."""
+    known = {"label", "has_mask", "kind", PADDING, *CLASS_MASKS, *DEFECT_EXTRAS}
+    numbers = (name for name, spec in specs.items() if spec.dtype not in (tf.string, tf.uint8))
+    return [name for name in numbers if name not in known]
 
 
 def _drawn(name: str, spec: tf.TensorSpec, rows: int) -> np.ndarray:

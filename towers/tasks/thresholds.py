@@ -22,6 +22,7 @@ _EDGE = 1e-7  # Keeps the log-odds of a saturated score finite.
 _SUREST = 16.0  # A threshold beyond it would flag nothing.
 _MARGIN = 1e-3  # Above rounding, so that equal scores are never flagged.
 _STRAY = 0.002  # A score whose lead over the next is this unlikely is no good part's.
+_RANK = 2  # Of the highest good score that is relied on.
 _LEAST_FOR_A_TAIL = 20  # Fewer scores tell less of it than the `usual` highest does.
 _BEYOND_THE_USUAL = 0.05  # The length of the tail there.
 _HALF_TRUSTED = 10  # This many defects take the threshold halfway to where they would have it.
@@ -56,7 +57,9 @@ class Validated:
                 "Raise --val_fraction to fit one."
             )
             return {**DEFAULT, "warnings": [warning]}
-        threshold = self._score_at(self._anchor(rate, tail))
+        # An estimate that is right on average would flag too many in a third of all runs.
+        is_beyond = rate * (self.good + 1) < _RANK
+        threshold = self._score_at(self._anchor(rate / 2 if is_beyond else rate, tail))
         # A new good picture outscores the k-th highest of n with a chance of k / (n + 1).
         supported = (self._flagged(threshold)[~self._is_defect].sum() + 1) / (self.good + 1)
         if supported <= rate:
@@ -118,7 +121,7 @@ class Validated:
         # One without a large enough region is no false alarm, and so counts as ordinary.
         falling = np.where(can_flag, falling, np.minimum(falling, np.median(falling)))[kept]
         falling, allowed = np.sort(falling)[::-1], rate * (len(falling) + 1)
-        rank = 2 if len(falling) > 4 else 1
+        rank = _RANK if len(falling) > 4 else 1
         if allowed >= rank:
             return float(falling[int(allowed) - 1]) + _MARGIN
         seen = float(falling[rank - 1])
@@ -164,7 +167,8 @@ def _spacings(falling: np.ndarray, rank: int, tail: Tail) -> tuple[float, int]:
 
 def _count_strays(falling: np.ndarray, tail: Tail) -> int:
     """The highest scores that stand so far apart that their pictures are probably defects."""
-    for count in range(1 + len(falling) // 50, 0, -1) if len(falling) > 2 else ():
+    most = (len(falling) > 2) + (len(falling) > 15) + len(falling) // 50
+    for count in range(most, 0, -1):
         total, weight = _spacings(falling[count:], 1, tail)
         if falling[count - 1] - falling[count] > total * (_STRAY ** (-1 / weight) - 1):
             return count

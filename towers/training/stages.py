@@ -45,6 +45,7 @@ from towers.training.hooks.metrics_log import MetricsLog
 from towers.training.hooks.validation import catch_up, recalibrate
 from towers.training.signals import Interrupted, stop_on_signals
 from towers.training.trainer import Timing
+from towers.training.upgrading import complete_markers
 from towers.training.usable_frames import with_limits
 
 _THRESHOLD_AIMS = ("target_recall", "false_alarm_rate", "min_area")
@@ -74,11 +75,12 @@ def train_job(
         explained(job.placement),
         # For what a stage fits with NumPy, whose rounding also follows its threads.
         threadpool_limits(1, "blas") if job.settings.shards else contextlib.nullcontext(),
-        _opened(job, dataset, commands) as (ledger, metrics),
+        _opened(job, dataset, lengths, commands) as (ledger, metrics),
         _data_may_vanish(ledger, commands),
         stop_on_signals(job.placement.host.count == 1) as stop,
     ):
         restore_hooks(hooks, ledger.marker.hooks)
+        ledger.end_if_past(lengths)
         if ledger.marker.stage in job.stages and ledger.record.owes_evaluation:
             catch_up(job, dataset, ledger, metrics.lines if metrics else 0)
         summaries = {}
@@ -135,7 +137,7 @@ def _data_may_vanish(ledger: Ledger, commands: Commands) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _opened(
-    job: Job, dataset: Dataset, commands: Commands
+    job: Job, dataset: Dataset, lengths: dict[str, int], commands: Commands
 ) -> Iterator[tuple[Ledger, MetricsLog | None]]:
     """The run where it has got to. Its files change only once every check has passed."""
     is_chief, folder = job.placement.host.index == 0, job.folder
@@ -143,6 +145,8 @@ def _opened(
     check_hosts_agree(job.placement, _shared_settings(job))
     if not folder.has_progress and not job.settings.init_from:
         check_stages(job, Marker(), commands.train_stage)  # Before a folder is made for nothing.
+    # On every host, or the others could pass their time-out while the chief reads.
+    seen = folder.seen_with(dataset, job.settings.init_from)
     with folder.locked() if is_chief else contextlib.nullcontext():
         marker, state = starting_point(job)
         check_stages(job, marker, commands.train_stage)
@@ -155,9 +159,9 @@ def _opened(
             recalibrate(job, dataset, marker)
         metrics = None
         if is_chief:
+            complete_markers(job, dataset, marker, lengths)
             text = format_settings(job.settings, job.model.options, job.stages.values())
-            folder.describe(job.facts, text)
-            folder.note_seen(dataset, job.settings.init_from)
+            folder.describe(job.facts, text, seen)
             folder.keep_roi(job.roi)
             if job.facts.stores_split and not isinstance(dataset.train, Stream):
                 folder.store_split(dataset)

@@ -189,6 +189,14 @@ def test_training_exports_only_when_it_is_complete_and_only_once(tmp_path, capfd
     assert export_run(f"{tmp_path}/run", f"{tmp_path}/export")["version"] == 2
 
 
+def test_weights_that_were_published_without_a_guard_are_published_again(tmp_path):
+    (tmp_path / "1").mkdir()
+    MANIFEST.write(tmp_path / "1")
+    assert versions.was_published(tmp_path, MANIFEST)
+    guarded = dataclasses.replace(MANIFEST, unusable_causes=["", "dark"])
+    assert not versions.was_published(tmp_path, guarded)
+
+
 def test_a_model_with_other_outputs_cannot_follow_in_the_same_folder(tmp_path):
     (tmp_path / "export/1").mkdir(parents=True)
     MANIFEST.write(tmp_path / "export/1")

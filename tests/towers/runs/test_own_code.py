@@ -57,8 +57,9 @@ def run(tmp_path):
         ("net = slim.fully_connected(net, 4", "slim.fully_connected(net, 4"),
         ("        y = ", '        net = slim.fully_connected(net, 4, scope="c")\n        y = '),
         ('batch["x"]', 'batch["x"] / 2'),
+        ('batch["x"]', 'tf.abs(batch["x"])'),
     ],
-    ids=["activation", "a layer less", "a layer more", "scaling"],
+    ids=["activation", "a layer less", "a layer more", "scaling", "sign"],
 )
 def test_changed_code_is_refused_by_every_command(run, old, new):
     model = written(run.parent, old, new)
@@ -140,6 +141,7 @@ def test_no_command_executes_what_a_runs_settings_name(tmp_path, monkeypatch, se
         "".join([line, *(each for each in lines if not each.startswith(f"{setting} "))])
     )
     commands = [lambda: towers.evaluate("run"), lambda: towers.train(model_dir="run")]
+    commands.append(lambda: towers.train(config="run/settings.toml", model_dir="again"))
     if setting == "model":
         commands += [
             lambda: towers.predict("run", parts),

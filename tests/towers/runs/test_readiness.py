@@ -35,6 +35,15 @@ def test_a_stopped_run_is_published_once_it_has_finished_or_by_force(parts, tmp_
     assert towers.export(run, tmp_path / "export")["version"] == 1
 
 
+def test_a_stopped_run_that_is_asked_for_no_more_gets_its_threshold_and_is_finished(
+    parts, tmp_path
+):
+    run = kit.trained(DarkSpots, tmp_path / "run", parts, train_steps=90, hooks=[stop_at(1)])
+    kit.trained(DarkSpots, run, parts, train_steps=1)
+    assert towers.evaluate(run)["threshold_source"].startswith("an estimate")
+    assert towers.export(run, tmp_path / "export")["step"] == 1
+
+
 def test_a_hook_that_stops_training_keeps_it_from_publishing(parts, tmp_path):
     (tmp_path / "hook.py").write_text("def stop(step):\n    return True\n")
     flags = {"model": "tests.line_kit:DarkSpots", "data_dir": parts, "model_dir": tmp_path / "run"}

@@ -35,6 +35,8 @@ def test_copies_are_told_from_other_parts_that_look_alike():
     saved = [cv2.imdecode(cv2.imencode(".jpg", x, [1, 75])[1], 0) for x in parts[:20]]
     assert originals(of(saved), of(parts[:200])).tolist() == list(range(20))
     assert (originals(of(parts[200:]), of(parts[:200])) == -1).all()
+    noise = np.random.default_rng(0).integers(0, 2, (6, *parts[0].shape), np.uint8)
+    assert (originals(of(saved), of([x + n for x in parts[:40] for n in noise])) >= 0).all()
     plain = list(np.random.default_rng(0).normal(120, 2, (300, 96, 96)).astype(np.uint8))
     assert (originals(of(plain[200:]), of(plain[:200])) == -1).all()
 

@@ -27,12 +27,22 @@ def fitted(good, defects, recall=None, **more):
     return DefectDetection().calibrate(records(good, defects, **more), recall)
 
 
-@pytest.mark.parametrize("count, rate", [(199, 0.02), (49, 0.1), (20, 0.02), (8, 0.02)])
-def test_new_good_images_are_flagged_at_about_the_wanted_rate(count, rate):
+def true_rates(count, rate):
+    """Of many runs, each with `count` good validation images."""
     odds = np.random.default_rng(0).exponential(0.5, (2000, count))
     thresholds = np.array([for_rate(scores, rate)["threshold"] for scores in scores_of(odds)])
-    # Beyond what they can show, what is assumed of the tail keeps it on the safe side.
-    assert (0.6 if count < 1 / rate else 0.9) < np.exp(-odds_of(thresholds) / 0.5).mean() / rate < 1.1
+    return np.exp(-odds_of(thresholds) / 0.5)
+
+
+@pytest.mark.parametrize("count, rate", [(199, 0.02), (49, 0.1)])
+def test_new_good_images_are_flagged_at_about_the_wanted_rate(count, rate):
+    assert true_rates(count, rate).mean() == pytest.approx(rate, rel=0.1)
+
+
+@pytest.mark.parametrize("count", [8, 20, 60])
+def test_an_estimate_keeps_the_rate_in_most_runs(count):
+    rates = true_rates(count, 0.02)
+    assert 0.005 < rates.mean() < 0.012 and np.mean(rates <= 0.02) > 0.8
 
 
 def test_too_few_images_for_a_rate_give_an_estimate_and_the_rate_that_they_support():
@@ -62,6 +72,11 @@ def test_one_defect_among_the_good_images_barely_moves_it(count, seed):
         for scores in (good, [*good, 0.93])
     )
     assert spoilt == pytest.approx(clean, abs=0.02)
+
+
+def test_neither_do_two_among_thirty():
+    good = scores_of(np.random.default_rng(0).normal(-0.3, 0.12, 30))
+    assert AnomalyDetection().calibrate(records([*good, 0.9, 0.93]), None)["threshold"] < 0.55
 
 
 def test_few_sure_defects_leave_it_near_the_good_images_and_many_move_it_to_the_middle():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from towers.tasks.guard import envelope
 from towers.tasks.guard.measures import OF_TEXTURE, VIEW_SIZE, is_mostly_flat, measure
 
 CAUSE = "unusable_cause"  # Its name among a picture's predictions and an export's outputs.
@@ -20,12 +21,14 @@ CAUSES = (
     _DARK := "it is too dark",
     _BRIGHT := "it is too bright",
     _LOST := "a part of it is lost",
-    _BLURRED := "it is blurred",
+    _BLURRED := "it is blurred, or compressed too much",
     _DULL := "it has too little contrast, as with no part in view or a fogged lens",
     _NOISY := "it is too noisy",
     _TINTED := "its colours are off",
     _OTHER_VIEW := "it does not show the view that was trained",
     NO_SCORE := "the model gives it no score",
+    _HIDDEN := "a part of it has lost its detail, as from dirt, glare or grease",
+    _UNEVEN := "it is unevenly lit",
 )
 
 
@@ -52,6 +55,9 @@ _LIMITS = (
     _Limit("tint", -1, 0.15, _TINTED),
     _Limit("tint", 1, 0.15, _TINTED),
     _Limit("view", 1, 0.08, _OTHER_VIEW),
+    _Limit("hidden", 1, 0.03, _HIDDEN),
+    _Limit("shadow", -1, 0.3, _HIDDEN),
+    _Limit("shaded", 1, 0.025, _UNEVEN),
 )
 _MOST_VIEWS = 128
 _MOST_A_CELL = 0.5  # What one cell adds to the distance of two views, so that a defect adds little.
@@ -69,6 +75,7 @@ class Limits:
     lowest: dict[str, float] = field(default_factory=dict)  # By measure.
     highest: dict[str, float] = field(default_factory=dict)
     views: list[str] = field(default_factory=list)  # Of some training pictures, in hexadecimal.
+    envelope: list[list[float]] = field(default_factory=list)  # See `envelope.py`.
 
     def check(self) -> None:
         """For what was read from a file, beyond its types."""
@@ -77,6 +84,8 @@ class Limits:
             raise ValueError("a limit is out of range")
         if any(len(bytes.fromhex(view)) != VIEW_SIZE for view in self.views):
             raise ValueError("a view is damaged")
+        if "hidden" in self.highest and not envelope.is_sound(self.envelope):
+            raise ValueError("the envelope is damaged")
         if bool(self.views) != ("view" in self.highest) or (self.lowest and not self.highest):
             raise ValueError("a limit is missing")
 
@@ -87,6 +96,8 @@ class Limits:
             known = np.frombuffer(bytes.fromhex("".join(self.views)), np.int8) * _VIEW_STEP
             apart = tf.minimum(tf.abs(views[:, None] - known.reshape(-1, VIEW_SIZE)), _MOST_A_CELL)
             measures["view"] = tf.reduce_min(tf.reduce_mean(apart, 2), 1)
+        if "hidden" in self.highest:
+            measures |= envelope.excesses(views, np.array(self.envelope, np.float32))
         checks = [] if self.lowest else _against_blanks(self.span)
         for limit in _LIMITS:
             bounds = self.lowest if limit.side < 0 else self.highest
@@ -134,7 +145,9 @@ def learn_limits(
     chosen = chosen[nearest[chosen] <= highest["view"]]
     steps = np.rint(views[chosen] / _VIEW_STEP).clip(-128, 127).astype(np.int8)
     stored = [view.tobytes().hex() for view in steps]
-    return Limits(span=span, lowest=lowest, highest=highest, views=stored)
+    cells, excesses = envelope.learn(views, parts)
+    highest |= _bounds(excesses)[1]
+    return Limits(span=span, lowest=lowest, highest=highest, views=stored, envelope=cells)
 
 
 def _against_blanks(span: tuple[float, float]) -> list[tuple[str, int, float, str]]:

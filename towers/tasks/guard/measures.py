@@ -60,11 +60,13 @@ def measure(
 
     light, detail = _by_cell(centre), _by_cell(bends)
     brightness = tf.maximum(_typical(light), 0) + _DARK
+    dim = -tf.reduce_mean(tf.math.top_k(-light, _CELLS**2 // 8).values[:, 4:], 1)
     mean = tf.reduce_mean(centre, [1, 2], keepdims=True)
     spread = tf.sqrt(tf.reduce_mean(tf.square(centre - mean), [1, 2]))
     energy = tf.math.log(tf.sqrt(tf.reduce_mean(tf.square(bends), [3, 4])) + _FLAT)
     energy -= tf.math.log(brightness)[:, None, None]
-    ratios = _typical(tf.math.log((detail[:, :, 0] + _FLAT) / (detail[:, :, 1] + _FLAT)))
+    # Of the cells with the most detail. Elsewhere it is mere noise, which compression removes.
+    ratios = tf.math.log(_busy(detail[:, :, 0]) / _busy(detail[:, :, 1]))
     all_detail = tf.reduce_mean(detail, [1, 2]) + _FLAT
     middle = _middle_half(all_detail)
     columns, column_bends = (tf.transpose(x, [0, 2, 1]) for x in (centre, bends[:, 1, 0]))
@@ -73,6 +75,7 @@ def measure(
         "brightest": tf.reduce_max(light, 1),
         "darkest": tf.reduce_min(light, 1),
         "brightness": tf.math.log(brightness),
+        "shadow": tf.math.log((tf.maximum(dim, 0) + _DARK) / brightness),
         "clipped": tf.reduce_mean(tf.cast(centre > _CLIPPED, tf.float32), [1, 2]),
         **_of_lines("rows", centre, bends[:, 0, 0], brightness),
         **_of_lines("columns", columns, column_bends, brightness),
@@ -93,7 +96,9 @@ def measure(
         measures |= {
             f"tint_{number}": tint for number, tint in enumerate(tf.unstack(tints, axis=1))
         }
-    view = tf.concat([tf.maximum(light, 0) + _DARK, all_detail + 20 * _FLAT], 1)
+    # The coarse step, since compression takes away the finest noise.
+    coarse_detail = tf.reduce_mean(detail[:, :, 1], 1) + 20 * _FLAT
+    view = tf.concat([tf.maximum(light, 0) + _DARK, coarse_detail], 1)
     return measures, tf.math.log(view / brightness[:, None])
 
 
@@ -123,6 +128,11 @@ def _by_cell(values: tf.Tensor) -> tf.Tensor:
 def _middle_half(cells: tf.Tensor) -> tf.Tensor:
     """Without the highest and the lowest quarter, in falling order."""
     return tf.math.top_k(cells, _CELLS**2 * 3 // 4).values[..., _CELLS**2 // 4 :]
+
+
+def _busy(cells: tf.Tensor) -> tf.Tensor:
+    """The mean of the highest quarter, without the few that a defect may fill."""
+    return tf.reduce_mean(tf.math.top_k(cells, _CELLS**2 // 4).values[..., 2:], -1) + _FLAT
 
 
 def _typical(cells: tf.Tensor) -> tf.Tensor:
