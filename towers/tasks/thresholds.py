@@ -27,7 +27,8 @@ _LEAST_FOR_A_TAIL = 20  # Fewer scores tell less of it than the `usual` highest 
 _BEYOND_THE_USUAL = 0.05  # The length of the tail there.
 _HALF_TRUSTED = 10  # This many defects take the threshold halfway to where they would have it.
 # As shares of the distance between a typical good picture and a typical defect.
-_LEAST_TAIL, _BLUR = 0.03, 0.1
+_LEAST_TAIL, _LEAST_BLUR, _BLUR = 0.03, 0.05, 0.1
+_OF_SPREAD = 0.5  # Good pictures that score much alike are blurred less than defects.
 
 
 class Tail(NamedTuple):
@@ -77,7 +78,10 @@ class Validated:
         good, defects = self._places[~self._is_defect], self._places[self._is_defect]
         distance = max(np.median(defects) - np.median(good), np.std(self._places), _MARGIN)
         anchor = self._anchor(FALSE_ALARM_RATE, Tail(_LEAST_TAIL * distance))
-        best = self._fewest_errors(_BLUR * distance, np.median(good) + _MARGIN)
+        falling = np.sort(good)[::-1]
+        spread = np.std(falling[_count_strays(falling, Tail()) :]) / distance
+        blurs = np.array([np.clip(_OF_SPREAD * spread, _LEAST_BLUR, _BLUR), _BLUR]) * distance
+        best = self._fewest_errors(blurs, np.median(good) + _MARGIN)
         trust = self.defects / (self.defects + _HALF_TRUSTED)
         threshold = self._score_at(min(best, anchor + trust * (best - anchor)))
         if not self._flagged(threshold)[self._is_defect].any():  # The scores may be saturated.
@@ -135,13 +139,13 @@ class Validated:
         beyond = falling[lowest - 1] + total * ((lowest / allowed) ** (1 / count) - 1)
         return max(seen, float(beyond)) + _MARGIN
 
-    def _fewest_errors(self, blur: float, lowest: float) -> float:
-        """Each score is blurred, or the result would follow single pictures."""
+    def _fewest_errors(self, blurs: np.ndarray, lowest: float) -> float:
+        """Each score is blurred, good ones by the first length, or the result would follow single pictures."""
         places, is_defect = self._places[self._can_flag], self._is_defect[self._can_flag]
         cuts = np.linspace(lowest, max(np.median(places[is_defect]), lowest), 201)
-        sides = np.where(is_defect, 1, -1)
+        scales = np.where(is_defect, 1 / blurs[1], -1 / blurs[0])
         # In logarithms, so that a wide gap still has a middle.
-        errors = [np.logaddexp.reduce(-np.logaddexp(0, sides * (places - c) / blur)) for c in cuts]
+        errors = [np.logaddexp.reduce(-np.logaddexp(0, scales * (places - c))) for c in cuts]
         return float(cuts[np.argmin(errors)])
 
     def _errors(self, threshold: float) -> int:

@@ -97,7 +97,8 @@ class Limits:
             apart = tf.minimum(tf.abs(views[:, None] - known.reshape(-1, VIEW_SIZE)), _MOST_A_CELL)
             measures["view"] = tf.reduce_min(tf.reduce_mean(apart, 2), 1)
         if "hidden" in self.highest:
-            measures |= envelope.excesses(views, np.array(self.envelope, np.float32))
+            cells = np.array(self.envelope, np.float32)
+            measures |= envelope.excesses(views, measures["brightness"], cells)
         checks = [] if self.lowest else _against_blanks(self.span)
         for limit in _LIMITS:
             bounds = self.lowest if limit.side < 0 else self.highest
@@ -131,7 +132,7 @@ def learn_limits(
     if is_mostly_flat(measures):  # As against a backlight. A defect would be all its detail.
         measures = {name: v for name, v in measures.items() if not name.startswith(OF_TEXTURE)}
     lowest, highest = _bounds(measures)
-    kept = np.flatnonzero(is_sound)[_within(measures, lowest, highest)]
+    kept = np.flatnonzero(is_sound)[is_within := _within(measures, lowest, highest)]
     views, parts = views[kept], np.asarray(groups)[kept]
     chosen = np.unique(np.linspace(0, len(kept) - 1, min(len(kept), _MOST_VIEWS)).astype(int))
     if len(set(parts[chosen])) < 2:  # One part cannot tell how the next will differ.
@@ -145,7 +146,7 @@ def learn_limits(
     chosen = chosen[nearest[chosen] <= highest["view"]]
     steps = np.rint(views[chosen] / _VIEW_STEP).clip(-128, 127).astype(np.int8)
     stored = [view.tobytes().hex() for view in steps]
-    cells, excesses = envelope.learn(views, parts)
+    cells, excesses = envelope.learn(views, measures["brightness"][is_within], parts)
     highest |= _bounds(excesses)[1]
     return Limits(span=span, lowest=lowest, highest=highest, views=stored, envelope=cells)
 
