@@ -56,6 +56,8 @@ def bucket():
     threading.Thread(target=server.http.serve_forever, daemon=True).start()
     try:
         with mock.patch.dict(os.environ, server.variables):
+            with contextlib.suppress(FileNotFoundError):  # A process's servers share their store.
+                storage._file_system("s3").rm(BUCKET, recursive=True)
             storage._file_system("s3").mkdir(BUCKET)
             yield server
     finally:

@@ -167,10 +167,10 @@ def test_exports_score_mixed_shapes_as_the_run_does(model, tmp_path):
     expected = towers.predict(run, images)["score"]
     assert np.ptp(expected) > 3e-3
 
-    saved = LoadedModel(Path(towers.export(run, tmp_path / "saved")["path"]))
+    saved = LoadedModel(Path(towers.export(run, tmp_path / "saved", force=True)["path"]))
     encoded = {"image_bytes": np.array([file.read_bytes() for file in files], object)}
     assert saved.run("serving_default", encoded)["score"] == pytest.approx(expected, abs=1e-3)
-    version = towers.export(run, tmp_path / "onnx", format="onnx")["path"]
+    version = towers.export(run, tmp_path / "onnx", format="onnx", force=True)["path"]
     session = runtime.InferenceSession(f"{version}/model.onnx")
     tensor = np.stack([mirror_to(image, (80, 80)) for image in images])
     inputs = {"image": tensor, "original_size": np.int32([image.shape[:2] for image in images])}

@@ -100,7 +100,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         body = (self.server.folder / file).read_bytes() if name == "/timm/tiny.in1k" else b""
         self.send_response(200 if body else 404)
         self.send_header("X-Repo-Commit", "1" * 40)
-        self.send_header("ETag", file)
+        self.send_header("ETag", file.encode().hex())
         self.send_header("Content-Length", len(body))
         self.end_headers()
         return body

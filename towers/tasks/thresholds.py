@@ -140,7 +140,7 @@ class Validated:
         return max(seen, float(beyond)) + _MARGIN
 
     def _fewest_errors(self, blurs: np.ndarray, lowest: float) -> float:
-        """Each score is blurred, good ones by the first length, or the result would follow single pictures."""
+        """Good and defective scores are blurred, or the result would follow single pictures."""
         places, is_defect = self._places[self._can_flag], self._is_defect[self._can_flag]
         cuts = np.linspace(lowest, max(np.median(places[is_defect]), lowest), 201)
         scales = np.where(is_defect, 1 / blurs[1], -1 / blurs[0])

@@ -16,6 +16,7 @@ from towers.console import log
 from towers.data.layouts import data_name
 from towers.data.reading import storage
 from towers.data.reading.options import Reading
+from towers.data.source import KIND_NAME
 from towers.data.splits import make_folds, pooled, read_folds, take_fold
 from towers.data.tf_datasets import Stream
 from towers.errors import UserError
@@ -31,9 +32,12 @@ from towers.runs.scored_data import seen_in, without
 from towers.runs.scoring import restored
 from towers.runs.settings import Layer, Settings
 from towers.tasks.base import Figures
+from towers.tasks.guard.limits import CAUSE
 from towers.training.chosen_hooks import HooksLike, made_hooks
 from towers.training.hook import AnyHook, Hook
 from towers.training.stages import Commands, train_job
+
+_UNLISTED = ("index", CAUSE, KIND_NAME)  # Programs read the table's columns by their place.
 
 
 def cross_validate(
@@ -158,7 +162,8 @@ def _fold_dir(root: str, fold: int) -> str:
 
 def _write_table(root: str, samples: Sequence[tuple[str, int]], evaluation: Evaluation) -> str:
     """Each sample's test result, to look up which ones went wrong."""
-    records = {k: v.tolist() for k, v in evaluation.records.items() if v.ndim == 1 and k != "index"}
+    listed = (k for k, v in evaluation.records.items() if v.ndim == 1 and k not in _UNLISTED)
+    records = {name: evaluation.records[name].tolist() for name in listed}
     with created(path := os.path.join(root, "samples.csv")) as file:
         file.write(csv_heading(["sample", "fold", *records]))
         for sample, *cells in zip(samples, *records.values(), strict=True):

@@ -207,4 +207,5 @@ def test_a_short_run_on_kolektor(towers, real_data):
     data = f"--data_dir {real_data}/KolektorSDD.zip --folds_file {real_data}/KolektorSDD-folds.csv"
     towers(f"train {data} --fold 2 --num_gpus 4 --stage seg --image_size 160x64 {SMALL}")
     figures, _ = towers("evaluate --json")
-    assert (figures["samples"], figures["defective"]) == (128, 16)
+    # Of the fold's 128 images, those of kos26 and kos34 have copies in training.
+    assert (figures["samples"], figures["defective"]) == (112, 14)

@@ -74,7 +74,7 @@ def run_commands(folder):
     announce("check")
     assert towers.check(Plain, data, batch_size_per_gpu=1, **hardware).passed
     announce("export")
-    export_run(str(folder / "run"), str(folder / "export"), model=Plain)
+    export_run(str(folder / "run"), str(folder / "export"), model=Plain, force=True)
     announce("serve")
     served = LoadedModel(folder / "export" / "1")
     alone, among = (served.run(TENSOR, {"image": images[:count]}) for count in (1, 3))

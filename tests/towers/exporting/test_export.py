@@ -257,6 +257,6 @@ def test_a_keras_model(tmp_path):
     images = np.random.default_rng(0).integers(0, 256, (12, 6, 6, 1), "uint8")
     model, run = KerasModel(net), str(tmp_path / "run")
     train(model, (images, np.arange(12) % 3), model_dir=run, train_steps=2, device="cpu")
-    report = export_run(run, str(tmp_path / "export"), model=model)
+    report = export_run(run, str(tmp_path / "export"), model=model, force=True)
     found = LoadedModel(Path(report["path"])).run("tensor", {"image": images})["probabilities"]
     np.testing.assert_allclose(found, tf.nn.softmax(net(images / 255)), atol=1e-5)

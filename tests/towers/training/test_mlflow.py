@@ -42,8 +42,8 @@ def logged_steps(store):
     return sorted(metric.step for metric in history)
 
 
-def last_step(summary):
-    return summary["stages"]["train"]["step"]
+def last_step(tensors):
+    return tensors["optimizer/train/updates"]
 
 
 def test_figures_wait_for_a_store_that_fails_for_a_while(tmp_path, store, caplog):
