@@ -7,19 +7,20 @@ export still calls good. Also gives the share of a frame's time that the guard t
 from __future__ import annotations
 
 import argparse
-import statistics
+import functools
 import tempfile
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from camera_faults import FAULTS, HARMLESS, changed
 
 import towers
 from towers.data.reading.images import encode_png
-from towers.evaluation.guarding import finding_causes
 from towers.exporting.saved_model import LoadedModel
+from towers.runs.job import Job
 from towers.runs.resolving import stored_job
 from towers.runs.scored_data import data_to_score
 
@@ -31,8 +32,16 @@ def judged(model: LoadedModel, frames: Sequence[np.ndarray]) -> tuple[int, int]:
     return sum(bool(a["usable"][0]) for a in answers), sum(not a["verdict"][0] for a in answers)
 
 
-def seconds(work: Callable[[], object]) -> float:
-    return statistics.median(timeit.repeat(work, number=1, repeat=31))
+def exported(run: str) -> LoadedModel:
+    with tempfile.TemporaryDirectory() as folder:
+        return LoadedModel(Path(towers.export(run, folder, force=True)["path"]))
+
+
+def seconds(models: Sequence[LoadedModel], image: np.ndarray) -> np.ndarray:
+    """The median of each, taken in turns."""
+    calls = [functools.partial(model.run, "tensor", {"image": image}) for model in models]
+    times = [[timeit.timeit(call, number=1) for call in calls] for _ in range(100)]
+    return np.asarray(np.median(times, axis=0))
 
 
 def main() -> None:
@@ -44,8 +53,7 @@ def main() -> None:
     test = data_to_score(job, None, "test")[2]
     good = [test.get(index)["image"] for index in np.flatnonzero(test.labels == 0).tolist()]
     picks = np.random.default_rng(0).permutation(len(good))[: flags.pictures].tolist()
-    with tempfile.TemporaryDirectory() as folder:
-        model = LoadedModel(Path(towers.export(flags.run, folder, force=True)["path"]))
+    model = exported(flags.run)
     print(
         f"{flags.run}: {len(good) - judged(model, good)[0]} of {len(good)} good pictures unusable"
     )
@@ -53,12 +61,10 @@ def main() -> None:
         usable, passed = judged(model, [changed(good[index], change, index) for index in picks])
         print(f"  {name}: {usable} of {len(picks)} usable, {passed} called good", flush=True)
 
-    assert job.limits
-    image = job.loader(test).take(np.array([0]))["image"]
-    with finding_causes(job.limits, job.roi, image[0]) as causes:
-        guard = seconds(lambda: causes(image, [image.shape[1:3]]))
-    whole = seconds(lambda: model.run("tensor", {"image": image}))
-    print(f"  the guard takes {guard * 1e3:.2f} of {whole * 1e3:.1f} ms: {guard / whole:.1%}")
+    with mock.patch.object(Job, "limits", None):
+        unguarded = exported(flags.run)
+    whole, bare = seconds([model, unguarded], job.loader(test).take(np.array([0]))["image"]) * 1e3
+    print(f"  a frame takes {whole:.1f} ms, and {bare:.1f} unguarded: {1 - bare / whole:.1%} less")
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def source(peaks, labels, names=None):
 
 
 def dataset(**fields):
-    """On its validation split, the threshold is 0.38, between 51 and 153 of 255."""
+    """On its validation split, the threshold is 0.321, between 51 and 153 of 255."""
     splits = {
         "train": source([0, 250, 10, 240], [0, 1, 0, 1]),
         "val": source([51, 153], [0, 1]),

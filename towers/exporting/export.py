@@ -85,10 +85,6 @@ def _export(
         if not force:
             refuse_unless_ready(job, marker)
         plan, notices = engine.graph.plan, [*doubts_about(job, marker), *engine.graph.notices]
-        if not marker.record.validation:
-            notices.append(
-                "The run has no validation figures, so nothing shows that it has learnt."
-            )
         check_predictions(engine.graph, job.task)
         weights = engine.graph.variables.read(engine.session, engine.graph.model_variables)
         given = probes.make_probes(

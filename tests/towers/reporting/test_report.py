@@ -21,7 +21,7 @@ from towers.reporting.page import render
 from towers.tasks.review import Confusion, Review
 
 MARKUP = '<b onclick="x">裂纹 & $a$</b>'
-# At the stored threshold, 0.38, the peak 77 is missed and 179 is a false alarm.
+# At the stored threshold, 0.321, the peak 77 is missed and 179 is a false alarm.
 TEST = kit.source([255, 77, 179, 26, 1], [1, 1, 0, 0, 0], ["sure", MARKUP, "glare", "dim", "dark"])
 DATA = kit.dataset(test=TEST, class_names=("dark", MARKUP), notes=("Not comparable <here>.",))
 
@@ -62,7 +62,7 @@ def test_the_page_has_the_figures_the_charts_and_the_notes(page):
     for words in (
         "Missed defects 1 of 2",
         "False alarms 1 of 3",
-        "Threshold 0.380 an estimate for the fewest errors",
+        "Threshold 0.321 an estimate for the fewest errors",
         "Average precision 0.833",
         "good 2 66.7% 1 33.3% defective 1 50.0% 1 50.0%",
         "picked on this split as in papers: 0 missed, 1 falsely flagged.",

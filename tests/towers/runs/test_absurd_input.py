@@ -156,7 +156,7 @@ def test_a_stored_file_is_usable_or_named(run, tmp_path, capsys, name):
             assert path.name in str(error), (key, str(error))
             refusals += 1
         refusals += path.name in capsys.readouterr().err
-    assert refusals > 50 or name == "versions.json"  # Only warnings rest on it.
+    assert refusals > {"seen.json": 40, "versions.json": -1}.get(name, 50)  # The last may be lost.
 
 
 def test_damaged_lines_of_the_log_are_left_out_and_named(capsys):

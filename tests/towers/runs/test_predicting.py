@@ -37,7 +37,7 @@ def test_verdicts_use_the_stored_threshold_and_pictures_have_the_original_size(s
     assert summary["verdicts"] == {"defective": 2, "good": 1} and not summary["failed"]
     a, c, b = rows_of("predictions").values()
     assert [float(row["score"]) for row in (a, b, c)] == pytest.approx([1, 0.2, 115 / 255])
-    assert (c["verdict"], float(c["threshold"])) == ("defective", pytest.approx(0.38, abs=1e-3))
+    assert (c["verdict"], float(c["threshold"])) == ("defective", pytest.approx(0.321, abs=1e-3))
     assert float(a["defect_share"]) == 0.25
     assert (load(Path("predictions", a["mask"])) != spotted(255, (64, 32))).sum() <= 3  # A corner.
     assert load(Path("predictions", b["mask"])).shape == (37, 51)

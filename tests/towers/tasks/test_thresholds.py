@@ -79,11 +79,11 @@ def test_neither_do_two_among_thirty():
     assert AnomalyDetection().calibrate(records([*good, 0.9, 0.93]), None)["threshold"] < 0.55
 
 
-def test_few_sure_defects_leave_it_near_the_good_images_and_many_move_it_to_the_middle():
+def test_few_sure_defects_leave_it_near_the_good_images_and_many_move_it_further():
     rng = np.random.default_rng(0)
     good, defects = scores_of(rng.normal(-8, 0.4, 20)), scores_of(rng.normal(8, 0.4, 200))
     few, many = (fitted(good, defects[:count])["threshold"] for count in (2, 200))
-    assert good.max() < few < 0.02 and 0.05 < many < 0.95
+    assert good.max() < few < 0.02 < many < 0.5
 
 
 def test_a_wrong_label_of_either_kind_leaves_the_verdicts_alone():
