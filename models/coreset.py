@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from towers.data.feeding.sampler import evenly_spaced
+
 _SKETCH = 64  # Distances survive a random projection to this many numbers well enough to choose.
 _MOST_TRIED = 64  # Images, for the usual distance.
 
@@ -17,7 +19,7 @@ def remember(patches: np.ndarray, count: int) -> tuple[np.ndarray, float]:
     candidates = patches.reshape(-1, channels)
     chosen = farthest_first(candidates, count)
     memory, owners, farthest = candidates[chosen], chosen // each, []
-    for image in np.unique(np.linspace(0, images - 1, _MOST_TRIED).astype(int)):
+    for image in evenly_spaced(images, _MOST_TRIED):
         others, own = memory[owners != image].astype(float), patches[image].astype(float)
         if len(others):
             squares = (own**2).sum(1)[:, None] - 2 * own @ others.T + (others**2).sum(1)

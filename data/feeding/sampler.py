@@ -86,3 +86,8 @@ def mix(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:
 def uniforms(keys: np.ndarray, count: int) -> np.ndarray:
     """`count` numbers in [0, 1) for each key."""
     return (mix(keys[:, None], np.arange(count)).astype(np.uint64) >> np.uint64(11)) / 2.0**53
+
+
+def evenly_spaced(length: int, most: int) -> list[int]:
+    """Up to `most` indices below `length`, with the first and the last among them."""
+    return list(np.unique(np.linspace(0, length - 1, most).astype(int)).tolist())

@@ -25,6 +25,7 @@ from towers.data.feeding.resizing import (
 )
 from towers.data.feeding.roi import Roi, blanked
 from towers.data.feeding.roles import DEFECT_EXTRAS, PADDING, spatial_names
+from towers.data.feeding.sampler import evenly_spaced
 from towers.data.from_python import as_source
 from towers.data.indexed import IndexedSource, has_channels_first
 from towers.data.layouts import open_dataset
@@ -229,8 +230,8 @@ def survey(
     source, image_shape = dataset.train, None
     first = {name: np.asarray(values) for name, values in source.get(0).items()}
     if "image" in first:
-        picks = np.unique(np.linspace(0, len(source) - 1, _SURVEYED).astype(int))
-        shapes = np.array([np.atleast_3d(source.get(int(i))["image"]).shape for i in picks])
+        picks = evenly_spaced(len(source), _SURVEYED)
+        shapes = np.array([np.atleast_3d(source.get(i)["image"]).shape for i in picks])
         height, width = (int(side) for side in np.median(shapes[:, :2], axis=0))
         channels = source.channels or int(shapes[:, 2].max())
         image_shape = (*(size or model.image_size((height, width))), channels)

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.data.feeding.own_transforms import own_transform
+from towers.data.feeding.sampler import evenly_spaced
 from towers.engine.graph import TowerGraph, is_random
 from towers.engine.placement import Placement
 from towers.engine.train_op import TrainOp
@@ -42,7 +43,7 @@ def sketch_functions(job: Job, stage: Stage, length: int) -> Sketches:
 
 def _shares(stage: Stage, length: int) -> np.ndarray:
     """Of the peak rate, as logarithms, so that late and low rates count as much as early ones."""
-    steps = np.unique(np.linspace(0, length - 1, _MOST_STEPS).astype(int)).tolist()
+    steps = evenly_spaced(length, _MOST_STEPS)
     plain = dataclasses.replace(stage, learning_rate=1.0, reference_batch=0)
     return np.log(1e-6 + np.array([plain.rate_at(step, length) for step in steps]))
 

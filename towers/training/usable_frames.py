@@ -9,6 +9,7 @@ import numpy as np
 from towers.console import log
 from towers.data.feeding.resizing import Size, with_channels
 from towers.data.feeding.roles import PADDING
+from towers.data.feeding.sampler import evenly_spaced
 from towers.data.feeding.windows import whole_sample
 from towers.data.source import Source
 from towers.evaluation.guarding import measuring
@@ -37,11 +38,11 @@ def with_limits(job: Job, source: Source) -> Job:
 
     span = job.limits.span
     if like.dtype != np.uint8:  # Arrays from Python may be on any scale.
-        images = (frame(index)[0] for index in _spread_over(source, _FOR_THE_SPAN))
+        images = (frame(index)[0] for index in evenly_spaced(len(source), _FOR_THE_SPAN))
         ends = np.array([(image.min(), image.max()) for image in images], np.float64)
         low, high = float(ends.min()), float(ends.max())
         span = (low, high) if low < high and (low < 0 or high > 1) else span
-    picks = _spread_over(source, _MOST_PICTURES)
+    picks = evenly_spaced(len(source), _MOST_PICTURES)
     with measuring(span, job.roi, like) as measure:
         each, views = zip(
             *(measure(image, [size]) for image, size in map(frame, picks)), strict=True
@@ -51,7 +52,3 @@ def with_limits(job: Job, source: Source) -> Job:
     limits = learn_limits(span, measures, np.concatenate(views), groups, is_good)
     log.info(f"  Learnt from {len(picks)} training pictures what a usable frame looks like.")
     return dataclasses.replace(job, facts=dataclasses.replace(job.facts, usable=limits))
-
-
-def _spread_over(source: Source, count: int) -> list[int]:
-    return list(np.unique(np.linspace(0, len(source) - 1, count).astype(int)).tolist())

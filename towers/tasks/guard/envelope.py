@@ -19,7 +19,7 @@ Views = TypeVar("Views", np.ndarray, tf.Tensor)
 _CELLS = VIEW_SIZE // 2
 _LIGHT, _DETAIL = 0.08, 0.3  # The least room, in logarithms.
 _MOST_LIGHT, _MOST_DETAIL = 0.2, 1.0  # What one cell adds, so that a defect adds little.
-_WHITE = -0.05
+_WHITE = -0.05  # The logarithm of a light from which a cell may be clipped.
 _STRAYS = 0.01
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from towers.data.feeding.sampler import evenly_spaced
 from towers.tasks.guard import envelope
 from towers.tasks.guard.measures import OF_TEXTURE, VIEW_SIZE, is_mostly_flat, measure
 
@@ -133,12 +134,12 @@ def learn_limits(
         measures = {name: v for name, v in measures.items() if not name.startswith(OF_TEXTURE)}
     lowest, highest = _bounds(measures)
     kept = np.flatnonzero(is_sound)[is_within := _within(measures, lowest, highest)]
+    if len(kept) < 2:
+        return Limits(span=span, lowest=lowest, highest=highest)
     views, parts = views[kept], np.asarray(groups)[kept]
-    chosen = np.unique(np.linspace(0, len(kept) - 1, min(len(kept), _MOST_VIEWS)).astype(int))
+    chosen = np.array(evenly_spaced(len(kept), _MOST_VIEWS))
     if len(set(parts[chosen])) < 2:  # One part cannot tell how the next will differ.
         parts = np.arange(len(kept))
-    if len(chosen) < 2:
-        return Limits(span=span, lowest=lowest, highest=highest)
     apart = np.minimum(np.abs(views[:, None] - views[chosen]), _MOST_A_CELL).mean(axis=2)
     # A new picture shows a new part, so none is measured against its own.
     nearest = apart.min(axis=1, where=parts[:, None] != parts[chosen], initial=_MOST_A_CELL)
