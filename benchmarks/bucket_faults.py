@@ -15,7 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tests import processes
 from tests.bucket_kit import BUCKET, Server, bucket, put_pictures
-from towers.data.reading import storage
+from towers.data.io import storage
 
 SHARE_OF_FAILED_WRITES = 0.01
 

@@ -18,11 +18,11 @@ import numpy as np
 from camera_faults import FAULTS, HARMLESS, changed
 
 import towers
-from towers.data.reading.images import encode_png
+from towers.config.resolution import stored_job
+from towers.data.io.images import encode_png
 from towers.exporting.saved_model import LoadedModel
+from towers.inference.scored_data import data_to_score
 from towers.runs.job import Job
-from towers.runs.resolving import stored_job
-from towers.runs.scored_data import data_to_score
 
 
 def judged(model: LoadedModel, frames: Sequence[np.ndarray]) -> tuple[int, int]:

@@ -12,16 +12,16 @@ from typing import Any
 
 from timing import Work, time_in_turns
 
+from towers.config.fields import convert
 from towers.errors import UserError
-from towers.fields import convert
-from towers.quiet import import_quietly
+from towers.internals.quiet import import_quietly
 
 PLACEMENTS = ("cpu", "mirrored")
 _RATES = ("images_per_second", "least", "most")
 
 
 def sweep(flags: argparse.Namespace, device_type: str) -> list[dict[str, Any]]:
-    from towers.runs.loading import load_model_class
+    from towers.config.model_classes import load_model_class
 
     shape = (*convert("image_size", flags.image_size, tuple[int, int]), flags.channels)
     each = flags.batch_size_per_gpu or load_model_class(flags.model)().stages()[0].batch_size
@@ -73,8 +73,8 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args()
     import_quietly("tensorflow")
+    from towers.cluster.hardware import supports_bfloat16
     from towers.engine.devices import choose_device_type
-    from towers.runs.hardware import supports_bfloat16
 
     try:
         device_type = choose_device_type(flags.device, max(flags.num_gpus))

@@ -15,7 +15,7 @@ from typing import Any
 
 from timing import Work, time_in_turns
 
-from towers.cpu import has_bfloat16, is_x86_without_avx512
+from towers.internals.cpu import has_bfloat16, is_x86_without_avx512
 
 _SMALL, _LARGE = (640, 256, 1), (1280, 512, 1)
 _DIGITS, _PHOTOS = (28, 28, 1), (64, 64, 3)

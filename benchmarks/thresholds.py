@@ -10,9 +10,9 @@ import argparse
 
 import numpy as np
 
+from towers.config.resolution import stored_job
+from towers.inference.scoring import scored
 from towers.runs.job import Job
-from towers.runs.resolving import stored_job
-from towers.runs.scoring import scored
 from towers.tasks.base import Arrays
 from towers.tasks.scores import errors_at, flagged_in, rate_interval
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
-from towers.allocator import keep_freed_memory
 from towers.errors import UserError
+from towers.internals.allocator import keep_freed_memory
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _serve(work: Work, pipe: Connection) -> None:
     if module != "workloads":
         os.environ.pop("TF_OVERRIDE_GLOBAL_THREADPOOL")  # Our setting, which would slow Keras.
     if work.on_tensorflow:
-        importlib.import_module("towers.quiet").import_quietly("tensorflow")
+        importlib.import_module("towers.internals.quiet").import_quietly("tensorflow")
     try:
         call = getattr(importlib.import_module(module), name)(**work.arguments)
     except UserError as error:

@@ -17,10 +17,10 @@ import tensorflow as tf
 from timing import Counted
 
 from towers import train
+from towers.config.model_classes import load_model_class
 from towers.engine.graph import Plan
 from towers.engine.placement import Placement
 from towers.engine.sessions import PredictEngine, TrainEngine
-from towers.runs.loading import load_model_class
 
 CLASSES = 10
 _AS_PUBLISHED = {"hard_cells": 0, "outlines": False}  # The net and loss that the peers compute.

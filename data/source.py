@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from towers.data.reading.options import Reading
+from towers.data.io.options import Reading
 
 if TYPE_CHECKING:
-    from towers.data.reading.pixels import PixelScale
+    from towers.data.io.pixels import PixelScale
 
 Sample = dict[str, np.ndarray]
 

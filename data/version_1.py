@@ -14,7 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from towers.data import balancing, labelling, layouts, mask_doubts
+from towers.data import layouts
+from towers.data.io import images, text
+from towers.data.io.files import Files
+from towers.data.io.options import Reading
 from towers.data.layouts import (
     class_folders,
     columns,
@@ -27,11 +30,10 @@ from towers.data.layouts import (
     run_lists,
     verdicts,
 )
-from towers.data.reading import class_lists, defect_values, images, text
-from towers.data.reading.classes import Classes
-from towers.data.reading.files import Files
-from towers.data.reading.options import Reading
+from towers.data.scan import class_lists, defect_values, labelling, mask_doubts
+from towers.data.scan.classes import Classes
 from towers.data.source import Known
+from towers.data.splits import balancing
 from towers.errors import UserError
 
 _LAYOUTS = (

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from towers.data.sizes import Sizes
+from towers.data.scan.sizes import Sizes
 
 _MOST_PIXELS = 1024 * 1024  # Beyond these, tiles are the way to keep small defects.
 _LEAST_SIDE = 72  # Of the longer one.

@@ -11,8 +11,8 @@ from fsspec import get_filesystem_class
 from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import make_server
 
-from towers.data.reading import storage
-from towers.data.reading.images import encode_png
+from towers.data.io import storage
+from towers.data.io.images import encode_png
 
 BUCKET = "s3://plant"
 

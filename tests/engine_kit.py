@@ -7,10 +7,11 @@ import pytest
 import tensorflow as tf
 import tf_slim as slim
 
-from towers import Loss, Model, Outputs, Stage, cpu, layers
+from towers import Loss, Model, Outputs, Stage, layers
 from towers.engine.graph import Plan
 from towers.engine.placement import Placement
 from towers.engine.sessions import TrainEngine
+from towers.internals import cpu
 
 get_variable = tf.compat.v1.get_variable
 

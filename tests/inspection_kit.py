@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import towers
 from towers import Dataset, Model, Outputs, Stage, Task
-from towers.data.arrays import ArraySource
+from towers.data.adapters.arrays import ArraySource
 
 SIZE = (16, 8)
 

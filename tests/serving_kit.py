@@ -17,11 +17,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from towers.data.feeding.resizing import resize_image
+from towers.config.resolution import given_layers, new_job
+from towers.config.settings import format_settings
+from towers.data.geometry.resizing import resize_image
 from towers.engine.graph import TowerGraph
 from towers.runs.checkpoints import Marker, StageRecord
-from towers.runs.resolving import given_layers, new_job
-from towers.runs.settings import format_settings
 from towers.serving.options import Options
 
 PATIENCE = 300  # Seconds. Only a hang takes this long.

@@ -12,8 +12,8 @@ import yaml
 
 from tests import serving_kit
 from towers.cli import reference
+from towers.cluster.hardware import parse_tf_config
 from towers.exporting.export import export_run
-from towers.runs.hardware import parse_tf_config
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = {

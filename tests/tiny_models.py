@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_slim as slim
 
 from towers import Collect, Dataset, Hook, Model, Outputs, Stage, Task, Turn, layers
-from towers.data.arrays import ArraySource
+from towers.data.adapters.arrays import ArraySource
 from towers.models.segdecnet import SegDecNet
 
 

@@ -8,8 +8,8 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from towers.cpu import configure_tensorflow
-from towers.quiet import import_quietly
+from towers.internals.cpu import configure_tensorflow
+from towers.internals.quiet import import_quietly
 
 # TensorFlow reads these once, when it is first imported.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -8,17 +8,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from towers.config.fields import refuse_unknown
+from towers.config.model_classes import refuse_work_on_import
+from towers.config.resolution import ModelLike, given_layers, new_job, stored_job
+from towers.config.settings import EVALUATION, PREDICTION
 from towers.errors import UserError
 from towers.exporting.export import export_run
-from towers.fields import refuse_unknown
+from towers.inference.predicting import predict_job
+from towers.inference.predicting_arrays import predict_arrays
+from towers.inference.scoring import evaluate_job
 from towers.reporting.report import report_on_job
 from towers.runs.inputs import is_path
-from towers.runs.loading import refuse_work_on_import
-from towers.runs.predicting import predict_job
-from towers.runs.predicting_arrays import predict_arrays
-from towers.runs.resolving import ModelLike, given_layers, new_job, stored_job
-from towers.runs.scoring import evaluate_job
-from towers.runs.settings import EVALUATION, PREDICTION
 from towers.training.chosen_hooks import HooksLike
 from towers.training.crossval import cross_validate
 from towers.training.stages import Commands, train_job

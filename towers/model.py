@@ -7,8 +7,8 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from towers.config.fields import check_limits, convert, refuse_unknown, types_of
 from towers.errors import UserError
-from towers.fields import check_limits, convert, refuse_unknown, types_of
 from towers.stage import Stage
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
     from towers.context import Context
-    from towers.data.sizes import Sizes
+    from towers.data.scan.sizes import Sizes
     from towers.data.source import Dataset, Source
     from towers.outputs import Outputs
 

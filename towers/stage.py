@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from towers.config.fields import check_fields
+from towers.config.scopes import in_scopes, names_of
 from towers.data.feeding.sampling import Sampling
 from towers.errors import UserError
-from towers.fields import check_fields
 from towers.optim.update import Update, peak_rate, scheduled_rate
-from towers.scopes import in_scopes, names_of
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ import cv2
 import numpy as np
 
 from towers.data.feeding.own_transforms import Transform, own_transform
-from towers.data.feeding.resizing import Size
-from towers.data.feeding.roles import CLASS_MASKS, PADDING, is_blended, spatial_names
 from towers.data.feeding.sampler import uniforms
 from towers.data.feeding.sampling import Sampling
+from towers.data.geometry.resizing import Size
+from towers.data.geometry.roles import CLASS_MASKS, PADDING, is_blended, spatial_names
 from towers.data.source import IGNORE_INDEX, Sample
 
 _WARPS = ("shift", "scale", "rotate", "crop")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from towers.data.feeding.roles import spatial_names
+from towers.data.geometry.roles import spatial_names
 from towers.data.source import Sample
 from towers.errors import UserError
 

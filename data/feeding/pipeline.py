@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from towers.data.feeding.augmentation import transformed, transforms_of
 from towers.data.feeding.loader import Loader
-from towers.data.feeding.resizing import Size
 from towers.data.feeding.sampler import Draw, Sampler, mix
+from towers.data.geometry.resizing import Size
 from towers.data.source import Sample
 from towers.engine.slicing import PADDING, Slicing
 

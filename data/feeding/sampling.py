@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from towers.fields import setting, takes
+from towers.config.fields import setting, takes
 
 AUGMENTATIONS = ("flip", "flip_vertical", "shift", "scale", "rotate", "crop", "contrast")
 

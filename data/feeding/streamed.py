@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from towers.data.adapters.indexed import IndexedSource
+from towers.data.adapters.tf_datasets import Stream
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import TrainingBatches
-from towers.data.indexed import IndexedSource
 from towers.data.source import Sample
-from towers.data.tf_datasets import Stream
 from towers.engine.slicing import PADDING
 from towers.errors import UserError
 

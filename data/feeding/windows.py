@@ -9,11 +9,11 @@ from collections import defaultdict
 import cv2
 import numpy as np
 
-from towers.data.feeding.resizing import Size, resize_classes
-from towers.data.feeding.roi import Roi
-from towers.data.feeding.roles import DEFECT_EXTRAS
 from towers.data.feeding.sampler import uniforms
-from towers.data.feeding.tiles import Tiling, window_of
+from towers.data.geometry.resizing import Size, resize_classes
+from towers.data.geometry.roi import Roi
+from towers.data.geometry.roles import DEFECT_EXTRAS
+from towers.data.geometry.tiles import Tiling, window_of
 from towers.data.source import Sample, Source
 from towers.errors import UserError
 

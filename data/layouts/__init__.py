@@ -10,7 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from towers.data.comparing import difference_of
+from towers.config.fields import refuse_unknown
+from towers.config.references import find
+from towers.data.io import storage
+from towers.data.io.files import Files
+from towers.data.io.images import IMAGE_SUFFIXES, is_image
+from towers.data.io.lists import keyword
+from towers.data.io.options import Reading
+from towers.data.io.problems import Problems, some
 from towers.data.layouts import (
     annotated,
     class_folders,
@@ -29,19 +36,12 @@ from towers.data.layouts import (
 from towers.data.layouts.folders import verdict_of
 from towers.data.layouts.layout import FOLDERS, KINDS, LAST_RESORT, WRITTEN, Layout
 from towers.data.layouts.pairing import pair_masks
-from towers.data.listing import Listing
-from towers.data.reading import storage
-from towers.data.reading.class_lists import read_classes
-from towers.data.reading.files import Files
-from towers.data.reading.images import IMAGE_SUFFIXES, is_image
-from towers.data.reading.lists import keyword
-from towers.data.reading.options import Reading
-from towers.data.reading.problems import Problems, some
-from towers.data.scan import scan
+from towers.data.scan.class_lists import read_classes
+from towers.data.scan.comparing import difference_of
+from towers.data.scan.listing import Listing
+from towers.data.scan.scanner import scan
 from towers.data.source import Dataset, Findings
 from towers.errors import UserError
-from towers.fields import refuse_unknown
-from towers.references import find
 
 LAYOUTS = (
     records.LAYOUT,

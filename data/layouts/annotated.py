@@ -14,6 +14,11 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from towers.data.io.files import Files
+from towers.data.io.images import is_image
+from towers.data.io.lists import whole_number
+from towers.data.io.problems import BadFile, some
+from towers.data.io.shapes import Drawing, Size
 from towers.data.layouts.folders import (
     folder_of,
     loose_split,
@@ -24,13 +29,8 @@ from towers.data.layouts.folders import (
 )
 from towers.data.layouts.pairing import pair_masks
 from towers.data.layouts.places import place_in
-from towers.data.listing import Entry, Listing
-from towers.data.reading.classes import Classes, is_background
-from towers.data.reading.files import Files
-from towers.data.reading.images import is_image
-from towers.data.reading.lists import whole_number
-from towers.data.reading.problems import BadFile, some
-from towers.data.reading.shapes import Drawing, Size
+from towers.data.scan.classes import Classes, is_background
+from towers.data.scan.listing import Entry, Listing
 from towers.data.source import IGNORE_INDEX, NO_LABEL
 from towers.errors import UserError
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import posixpath
 from collections import defaultdict
 
+from towers.data.io.files import Files, shared_folder
+from towers.data.io.images import IMAGE_SUFFIXES, is_image
+from towers.data.io.problems import some
 from towers.data.layouts.folders import place_of, split_named
 from towers.data.layouts.layout import FOLDERS, LAST_RESORT, Layout
 from towers.data.layouts.pairing import is_photo, pair_masks
 from towers.data.layouts.places import splits_among
-from towers.data.listing import Entry, Listing
-from towers.data.reading.classes import Classes
-from towers.data.reading.files import Files, shared_folder
-from towers.data.reading.images import IMAGE_SUFFIXES, is_image
-from towers.data.reading.problems import some
+from towers.data.scan.classes import Classes
+from towers.data.scan.listing import Entry, Listing
 from towers.errors import UserError
 
 # A folder of nothing else is no class.

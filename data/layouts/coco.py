@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from towers.data.io import shapes
+from towers.data.io.documents import field, parse_json
+from towers.data.io.files import Files
+from towers.data.io.problems import BadFile, naming, some
+from towers.data.io.shapes import Drawing, Shape, numbers_of
 from towers.data.layouts import annotated
 from towers.data.layouts.layout import WRITTEN, Layout
 from towers.data.layouts.places import place_in
-from towers.data.listing import Entry, Listing
-from towers.data.reading import shapes
-from towers.data.reading.documents import field, parse_json
-from towers.data.reading.files import Files
-from towers.data.reading.problems import BadFile, naming, some
-from towers.data.reading.shapes import Drawing, Shape, numbers_of
+from towers.data.scan.listing import Entry, Listing
 from towers.errors import UserError
 
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import product
 
+from towers.data.io.images import is_image
+from towers.data.io.lists import Row, Table, keyword
+from towers.data.io.problems import some
 from towers.data.layouts.folders import flag_of, split_named, verdict_in, verdict_named
-from towers.data.reading.images import is_image
-from towers.data.reading.lists import Row, Table, keyword
-from towers.data.reading.problems import some
 
 Cells = dict[str, str]
 Headings = Mapping[str, Sequence[str]]

@@ -6,13 +6,13 @@ import posixpath
 import re
 from dataclasses import replace
 
+from towers.data.io.files import Files
+from towers.data.io.masks import Colour
 from towers.data.layouts import paired
 from towers.data.layouts.layout import WRITTEN, Layout
 from towers.data.layouts.pairing import pair_masks
-from towers.data.listing import Listing
-from towers.data.reading.classes import Classes
-from towers.data.reading.files import Files
-from towers.data.reading.masks import Colour
+from towers.data.scan.classes import Classes
+from towers.data.scan.listing import Listing
 from towers.errors import UserError
 
 _LINE = re.compile(r'"?(.+?)\s*:\s*(\d{1,3})\s*,\s*(\d{1,3})\s*,\s*(\d{1,3})\s*(:.*|"?)')

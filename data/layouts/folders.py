@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from towers.data.reading.lists import keyword, whole_number
+from towers.data.io.lists import keyword, whole_number
 from towers.errors import UserError
 
 _SPLIT = re.compile(

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from towers.data.io.documents import field, parse_json
+from towers.data.io.files import Files
+from towers.data.io.images import decode_first_picture
+from towers.data.io.problems import BadFile, naming, some
+from towers.data.io.shapes import Drawing, Patch, Shape, Size, numbers_of, outlined
 from towers.data.layouts import annotated
 from towers.data.layouts.columns import verdict_headed
 from towers.data.layouts.layout import WRITTEN, Layout
-from towers.data.listing import Listing
-from towers.data.reading.documents import field, parse_json
-from towers.data.reading.files import Files
-from towers.data.reading.images import decode_first_picture
-from towers.data.reading.problems import BadFile, naming, some
-from towers.data.reading.shapes import Drawing, Patch, Shape, Size, numbers_of, outlined
+from towers.data.scan.listing import Listing
 from towers.errors import UserError
 
 _LEAST_POINTS = {

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from towers.data.listing import Listing
-    from towers.data.reading.files import Files
+    from towers.data.io.files import Files
+    from towers.data.scan.listing import Listing
     from towers.data.source import Dataset
 
 KINDS = ("defect", "classification", "segmentation")

@@ -8,6 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from towers.data.io.files import Files
+from towers.data.io.images import is_image
+from towers.data.io.lists import Row, Table, read_table
+from towers.data.io.problems import some
 from towers.data.layouts import class_folders, columns
 from towers.data.layouts.columns import Cells
 from towers.data.layouts.folders import (
@@ -21,12 +25,8 @@ from towers.data.layouts.layout import KINDS, WRITTEN, Layout
 from towers.data.layouts.locating import locate, with_suffix
 from towers.data.layouts.pairing import is_photo, pair_masks
 from towers.data.layouts.run_lists import holds_runs
-from towers.data.listing import Entry, Listing
-from towers.data.reading.classes import Classes, is_background
-from towers.data.reading.files import Files
-from towers.data.reading.images import is_image
-from towers.data.reading.lists import Row, Table, read_table
-from towers.data.reading.problems import some
+from towers.data.scan.classes import Classes, is_background
+from towers.data.scan.listing import Entry, Listing
 from towers.data.source import NO_LABEL
 from towers.errors import UserError
 

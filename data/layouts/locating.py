@@ -6,10 +6,10 @@ import posixpath
 from collections import defaultdict
 from functools import lru_cache
 
+from towers.data.io.files import Files
+from towers.data.io.images import is_image
+from towers.data.io.problems import some
 from towers.data.layouts.folders import place_of, split_within
-from towers.data.reading.files import Files
-from towers.data.reading.images import is_image
-from towers.data.reading.problems import some
 from towers.errors import UserError
 
 

@@ -14,15 +14,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from towers.data.arrays import ArraySource
+from towers.data.adapters.arrays import ArraySource
+from towers.data.io.files import MAX_FILE_BYTES, Files
+from towers.data.io.pixels import extremes_of, span_of
+from towers.data.io.problems import Problems, naming, some
 from towers.data.layouts.folders import split_within, words
 from towers.data.layouts.layout import FOLDERS, WRITTEN, Layout
-from towers.data.listing import Listing
-from towers.data.reading.classes import Classes
-from towers.data.reading.files import MAX_FILE_BYTES, Files
-from towers.data.reading.pixels import extremes_of, span_of
-from towers.data.reading.problems import Problems, naming, some
-from towers.data.scan import gather
+from towers.data.scan.classes import Classes
+from towers.data.scan.listing import Listing
+from towers.data.scan.scanner import gather
 from towers.data.source import Dataset, Known
 from towers.errors import UserError
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Sequence
 
+from towers.data.io.files import Files
+from towers.data.io.lists import keyword, unquote
+from towers.data.io.problems import BadFile, Problems
 from towers.data.layouts.folders import may_be_parts, split_named
 from towers.data.layouts.layout import FOLDERS, Layout
 from towers.data.layouts.pairing import pair_masks
 from towers.data.layouts.places import place_in
-from towers.data.listing import Entry, Listing
-from towers.data.reading.files import Files
-from towers.data.reading.lists import keyword, unquote
-from towers.data.reading.problems import BadFile, Problems
+from towers.data.scan.listing import Entry, Listing
 
 
 def _beside(files: Files, kind: str) -> str:

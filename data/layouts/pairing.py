@@ -12,10 +12,10 @@ from itertools import chain
 
 import numpy as np
 
+from towers.data.io.files import Files
+from towers.data.io.images import decode_first_picture, is_image
+from towers.data.io.problems import BadFile, Problems, some
 from towers.data.layouts.folders import place_of, split_within, stem_of, words
-from towers.data.reading.files import Files
-from towers.data.reading.images import decode_first_picture, is_image
-from towers.data.reading.problems import BadFile, Problems, some
 from towers.errors import UserError
 
 # The tail allows for "12_GT (copy).png", which KolektorSDD2 ships.

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import accumulate
 
+from towers.data.io.files import Files
+from towers.data.io.images import is_image
 from towers.data.layouts.folders import Place, loose_split, place_of, split_named
-from towers.data.reading.files import Files
-from towers.data.reading.images import is_image
 
 
 def place_in(files: Files, name: str) -> Place:

@@ -14,16 +14,16 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
+from towers.data.io import storage
+from towers.data.io.files import Files
+from towers.data.io.problems import BadFile, naming, some
+from towers.data.io.tfrecord import Features, is_header, read_records
 from towers.data.layouts import verdicts
 from towers.data.layouts.folders import split_within
 from towers.data.layouts.layout import KINDS, RECORDS, Layout
-from towers.data.listing import Entry, Listing
-from towers.data.reading import storage
-from towers.data.reading.classes import Classes
-from towers.data.reading.files import Files
-from towers.data.reading.problems import BadFile, naming, some
-from towers.data.reading.tfrecord import Features, is_header, read_records
-from towers.data.scan import in_threads
+from towers.data.scan.classes import Classes
+from towers.data.scan.listing import Entry, Listing
+from towers.data.scan.scanner import in_threads
 from towers.data.source import NO_LABEL
 from towers.errors import UserError
 

@@ -7,6 +7,12 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 
+from towers.data.io import shapes
+from towers.data.io.files import Files
+from towers.data.io.images import is_image
+from towers.data.io.lists import Row, Table, read_table, whole_number
+from towers.data.io.problems import BadFile, some
+from towers.data.io.shapes import Drawing, Shape
 from towers.data.layouts import annotated
 from towers.data.layouts.columns import ID_HEADINGS, PLAIN_HEADINGS, RESULTS
 from towers.data.layouts.folders import split_named, stem_of
@@ -14,13 +20,7 @@ from towers.data.layouts.layout import WRITTEN, Layout
 from towers.data.layouts.locating import locate, with_suffix
 from towers.data.layouts.pairing import pair_masks
 from towers.data.layouts.places import place_in
-from towers.data.listing import Entry, Listing
-from towers.data.reading import shapes
-from towers.data.reading.files import Files
-from towers.data.reading.images import is_image
-from towers.data.reading.lists import Row, Table, read_table, whole_number
-from towers.data.reading.problems import BadFile, some
-from towers.data.reading.shapes import Drawing, Shape
+from towers.data.scan.listing import Entry, Listing
 from towers.errors import UserError
 
 _HEADINGS = {

@@ -7,13 +7,13 @@ import re
 from dataclasses import replace
 from functools import lru_cache
 
+from towers.data.io.files import Files
+from towers.data.io.problems import some
 from towers.data.layouts.folders import may_be_parts, verdict_named, words
 from towers.data.layouts.layout import FOLDERS, LAST_RESORT, Layout
 from towers.data.layouts.pairing import pair_masks
 from towers.data.layouts.places import place_in
-from towers.data.listing import Entry, Listing
-from towers.data.reading.files import Files
-from towers.data.reading.problems import some
+from towers.data.scan.listing import Entry, Listing
 from towers.data.source import NO_LABEL
 
 _PLAINLY_GOOD = re.compile(r"\b(good|ok|okay|defect ?free|no[nt]? ?defect(s|ive)?)\b")

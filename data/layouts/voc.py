@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import partial
 from xml.etree.ElementTree import Element
 
+from towers.data.io.documents import parse_xml
+from towers.data.io.files import Files
+from towers.data.io.problems import naming
+from towers.data.io.shapes import Drawing, Shape, box, numbers_of
 from towers.data.layouts import annotated
 from towers.data.layouts.layout import WRITTEN, Layout
 from towers.data.layouts.paired import listed_splits
 from towers.data.layouts.pairing import pair_masks
-from towers.data.listing import Listing
-from towers.data.reading.documents import parse_xml
-from towers.data.reading.files import Files
-from towers.data.reading.problems import naming
-from towers.data.reading.shapes import Drawing, Shape, box, numbers_of
+from towers.data.scan.listing import Listing
 from towers.errors import UserError
 
 

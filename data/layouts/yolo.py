@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from towers.data.io import shapes
+from towers.data.io.documents import parse_yaml
+from towers.data.io.files import Files
+from towers.data.io.images import is_image
+from towers.data.io.lists import unquote, whole_number
+from towers.data.io.problems import naming, some
+from towers.data.io.shapes import Drawing, Shape, numbers_of
 from towers.data.layouts import annotated
 from towers.data.layouts.folders import split_named, stem_of
 from towers.data.layouts.layout import WRITTEN, Layout
-from towers.data.listing import Listing
-from towers.data.reading import shapes
-from towers.data.reading.documents import parse_yaml
-from towers.data.reading.files import Files
-from towers.data.reading.images import is_image
-from towers.data.reading.lists import unquote, whole_number
-from towers.data.reading.problems import naming, some
-from towers.data.reading.shapes import Drawing, Shape, numbers_of
+from towers.data.scan.listing import Listing
 from towers.errors import UserError
 
 _ROW = re.compile(r"\d+(\.0*)?([\s,;]+-?[\d.][\d.,]*+(e-?\d+)?){4}", re.IGNORECASE)

@@ -8,11 +8,11 @@ import hashlib
 import numpy as np
 import pytest
 
+from tests.data.layouts.test_real_habits import kind_folders, table
 from tests.data.making import blot, encode, mask_file, picture, pixels, write_folder
-from tests.data.test_real_habits import kind_folders, table
+from towers.data.io.options import Reading
 from towers.data.layouts import open_dataset
-from towers.data.reading.options import Reading
-from towers.data.splits import split_dataset
+from towers.data.splits.drawing import split_dataset
 from towers.data.version_1 import decode_new_image, old_reading
 from towers.errors import UserError
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from packaging.requirements import Requirement
 
 from towers import UserError
-from towers.runs import gpus
+from towers.cluster import gpus
 
 pytestmark = pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="a build without CUDA")
 

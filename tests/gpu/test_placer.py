@@ -9,10 +9,10 @@ import tensorflow as tf
 from tests.engine_kit import Everything, Function, everything_batch, get_variable, plan_for
 from tests.gpu.gpu_kit import images, load_hollow_gpus, place
 from towers import Outputs, Stage
+from towers.config.model_classes import load_model_class
 from towers.engine.graph import TowerGraph
 from towers.engine.train_graph import TrainGraph
 from towers.models import BUILT_IN
-from towers.runs.loading import load_model_class
 
 pytestmark = pytest.mark.slow
 PRECISIONS = ["float32", "bfloat16", "float16"]

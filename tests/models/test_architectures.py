@@ -9,12 +9,12 @@ import towers
 from tests.engine_kit import runs_bfloat16
 from tests.models.harness import plan_for, predict, random_batch
 from towers import Context, UserError
+from towers.config.model_classes import load_model_class
+from towers.config.settings import parse_settings
 from towers.data.source import IGNORE_INDEX
 from towers.engine.graph import TowerGraph
 from towers.engine.sessions import TrainEngine, evaluation_weights
 from towers.models import BUILT_IN
-from towers.runs.loading import load_model_class
-from towers.runs.settings import parse_settings
 
 TINY = {
     "convnet": {},

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from towers.models import cells, outline
+from towers.models import cells
+from towers.models.segdecnet import outline
 
 
 def grid(*rows):

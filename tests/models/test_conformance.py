@@ -4,8 +4,8 @@ import pytest
 
 import towers
 from tests.models import timm_layouts
+from towers.config.model_classes import load_model_class
 from towers.models import BUILT_IN
-from towers.runs.loading import load_model_class
 
 # A model gets those of these options that it has. One that has none runs at its full size.
 SMALL = {"width": 4, "features": 8, "widths": (4, 8), "memory": 8}

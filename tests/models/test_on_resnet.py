@@ -12,12 +12,12 @@ import towers
 from tests.engine_kit import assert_close, run_steps
 from tests.models import timm_layouts
 from towers import UserError
-from towers.data.feeding.resizing import mirror_to
+from towers.data.geometry.resizing import mirror_to
 from towers.exporting.saved_model import LoadedModel
-from towers.models import coreset
-from towers.models.frozen_resnet import frozen_features, frozen_weights
-from towers.models.pretrained_features import clearing
+from towers.models.backbones.frozen_resnet import frozen_features, frozen_weights
+from towers.models.patchcore import coreset
 from towers.models.segdecnet import SegDecNet
+from towers.models.segdecnet.pretrained_features import clearing
 from towers.runs.folder import RunFolder
 
 save_file = pytest.importorskip("safetensors.numpy").save_file

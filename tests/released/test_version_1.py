@@ -15,9 +15,9 @@ from tests import serving_kit
 from tests.processes import read_tensors
 from tests.released.commands import MODEL, TRAIN, outputs, run
 from tests.released.surface import required, surface
+from towers.config.trust import trust
 from towers.exporting.saved_model import LoadedModel
 from towers.runs.folder import RunFolder
-from towers.runs.trust import trust
 
 STORED = Path(__file__).with_name("version_1")
 EXPECTED = json.loads((STORED / "expected.json").read_text())

@@ -7,7 +7,7 @@ from keras import layers
 import towers
 from towers import KerasModel, Stage, UserError
 from towers.checking import make_report
-from towers.console import log
+from towers.internals.console import log
 
 _rng = np.random.default_rng(0)
 FEATURES, LABELS = _rng.normal(size=(6, 4)).astype(np.float32), np.arange(6) % 3

@@ -13,13 +13,13 @@ from tests.engine_kit import Function, get_variable, plan_for
 from tests.own_kit import POINTS, STAGE, Line, train
 from tests.tiny_models import SmallSegDecNet
 from towers import Outputs, Stage, UserError
+from towers.cluster import hardware
+from towers.config.resolution import given_layers, new_job
 from towers.engine.train_graph import TrainGraph
 from towers.models.resnet import ResNet18
 from towers.models.segdecnet import SegDecNet
-from towers.runs import hardware
 from towers.runs.checkpoints import Marker
 from towers.runs.folder import RunFolder
-from towers.runs.resolving import given_layers, new_job
 from towers.tasks.scores import fit_threshold, flagged_at
 
 QUICK = {"device": "cpu", "train_steps": 1, "window": "none"}

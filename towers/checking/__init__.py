@@ -7,14 +7,14 @@ from typing import Any
 
 from towers.checking.report import Report
 from towers.checking.stages import check_stage
-from towers.console import log
+from towers.cluster.failures import explained
+from towers.cluster.hardware import cluster_hosts
+from towers.config.model_classes import refuse_work_on_import, short_name
+from towers.config.resolution import ModelLike, given_layers, new_job
+from towers.config.settings import Layer, merge_settings
 from towers.errors import UserError
-from towers.runs.failures import explained
-from towers.runs.hardware import cluster_hosts
+from towers.internals.console import log
 from towers.runs.inputs import announce, is_path
-from towers.runs.loading import refuse_work_on_import, short_name
-from towers.runs.resolving import ModelLike, given_layers, new_job
-from towers.runs.settings import Layer, merge_settings
 
 __all__ = ["Report", "check", "make_report"]
 

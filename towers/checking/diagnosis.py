@@ -16,14 +16,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.console import log
-from towers.cpu import usable_cores
+from towers.cluster import gpus
+from towers.config.model_classes import load_model_class
+from towers.config.resolution import declared_stages
+from towers.config.settings import Layer, merge_settings
 from towers.engine.devices import choose_device_type
-from towers.runs import gpus, inputs
-from towers.runs.loading import load_model_class
-from towers.runs.resolving import declared_stages
-from towers.runs.settings import Layer, merge_settings
-from towers.versions import versions
+from towers.internals.console import log
+from towers.internals.cpu import usable_cores
+from towers.internals.versions import versions
+from towers.runs import inputs
 
 _PLACEMENTS = ("cpu", "mirrored")
 _SECONDS_A_COMMAND = 7200

@@ -10,8 +10,8 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result
-from towers.quiet import import_quietly
-from towers.runs.settings import Layer
+from towers.config.settings import Layer
+from towers.internals.quiet import import_quietly
 
 _SUBJECT = ("model", "data_dir", "stage", "image_size", "seed")
 _HARDWARE = ("device", "placement", "shards", "accumulate", "precision", "tf32", "xla", "timeout")

@@ -6,7 +6,7 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_table, format_value
-from towers.quiet import import_quietly
+from towers.internals.quiet import import_quietly
 
 
 def add_flags(parser: Parser) -> None:
@@ -21,7 +21,7 @@ def add_flags(parser: Parser) -> None:
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
     import_quietly("tensorflow")
-    from towers.runs.comparing import compare_runs
+    from towers.inference.comparing import compare_runs
 
     result = compare_runs(values["runs"], values.get("split"))
     runs, groups = result["runs"], result["groups"]

@@ -8,10 +8,10 @@ from typing import Any
 from towers.cli import train
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_figures
+from towers.config.fields import check_limits
+from towers.config.settings import Layer
 from towers.errors import UserError
-from towers.fields import check_limits
-from towers.quiet import import_quietly
-from towers.runs.settings import Layer
+from towers.internals.quiet import import_quietly
 
 
 def add_flags(parser: Parser) -> None:
@@ -29,7 +29,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     hooks = values.pop("hook", [])
     Layer.of(values)  # A bad value is refused before TensorFlow loads.
     import_quietly("tensorflow")
-    from towers.runs.resolving import given_layers
+    from towers.config.resolution import given_layers
     from towers.training.crossval import cross_validate
     from towers.training.stages import Commands
 

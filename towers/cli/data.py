@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_table
+from towers.config.settings import READING, Layer, Settings, merge_settings
 from towers.errors import UserError
-from towers.quiet import import_quietly
-from towers.runs.settings import READING, Layer, Settings, merge_settings
+from towers.internals.quiet import import_quietly
 
 if TYPE_CHECKING:
     from towers.data.source import Dataset, Sample, Source
@@ -40,8 +40,8 @@ def add_flags(parser: Parser) -> None:
 def run(values: dict[str, Any], typed: list[str]) -> Result:
     kind, preview = values.pop("kind", None), values.pop("preview", None)
     settings = merge_settings([Layer.of(values)])
-    from towers.data.describing import describe
-    from towers.data.preview import check_place, write_preview
+    from towers.data.tools.describing import describe
+    from towers.data.tools.preview import check_place, write_preview
 
     if preview:
         check_place(preview)
@@ -64,11 +64,11 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
 
 def _for_any_model(settings: Settings, kind: str | None) -> tuple[Dataset, str, Prepare]:
     """Unreadable files are always skipped here, so that all the rest can be shown."""
-    from towers.data.feeding.resizing import resize_by_role, resize_defects
-    from towers.data.feeding.roles import spatial_names
+    from towers.data.geometry.resizing import resize_by_role, resize_defects
+    from towers.data.geometry.roles import spatial_names
     from towers.data.layouts import guess_kind, open_dataset
-    from towers.data.scaling import measure_scale, scaled
-    from towers.data.splits import split_dataset
+    from towers.data.scan.scaling import measure_scale, scaled
+    from towers.data.splits.drawing import split_dataset
 
     path, reading = str(settings.data_dir), replace(settings.reading, skip_bad=True)
     kind = kind or guess_kind(path, reading)
@@ -115,7 +115,7 @@ def _for_model(values: Mapping[str, Any], kind: str | None) -> tuple[Dataset, st
     import_quietly("tensorflow")
     import numpy as np
 
-    from towers.runs.resolving import given_layers, new_job
+    from towers.config.resolution import given_layers, new_job
 
     with tempfile.TemporaryDirectory() as empty:  # So that no stored run lends its settings.
         given = {**values, "model_dir": empty, "device": "cpu", "skip_bad": True}
@@ -136,7 +136,7 @@ def _for_model(values: Mapping[str, Any], kind: str | None) -> tuple[Dataset, st
 
 
 def _text(facts: Mapping[str, Any]) -> str:
-    from towers.data.reading.problems import some
+    from towers.data.io.problems import some
 
     images, defects = facts["images"], facts["defects"]
     reason = facts["reason"] and f" (--layout {facts['layout']}), since {facts['reason']}"

@@ -10,10 +10,10 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result
+from towers.config.fields import check_limits, convert
+from towers.config.settings import Layer
 from towers.errors import UserError
-from towers.fields import check_limits, convert
-from towers.quiet import import_quietly
-from towers.runs.settings import Layer
+from towers.internals.quiet import import_quietly
 
 _SETTINGS = ("model", "data_dir", "image_size", "batch_size_per_gpu", "device", "precision", "tf32")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_figures
-from towers.quiet import import_quietly
-from towers.runs.settings import EVALUATION, Layer
+from towers.config.settings import EVALUATION, Layer
+from towers.internals.quiet import import_quietly
 
 
 def add_flags(parser: Parser) -> None:

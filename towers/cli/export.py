@@ -7,8 +7,8 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result
-from towers.quiet import import_quietly
-from towers.runs.settings import DECISION, Layer
+from towers.config.settings import DECISION, Layer
+from towers.internals.quiet import import_quietly
 
 
 def add_flags(parser: Parser) -> None:

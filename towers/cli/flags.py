@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
+from towers.config.fields import settings_of, types_of, unknown
+from towers.config.settings import Settings
 from towers.errors import UserError
-from towers.fields import settings_of, types_of, unknown
-from towers.runs.settings import Settings
 from towers.stage import Stage
 
 _METAVARS = {int: "N", int | None: "N", float: "X", float | None: "X"}

@@ -12,9 +12,9 @@ from types import ModuleType
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, without_nan
+from towers.config.fields import refuse_unknown
 from towers.errors import TrainingError, UserError
-from towers.fields import refuse_unknown
-from towers.versions import versions
+from towers.internals.versions import versions
 
 # Each is a module here with a docstring, `add_flags(parser)` and `run(values, typed)`.
 COMMANDS = (

@@ -9,8 +9,8 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_figures
-from towers.fields import check_limits
-from towers.runs.settings import READING, Layer, merge_settings
+from towers.config.fields import check_limits
+from towers.config.settings import READING, Layer, merge_settings
 
 
 def add_flags(parser: Parser) -> None:
@@ -31,7 +31,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     check_limits("shard_size", values.get("shard_size", 1), {"least": 1})
     given = {name: values.pop(name) for name in READING if name in values}
     reading = merge_settings([Layer.of(given)]).reading
-    from towers.data.prepare import prepare
+    from towers.data.tools.prepare import prepare
 
     manifest = prepare(**values, reading=reading)
     shown = {name: manifest[name] for name in ("kind", "layout", "samples", "notes")}

@@ -6,9 +6,9 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result
-from towers.console import log
-from towers.fields import settings_of
-from towers.quiet import import_quietly
+from towers.config.fields import settings_of
+from towers.internals.console import log
+from towers.internals.quiet import import_quietly
 from towers.serving.options import Options
 
 

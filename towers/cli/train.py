@@ -8,9 +8,9 @@ from typing import Any
 from towers.cli import export
 from towers.cli.flags import Parser
 from towers.cli.output import Result
-from towers.fields import settings_of
-from towers.quiet import import_quietly
-from towers.runs.settings import Layer, Settings
+from towers.config.fields import settings_of
+from towers.config.settings import Layer, Settings
+from towers.internals.quiet import import_quietly
 from towers.stage import Stage
 
 
@@ -37,9 +37,9 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     hooks = values.pop("hook", [])
     Layer.of(values)  # A bad value is refused before TensorFlow loads.
     import_quietly("tensorflow")
+    from towers.config.resolution import given_layers, new_job
     from towers.exporting.buckets import export_folder
     from towers.exporting.export import export_run
-    from towers.runs.resolving import given_layers, new_job
     from towers.training.stages import Commands, train_job
 
     job, dataset = new_job(None, given_layers(None, config, values))

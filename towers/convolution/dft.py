@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from towers.convolution.dft_plan import Pair, Tiling
 from towers.convolution.gathering import gather_pixels, window_pixels
-from towers.custom_gradients import with_gradient
+from towers.internals.custom_gradients import with_gradient
 
 # A graph's collection of (kernel, its spectrum), for whoever can compute a spectrum once.
 SPECTRA = "dft_spectra"

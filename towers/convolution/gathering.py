@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.convolution.dft_plan import Pair
-from towers.custom_gradients import with_gradient
+from towers.internals.custom_gradients import with_gradient
 
 NOWHERE = -1
 

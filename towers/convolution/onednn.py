@@ -13,9 +13,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.util import _pywrap_util_port
 
-from towers import cpu
 from towers.convolution import forms
 from towers.convolution.geometry import Geometry
+from towers.internals import cpu
 
 RESTATED = (
     "BatchMatMulV2",

@@ -14,13 +14,13 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from towers import cpu
 from towers.convolution import onednn
 from towers.convolution.dft import dft_conv2d
 from towers.convolution.dft_plan import choose_tiling
 from towers.convolution.geometry import Geometry
 from towers.convolution.patches import patch_conv2d
-from towers.replacing_ops import replace_its_ops_too, replacing_ops
+from towers.internals import cpu
+from towers.internals.replacing_ops import replace_its_ops_too, replacing_ops
 
 _PRODUCTS = ("Conv2D", "Conv3D", "DepthwiseConv2d", "MatMul", "BatchMatMulV2")
 _MOST_PIXELS_FOR_PATCHES = 16

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from towers.custom_gradients import shaped_like, with_gradient
 from towers.errors import UserError
+from towers.internals.custom_gradients import shaped_like, with_gradient
 
 # A server remembers instance keys for as long as it lives, so no two graphs may share one.
 # Hosts build the same graphs in the same order, and so draw the same keys.

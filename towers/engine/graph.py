@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-from towers.batch import TowerBatch
 from towers.context import Context
 from towers.convolution.routes import routed_convolutions
+from towers.engine.batch import TowerBatch
 from towers.engine.devices import assign_to_device, move_colocated_to_cpu, with_cpu_fallback
 from towers.engine.ordered_sums import additions_in_order
 from towers.engine.placement import Placement

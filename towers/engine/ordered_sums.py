@@ -11,10 +11,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.custom_gradients import shaped_like, with_gradient
 from towers.engine.collectives import UNEQUAL_CALLS, Group
 from towers.errors import UserError
-from towers.replacing_ops import replacing_ops
+from towers.internals.custom_gradients import shaped_like, with_gradient
+from towers.internals.replacing_ops import replacing_ops
 
 
 class OrderedGroup:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import tensorflow as tf
 from tensorflow.python.framework import config as tf_config
 
-from towers.cpu import usable_cores
 from towers.engine.collectives import Group
 from towers.engine.gradients import Gradient, average_gradients
 from towers.engine.ordered_sums import OrderedGroup
 from towers.engine.slicing import devices_of_towers
+from towers.internals.cpu import usable_cores
 
 
 @dataclass(frozen=True, kw_only=True)

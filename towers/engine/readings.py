@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from towers.config.fields import refuse_unknown
 from towers.engine.train_graph import TrainGraph, TurnOps
-from towers.fields import refuse_unknown
 
 NORMS, SUMMARIES, TRACE = "norms", "summaries", "trace"
 GRADIENT, PREDICTION, VARIABLE = "gradient/", "prediction/", "variable/"

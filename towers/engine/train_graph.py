@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
+from towers.config.scopes import in_scopes, names_of
 from towers.engine.gradients import Gradient
 from towers.engine.graph import Plan, TowerGraph, is_random
 from towers.engine.loss_scaling import LossScaling, NoLossScaling
@@ -15,7 +16,6 @@ from towers.engine.placement import Placement
 from towers.engine.train_op import TrainOp
 from towers.engine.variables import ACCUMULATED, OPTIMIZER, VariableSpec
 from towers.errors import UserError
-from towers.scopes import in_scopes, names_of
 
 if TYPE_CHECKING:
     from towers.stage import Turn

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from towers.data.reading import storage
+from towers.data.io import storage
 from towers.errors import UserError
 from towers.exporting.versions import LEDGER, MANIFEST, MODEL_FILES, check_folder, versions_in
 from towers.runs.locks import locked

@@ -14,33 +14,33 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from towers.config.fields import refuse_unknown
+from towers.config.model_classes import short_name
+from towers.config.resolution import ModelLike, stored_job
+from towers.config.settings import DECISION
 from towers.convolution.routes import plain_convolutions, routed_convolutions
-from towers.data.reading import storage
+from towers.data.io import storage
 from towers.data.source import Sample, Source
 from towers.engine.graph import Plan
 from towers.engine.sessions import PredictEngine
 from towers.engine.variables import checksum
-from towers.evaluation.evaluator import check_predictions
-from towers.evaluation.framing import rows_of, run_pictures
 from towers.exporting import preprocessing, probes, saved_model, versions
 from towers.exporting.buckets import export_folder
 from towers.exporting.framing import framed_network
 from towers.exporting.network import Network, build_network
 from towers.exporting.saved_model import Arrays, quiet
 from towers.exporting.value_range import with_value_range
-from towers.fields import refuse_unknown
+from towers.inference.evaluator import check_predictions
+from towers.inference.framing import rows_of, run_pictures
+from towers.inference.outputs import output_arrays, output_tensors
+from towers.inference.scoring import restored
 from towers.runs.job import Job
-from towers.runs.loading import short_name
-from towers.runs.outputs import output_arrays, output_tensors
 from towers.runs.readiness import doubts_about, refuse_unless_ready
-from towers.runs.resolving import ModelLike, stored_job
-from towers.runs.scoring import restored
-from towers.runs.settings import DECISION
 from towers.tasks.base import Tensors
-from towers.tasks.defect import DefectDetection
-from towers.tasks.defect_pictures import kinds_of
-from towers.tasks.guard.limits import CAUSE, CAUSES
-from towers.tasks.region_ops import MOST_REGIONS
+from towers.tasks.defect.detection import DefectDetection
+from towers.tasks.defect.guard.limits import CAUSE, CAUSES
+from towers.tasks.defect.pictures import kinds_of
+from towers.tasks.defect.region_ops import MOST_REGIONS
 
 
 def export_run(

@@ -1,4 +1,4 @@
-"""Puts around a network what `evaluation/framing.py` does: frames, tiles, ROI and guard."""
+"""Puts around a network what `inference/framing.py` does: frames, tiles, ROI and guard."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from towers.data.feeding.frame_ops import covered_sizes
-from towers.data.feeding.frames import FRAME
-from towers.data.feeding.resizing import Size
+from towers.data.geometry.frame_ops import covered_sizes
+from towers.data.geometry.frames import FRAME
+from towers.data.geometry.resizing import Size
 from towers.errors import UserError
-from towers.evaluation.framing import Framing
 from towers.exporting.network import Network, bare_network
 from towers.exporting.roi_ops import RoiOps
 from towers.exporting.saved_model import ORIGINAL_SIZE
 from towers.exporting.tile_ops import predict_by_tiles
+from towers.inference.framing import Framing
 from towers.tasks.base import Tensors
-from towers.tasks.guard.limits import CAUSE
-from towers.tasks.guard.measures import lattice
+from towers.tasks.defect.guard.limits import CAUSE
+from towers.tasks.defect.guard.measures import lattice
 
 _TILES_AT_ONCE = 4
 

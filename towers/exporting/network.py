@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from towers.batch import TowerBatch
 from towers.context import Context
+from towers.engine.batch import TowerBatch
 from towers.engine.graph import Plan
 from towers.engine.tower import Tower
 from towers.engine.variables import VariableSpec

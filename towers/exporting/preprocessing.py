@@ -1,6 +1,6 @@
 """Training's way from a file to the model's input, written again in TensorFlow's own ops.
 
-It follows `data/reading/images.py` and `data/feeding/resizing.py`, and
+It follows `data/io/images.py` and `data/geometry/resizing.py`, and
 tests hold it to their pixels.
 """
 
@@ -11,8 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.data.feeding.frame_ops import covered_sizes, mirrored
-from towers.data.reading.pixels import PixelScale
+from towers.data.geometry.frame_ops import covered_sizes, mirrored
+from towers.data.io.pixels import PixelScale
 from towers.exporting.headers import jpeg_orientation, number_at, png_orientation
 from towers.exporting.value_range import fits_bytes, from_unit, to_unit
 

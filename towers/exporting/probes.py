@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from towers.data.feeding.resizing import covered_size, mirror_to, resize_image, with_channels
-from towers.data.reading.images import decode_pixels, encode_png
-from towers.data.reading.pixels import PixelScale
+from towers.data.geometry.resizing import covered_size, mirror_to, resize_image, with_channels
+from towers.data.io.images import decode_pixels, encode_png
+from towers.data.io.pixels import PixelScale
 from towers.errors import TrainingError
 from towers.tasks.base import Arrays, Task
 

@@ -1,11 +1,11 @@
-"""The region of interest of `data/feeding/roi.py`, inside a graph."""
+"""The region of interest of `data/geometry/roi.py`, inside a graph."""
 
 from __future__ import annotations
 
 import tensorflow as tf
 
-from towers.data.feeding.frame_ops import cell_edges, gather_cells, mirrored
-from towers.data.feeding.roi import Roi
+from towers.data.geometry.frame_ops import cell_edges, gather_cells, mirrored
+from towers.data.geometry.roi import Roi
 
 
 class RoiOps:

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.python.saved_model import loader_impl
 
 from towers.convolution import onednn
-from towers.data.reading.pixels import PixelScale
+from towers.data.io.pixels import PixelScale
 from towers.exporting.preprocessing import prepare_images, read_picture
 
 if TYPE_CHECKING:

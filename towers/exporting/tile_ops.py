@@ -1,4 +1,4 @@
-"""Scoring by tiles, as `data/feeding/tiles.py` lays them out, inside a graph."""
+"""Scoring by tiles, as `data/geometry/tiles.py` lays them out, inside a graph."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from towers.data.feeding.frame_ops import gather_cells, mirrored
-from towers.data.feeding.frames import FRAME
-from towers.data.feeding.resizing import Size
-from towers.data.feeding.tiles import ALIGNMENT, cell_size, fade_of, overlap_of
+from towers.data.geometry.frame_ops import gather_cells, mirrored
+from towers.data.geometry.frames import FRAME
+from towers.data.geometry.resizing import Size
+from towers.data.geometry.tiles import ALIGNMENT, cell_size, fade_of, overlap_of
 from towers.exporting.roi_ops import RoiOps
 from towers.tasks.base import Tensors
 

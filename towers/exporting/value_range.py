@@ -1,13 +1,13 @@
 """A run's value range inside its export, which so takes the values that the camera gives.
 
-It follows `data/reading/pixels.py`, and tests hold it to that.
+It follows `data/io/pixels.py`, and tests hold it to that.
 """
 
 from __future__ import annotations
 
 import tensorflow as tf
 
-from towers.data.reading.pixels import FOURTEEN_BITS, Range
+from towers.data.io.pixels import FOURTEEN_BITS, Range
 from towers.exporting.network import Network, bare_network
 
 

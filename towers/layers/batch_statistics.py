@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from towers.custom_gradients import with_gradient
+from towers.internals.custom_gradients import with_gradient
 from towers.layers import moments
 
 Results = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # Outputs, new moving mean, new moving variance.

@@ -10,7 +10,7 @@ import math
 
 import tensorflow as tf
 
-from towers.custom_gradients import with_gradient
+from towers.internals.custom_gradients import with_gradient
 
 
 def statistics_dtype(inputs: tf.Tensor) -> tf.DType:

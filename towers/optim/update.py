@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from towers.config.fields import setting, takes
+from towers.config.scopes import in_scopes
 from towers.errors import UserError
-from towers.fields import setting, takes
 from towers.optim import schedules
-from towers.scopes import in_scopes
 
 
 def _made(name: str, **options: Any) -> Any:

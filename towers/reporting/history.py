@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from towers.console import log
+from towers.internals.console import log
 from towers.runs.documents import typed
 from towers.tasks.review import Curves
 

@@ -11,7 +11,7 @@ import cv2
 import jinja2
 import numpy as np
 
-from towers.data.feeding.resizing import resize_image
+from towers.data.geometry.resizing import resize_image
 from towers.reporting.plots import svg
 from towers.tasks.base import Figures
 from towers.tasks.review import Bars, Chart, Confusion, Review

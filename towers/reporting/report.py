@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from towers.data.reading import storage
+from towers.config.model_classes import short_name
+from towers.data.io import storage
 from towers.data.source import Subset
 from towers.errors import UserError
-from towers.evaluation.evaluator import evaluate_source
-from towers.evaluation.writing import write_whole
+from towers.inference.evaluator import evaluate_source
+from towers.inference.scoring import Scored, scored
+from towers.inference.writing import write_whole
 from towers.runs.job import Job
-from towers.runs.loading import short_name
-from towers.runs.scoring import Scored, scored
 from towers.tasks.base import Figures
 from towers.tasks.drawing import as_rgb
 

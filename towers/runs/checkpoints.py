@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.console import log
-from towers.data.reading import storage
+from towers.data.io import storage
 from towers.engine.placement import Placement
 from towers.engine.variables import State
 from towers.errors import TrainingError, UserError
+from towers.internals.console import log
 from towers.runs import documents
 
 MAX_SKIPS_IN_A_ROW = 10

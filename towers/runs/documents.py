@@ -10,9 +10,9 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from towers.data.reading import storage
+from towers.config.settings import FORMAT_VERSION, check_format
+from towers.data.io import storage
 from towers.errors import TrainingError, UserError
-from towers.runs.settings import FORMAT_VERSION, check_format
 
 Record = TypeVar("Record")
 _LARGEST_COUNT = 2**62

@@ -8,20 +8,20 @@ import glob
 import os
 from collections.abc import Iterator
 
-from towers.console import log
-from towers.data.feeding.roi import Roi
-from towers.data.reading import storage
-from towers.data.reading.images import encode_png
+from towers.config.inspection import read_roi
+from towers.config.settings import Layer, parse_settings
+from towers.data.geometry.roi import Roi
+from towers.data.io import storage
+from towers.data.io.images import encode_png
 from towers.data.source import Dataset
 from towers.errors import UserError
+from towers.internals.console import log
+from towers.internals.versions import versions
 from towers.runs import documents, locks
 from towers.runs.checkpoints import Checkpoints
 from towers.runs.inputs import DataFacts
-from towers.runs.inspection import read_roi
 from towers.runs.seen import Seen, read_seen, write_seen
-from towers.runs.settings import Layer, parse_settings
 from towers.runs.split_list import Row, format_split, parse_split
-from towers.versions import versions
 
 RUNS = "runs"
 _FACTS, _SETTINGS, _VERSIONS = "run.json", "settings.toml", "versions.json"

@@ -13,25 +13,27 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.console import log
+from towers.config.settings import Settings
 from towers.data import version_1
+from towers.data.adapters.from_python import as_source
+from towers.data.adapters.indexed import IndexedSource, has_channels_first
+from towers.data.adapters.synthetic import synthetic_dataset
+from towers.data.adapters.tf_datasets import Stream
 from towers.data.feeding.loader import Loader
-from towers.data.feeding.resizing import (
+from towers.data.feeding.sampler import evenly_spaced
+from towers.data.geometry.resizing import (
     Size,
     covered_size,
     mirror_to,
     resize_by_role,
     with_channels,
 )
-from towers.data.feeding.roi import Roi, blanked
-from towers.data.feeding.roles import DEFECT_EXTRAS, PADDING, spatial_names
-from towers.data.feeding.sampler import evenly_spaced
-from towers.data.from_python import as_source
-from towers.data.indexed import IndexedSource, has_channels_first
+from towers.data.geometry.roi import Roi, blanked
+from towers.data.geometry.roles import DEFECT_EXTRAS, PADDING, spatial_names
+from towers.data.io.images import decode_pixels
+from towers.data.io.options import Reading
+from towers.data.io.pixels import PixelScale
 from towers.data.layouts import open_dataset
-from towers.data.reading.images import decode_pixels
-from towers.data.reading.options import Reading
-from towers.data.reading.pixels import PixelScale
 from towers.data.source import (
     IGNORE_INDEX,
     NO_KIND,
@@ -41,15 +43,13 @@ from towers.data.source import (
     Source,
     lacking_masks,
 )
-from towers.data.splits import pooled
-from towers.data.synthetic import synthetic_dataset
-from towers.data.tf_datasets import Stream
+from towers.data.splits.drawing import pooled
 from towers.errors import UserError
+from towers.internals.console import log
 from towers.model import Model
 from towers.runs.documents import typed
-from towers.runs.settings import Settings
 from towers.tasks import Task, task_of
-from towers.tasks.guard.limits import Limits
+from towers.tasks.defect.guard.limits import Limits
 
 _SURVEYED = 24  # Samples whose sizes and channels stand for the whole data.
 

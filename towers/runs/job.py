@@ -8,33 +8,33 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from towers.config.fields import refuse_unknown
+from towers.config.settings import (
+    FORMAT_VERSION,
+    Settings,
+)
+from towers.data.adapters.tf_datasets import Stream
 from towers.data.feeding.augmentation import load_size
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import TrainingBatches
-from towers.data.feeding.roi import Roi
 from towers.data.feeding.streamed import StreamedBatches
+from towers.data.geometry.roi import Roi
 from towers.data.source import Source
-from towers.data.tf_datasets import Stream
 from towers.engine.graph import Plan
 from towers.engine.placement import Placement
 from towers.errors import UserError
-from towers.evaluation.framing import Framing
-from towers.fields import refuse_unknown
+from towers.inference.framing import Framing
 from towers.model import Model
 from towers.runs import inputs
 from towers.runs.checkpoints import Marker
 from towers.runs.folder import RunFolder
-from towers.runs.ledger import has_trained
 from towers.runs.precision import exact_inputs
-from towers.runs.settings import (
-    FORMAT_VERSION,
-    Settings,
-)
+from towers.runs.training_state import has_trained
 from towers.stage import Stage
 from towers.tasks import Task, task_of
 from towers.tasks.base import Figures
-from towers.tasks.defect import DefectDetection
-from towers.tasks.guard.limits import Limits
+from towers.tasks.defect.detection import DefectDetection
+from towers.tasks.defect.guard.limits import Limits
 
 _MOST_BATCH_BYTES = 4 << 30
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import filelock
 
-from towers.console import log
-from towers.data.reading import storage
+from towers.data.io import storage
 from towers.errors import TrainingError, UserError
+from towers.internals.console import log
 from towers.runs import documents
 
 SECONDS_PER_BEAT, BEATS_TO_WAIT = 5.0, 6

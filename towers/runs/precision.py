@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from towers.batch import ALWAYS_ACTIVATIONS
-from towers.console import log
+from towers.engine.batch import ALWAYS_ACTIVATIONS
 from towers.engine.graph import Plan, TowerGraph
 from towers.engine.placement import Placement
+from towers.internals.console import log
 
 
 def exact_inputs(plan: Plan) -> frozenset[str]:

@@ -14,16 +14,16 @@ from collections.abc import Collection
 import numpy as np
 import tensorflow as tf
 
-from towers.console import log
+from towers.config.scopes import names_of
 from towers.engine.graph import TowerGraph
 from towers.engine.placement import Placement
 from towers.engine.sessions import completed, evaluation_weights
 from towers.engine.variables import State
 from towers.errors import UserError
+from towers.internals.console import log
 from towers.runs.checkpoints import Marker
 from towers.runs.job import Job
 from towers.runs.sketches import Sketches, differing, made_up_batch, sketch, steady, widened
-from towers.scopes import names_of
 from towers.stage import Stage
 from towers.tasks.base import Tensors
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from towers.config.fields import refuse_unknown
+from towers.config.scopes import names_of
 from towers.errors import UserError
-from towers.fields import refuse_unknown
 from towers.runs.checkpoints import Marker
 from towers.runs.job import Job
-from towers.scopes import names_of
 
 
 def _why_not_ready(job: Job, used: Marker) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from towers.data.feeding.roles import CLASS_MASKS, DEFECT_EXTRAS, PADDING
+from towers.data.geometry.roles import CLASS_MASKS, DEFECT_EXTRAS, PADDING
 
 Sketches = dict[str, list[float]]  # By the name of what each stands for.
 

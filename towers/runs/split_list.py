@@ -8,11 +8,11 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from towers.data.pooling import Pool
-from towers.data.reading.problems import some
+from towers.data.io.problems import some
 from towers.data.source import SPLITS, Dataset, Source
+from towers.data.splits.pooling import Pool
 from towers.errors import UserError
-from towers.evaluation.writing import csv_heading, csv_line
+from towers.inference.writing import csv_heading, csv_line
 
 _MOST_NAMED = 20
 

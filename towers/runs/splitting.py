@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from towers.data.few_masks import with_few_masks
-from towers.data.pooling import pooled
-from towers.data.reading import storage
-from towers.data.reading.folds import read_folds
-from towers.data.scaling import measure_scale, scaled
+from towers.config.settings import Settings
+from towers.data.adapters.tf_datasets import Stream
+from towers.data.io import storage
+from towers.data.scan.scaling import measure_scale, scaled
 from towers.data.source import Dataset
-from towers.data.splits import TEST_FRACTION, split_dataset, split_warnings, take_fold
-from towers.data.tf_datasets import Stream
+from towers.data.splits.drawing import TEST_FRACTION, split_dataset, split_warnings, take_fold
+from towers.data.splits.few_masks import with_few_masks
+from towers.data.splits.folds import read_folds
+from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 from towers.runs.folder import RunFolder
 from towers.runs.inputs import fingerprint
-from towers.runs.settings import Settings
 from towers.runs.split_list import Comparison, Row, compare
 from towers.tasks import Task
 

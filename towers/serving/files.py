@@ -6,9 +6,9 @@ import contextlib
 
 import numpy as np
 
-from towers.data.reading import tiff
-from towers.data.reading.images import check_image, decode_pixels, encode_png, opened
-from towers.data.reading.pixels import as_bytes
+from towers.data.io import tiff
+from towers.data.io.images import check_image, decode_pixels, encode_png, opened
+from towers.data.io.pixels import as_bytes
 from towers.errors import UserError
 
 _JPEG = b"\xff\xd8"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from towers.fields import check_fields, setting
+from towers.config.fields import check_fields, setting
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.json_format import MessageToDict
 
+from towers.config.fields import refuse_unknown
 from towers.errors import UserError
 from towers.exporting.saved_model import DEFAULT, IMAGE_BYTES, Arrays
-from towers.fields import refuse_unknown
 from towers.serving.files import for_the_graph, size_of
 from towers.serving.options import Options
 

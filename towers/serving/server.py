@@ -8,9 +8,9 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from towers.allocator import keep_freed_memory
 from towers.errors import UserError
 from towers.exporting.versions import local_folder
+from towers.internals.allocator import keep_freed_memory
 from towers.serving.batching import Batcher
 from towers.serving.options import Options
 from towers.serving.watching import Watcher

@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.console import log
-from towers.data.reading.images import encode_png
+from towers.data.io.images import encode_png
 from towers.errors import UserError
 from towers.exporting.saved_model import IMAGE_BYTES, LoadedModel, reason_of
 from towers.exporting.versions import MODEL_FILES, Manifest, versions_in
+from towers.internals.console import log
 
 Stamp = frozenset[tuple[Path, int, int]]  # Each file's path, size and time of change.
 

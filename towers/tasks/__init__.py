@@ -1,10 +1,10 @@
 """Tasks own what depends on the kind of problem: targets, metrics, thresholds and pictures."""
 
-from towers.fields import refuse_unknown
+from towers.config.fields import refuse_unknown
 from towers.model import Model
 from towers.tasks.base import Task
 from towers.tasks.classification import Classification
-from towers.tasks.defect import DefectDetection
+from towers.tasks.defect.detection import DefectDetection
 from towers.tasks.segmentation import Segmentation
 
 _BUILT_IN = {task.kind: task for task in (Classification, DefectDetection, Segmentation)}

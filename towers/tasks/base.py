@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.data.feeding.resizing import Size, resize_classes, resize_image
-from towers.data.reading.problems import some
+from towers.data.geometry.resizing import Size, resize_classes, resize_image
+from towers.data.io.problems import some
 from towers.data.source import NO_LABEL, Dataset, Sample
 from towers.errors import UserError
 from towers.tasks.drawing import class_overlay

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from towers.data.feeding.resizing import resize_classes, resize_image, with_channels
+from towers.data.geometry.resizing import resize_classes, resize_image, with_channels
 
 _RED = np.array((255, 32, 0), np.float32)
 

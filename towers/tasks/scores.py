@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from towers.tasks.guard.limits import CAUSE
+from towers.tasks.defect.guard.limits import CAUSE
 
 VERDICTS = ("good", "defective")
 _WEAK_KAPPA = 0.2

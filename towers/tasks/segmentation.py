@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.data.feeding.resizing import Size, resize_classes
+from towers.data.geometry.resizing import Size, resize_classes
 from towers.data.source import IGNORE_INDEX, Dataset
 from towers.errors import UserError
 from towers.tasks.base import Arrays, Figures, Task, Tensors, named

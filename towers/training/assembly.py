@@ -7,12 +7,12 @@ import os
 from collections.abc import Sequence
 from typing import TypeVar
 
+from towers.config.settings import settings_of_run, stage_settings
 from towers.data.source import Dataset, Source
 from towers.errors import UnreadableSample
 from towers.runs.job import Job
-from towers.runs.ledger import Ledger
 from towers.runs.probe import Probe
-from towers.runs.settings import settings_of_run, stage_settings
+from towers.runs.training_state import Ledger
 from towers.stage import Stage
 from towers.training.chosen_hooks import states_of
 from towers.training.collecting_pass import CollectingPass

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from towers.console import log
+from towers.config.fields import takes
+from towers.config.model_classes import find
 from towers.errors import UserError
-from towers.fields import takes
-from towers.plain import plain
-from towers.runs.loading import find
+from towers.internals.console import log
+from towers.internals.plain import plain
 from towers.training.hook import AnyHook, Hook
 
 _BUILT_IN = {"mlflow": "towers.training.hooks.mlflow:MLflow"}

@@ -7,6 +7,8 @@ from collections.abc import Collection
 
 import numpy as np
 
+from towers.config.fields import refuse_unknown
+from towers.config.scopes import names_of
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import EvaluationBatches
 from towers.data.source import Sample
@@ -15,8 +17,6 @@ from towers.engine.hosts import gather_arrays
 from towers.engine.sessions import PredictEngine, StepResult, completed, evaluation_weights
 from towers.engine.variables import AVERAGE, OPTIMIZER, State
 from towers.errors import UserError
-from towers.fields import refuse_unknown
-from towers.scopes import names_of
 from towers.stage import Collect
 from towers.training.trainer import Trainer
 

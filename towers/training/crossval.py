@@ -12,27 +12,27 @@ from typing import Any
 
 import numpy as np
 
-from towers.console import log
+from towers.config.resolution import ModelLike, default_model_dir, model_for, new_job, stored_job
+from towers.config.settings import Layer, Settings
+from towers.data.adapters.tf_datasets import Stream
+from towers.data.io import storage
+from towers.data.io.options import Reading
 from towers.data.layouts import data_name
-from towers.data.reading import storage
-from towers.data.reading.options import Reading
 from towers.data.source import KIND_NAME
-from towers.data.splits import make_folds, pooled, read_folds, take_fold
-from towers.data.tf_datasets import Stream
+from towers.data.splits.drawing import make_folds, pooled, read_folds, take_fold
 from towers.errors import UserError
-from towers.evaluation.evaluator import Evaluation, evaluate_source
-from towers.evaluation.pooling import bootstrap_interval, pool
-from towers.evaluation.writing import created, csv_heading, csv_line
+from towers.inference.evaluator import Evaluation, evaluate_source
+from towers.inference.pooling import bootstrap_interval, pool
+from towers.inference.scored_data import seen_in, without
+from towers.inference.scoring import restored
+from towers.inference.writing import created, csv_heading, csv_line
+from towers.internals.console import log
 from towers.model import Model
 from towers.runs import documents, inputs
 from towers.runs.folder import RunFolder
 from towers.runs.job import Job
-from towers.runs.resolving import ModelLike, default_model_dir, model_for, new_job, stored_job
-from towers.runs.scored_data import seen_in, without
-from towers.runs.scoring import restored
-from towers.runs.settings import Layer, Settings
 from towers.tasks.base import Figures
-from towers.tasks.guard.limits import CAUSE
+from towers.tasks.defect.guard.limits import CAUSE
 from towers.training.chosen_hooks import HooksLike, made_hooks
 from towers.training.hook import AnyHook, Hook
 from towers.training.stages import Commands, train_job

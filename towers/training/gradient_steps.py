@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from towers.console import log
 from towers.context import TowerDependence
 from towers.data.feeding.pipeline import TrainingBatches
 from towers.data.source import Sample
@@ -13,6 +12,7 @@ from towers.engine.hosts import gather_bytes
 from towers.engine.sessions import StepResult, TrainEngine
 from towers.engine.train_graph import TrainGraph
 from towers.engine.variables import State
+from towers.internals.console import log
 from towers.training.feature_cache import FeatureCache
 from towers.training.trainer import Trainer
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from towers.console import log
-from towers.runs.ledger import Ledger
+from towers.internals.console import log
+from towers.runs.training_state import Ledger
 from towers.training.hook import AnyHook, Hook, Start, Step
 from towers.training.signals import StopRequest
 from towers.training.trainer import Trainer

@@ -14,36 +14,36 @@ from typing import Any
 import tensorflow as tf
 from threadpoolctl import threadpool_limits
 
-from towers.console import log
-from towers.data.feeding.roles import CLASS_MASKS, DEFECT_EXTRAS, PADDING
+from towers.cluster.failures import LOST_PEER, explained
+from towers.cluster.hardware import check_hosts_agree
+from towers.config.descriptions import name_of
+from towers.config.inspection import with_windows
+from towers.config.model_classes import short_name
+from towers.config.settings import PATHS, format_settings, settings_by_stage
+from towers.data.adapters.tf_datasets import Stream
 from towers.data.feeding.sampler import left_out
+from towers.data.geometry.roles import CLASS_MASKS, DEFECT_EXTRAS, PADDING
 from towers.data.source import Dataset, Source
-from towers.data.tf_datasets import Stream
 from towers.engine.hosts import gather_bytes
 from towers.engine.placement import Placement
 from towers.engine.sessions import evaluation_weights
 from towers.engine.transfers import seconds_to_move
 from towers.engine.variables import State, digest
 from towers.errors import TrainingError, UnreadableSample, UserError
+from towers.internals.console import log
 from towers.optim.update import peak_rate
 from towers.runs import inputs
 from towers.runs.checkpoints import MAX_SKIPS_IN_A_ROW, Marker, StageRecord
-from towers.runs.descriptions import name_of
-from towers.runs.failures import LOST_PEER, explained
-from towers.runs.hardware import check_hosts_agree
-from towers.runs.inspection import with_windows
 from towers.runs.job import Job
-from towers.runs.ledger import Ledger
-from towers.runs.loading import short_name
-from towers.runs.own_functions import sketch_functions
-from towers.runs.settings import PATHS, format_settings, settings_by_stage
-from towers.runs.starting import check_stages, starting_point
+from towers.runs.training_state import Ledger
 from towers.stage import Stage
 from towers.training.assembly import train_part
 from towers.training.chosen_hooks import HooksLike, made_hooks, restore_hooks
 from towers.training.hooks.metrics_log import MetricsLog
 from towers.training.hooks.validation import catch_up, recalibrate
+from towers.training.own_functions import sketch_functions
 from towers.training.signals import Interrupted, stop_on_signals
+from towers.training.starting import check_stages, starting_point
 from towers.training.trainer import Timing
 from towers.training.upgrading import complete_markers
 from towers.training.usable_frames import with_limits

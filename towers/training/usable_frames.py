@@ -6,15 +6,15 @@ import dataclasses
 
 import numpy as np
 
-from towers.console import log
-from towers.data.feeding.resizing import Size, with_channels
-from towers.data.feeding.roles import PADDING
 from towers.data.feeding.sampler import evenly_spaced
 from towers.data.feeding.windows import whole_sample
+from towers.data.geometry.resizing import Size, with_channels
+from towers.data.geometry.roles import PADDING
 from towers.data.source import Source
-from towers.evaluation.guarding import measuring
+from towers.inference.guarding import measuring
+from towers.internals.console import log
 from towers.runs.job import Job
-from towers.tasks.guard.limits import learn_limits
+from towers.tasks.defect.guard.limits import learn_limits
 
 _MOST_PICTURES = 2000
 _FOR_THE_SPAN = 24

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from towers import Dataset, Stage
-from towers.data.arrays import ArraySource
+from towers.data.adapters.arrays import ArraySource
 from towers.data.feeding.sampler import Sampler, uniforms
-from towers.data.few_masks import with_few_masks
+from towers.data.splits.few_masks import with_few_masks
 
 LABELS = np.array([0] * 17 + [1] * 3)
 SOURCE = ArraySource({"mask": np.ones((20, 2, 2), np.uint8)}, LABELS)

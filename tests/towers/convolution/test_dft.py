@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from towers.cluster.hardware import supports_bfloat16
 from towers.convolution import dft
 from towers.convolution.dft_plan import Tiling, choose_tiling
-from towers.runs.hardware import supports_bfloat16
 
 v1 = tf.compat.v1
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from towers import cpu
+from towers.internals import cpu
 
 PARTS = {"layers", "train", "evaluate", "predict", "check", "export", "serve", "keras"}
 

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 
 import towers
 from tests.engine_kit import Function, ops_behind, plan_for
-from towers import Model, Outputs, Stage, Task, cpu
+from towers import Model, Outputs, Stage, Task
 from towers.convolution import onednn
 from towers.convolution.routes import routed_convolutions
 from towers.engine.sessions import PredictEngine, TrainEngine
 from towers.exporting.saved_model import TENSOR, LoadedModel
+from towers.internals import cpu
 
 v1 = tf.compat.v1
 needs_onednn = pytest.mark.skipif(not onednn.is_on(), reason="oneDNN is off on this CPU")

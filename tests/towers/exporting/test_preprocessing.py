@@ -7,8 +7,8 @@ import tensorflow as tf
 from PIL import Image
 
 from tests.serving_kit import encoded, picture
-from towers.data.feeding.resizing import resize_image, with_channels
-from towers.data.reading.images import decode_image
+from towers.data.geometry.resizing import resize_image, with_channels
+from towers.data.io.images import decode_image
 from towers.exporting.preprocessing import prepare_images
 
 SIZE = (41, 29)

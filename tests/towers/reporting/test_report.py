@@ -15,7 +15,7 @@ from tests.browser_kit import fits_its_width, phone_page
 from towers import UserError
 from towers.api import evaluate
 from towers.cli.main import main
-from towers.evaluation.writing import write_whole
+from towers.inference.writing import write_whole
 from towers.reporting.history import training_curves
 from towers.reporting.page import render
 from towers.tasks.review import Confusion, Review

@@ -12,10 +12,10 @@ import towers
 from tests.bucket_kit import BUCKET, bucket, put_pictures
 from tests.tiny_models import BatchNormNet, Offset
 from towers import TrainingError, UserError
+from towers.data.io import storage
+from towers.data.io.options import Reading
 from towers.data.layouts import open_dataset
-from towers.data.prepare import prepare
-from towers.data.reading import storage
-from towers.data.reading.options import Reading
+from towers.data.tools.prepare import prepare
 from towers.runs import locks
 from towers.runs.checkpoints import Checkpoints, Marker, StageRecord
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from towers.tasks.classification import Classification
-from towers.tasks.defect import DefectDetection
+from towers.tasks.defect.detection import DefectDetection
 from towers.tasks.scores import fit_threshold
 from towers.tasks.segmentation import Segmentation
 

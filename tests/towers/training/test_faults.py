@@ -13,7 +13,7 @@ import towers
 from tests.processes import ROOT, read_metrics, read_tensors
 from tests.tiny_models import Offset
 from towers import Outputs, TrainingError, UserError
-from towers.data.arrays import ArraySource
+from towers.data.adapters.arrays import ArraySource
 from towers.runs import checkpoints
 from towers.training.feature_cache import FeatureCache
 from towers.training.signals import Interrupted, stop_on_signals

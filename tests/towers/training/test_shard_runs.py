@@ -13,13 +13,13 @@ from tests.engine_kit import Function, get_variable
 from tests.tiny_models import BatchNormNet, Offset
 from towers import Outputs, UserError
 from towers.checking import make_report
+from towers.cluster import gpus
+from towers.cluster.hardware import local_placement
+from towers.config.settings import Settings
 from towers.engine.placement import Placement
 from towers.engine.slicing import Slicing
 from towers.engine.transfers import seconds_to_move
-from towers.runs import gpus
 from towers.runs.checkpoints import StageRecord
-from towers.runs.hardware import local_placement
-from towers.runs.settings import Settings
 from towers.training import stages
 from towers.training.feature_cache import FeatureCache
 from towers.training.trainer import Timing

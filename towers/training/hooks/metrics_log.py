@@ -6,7 +6,7 @@ import json
 import math
 import time
 
-from towers.data.reading import storage
+from towers.data.io import storage
 from towers.runs import documents
 from towers.training.hook import Hook, Step
 

@@ -8,8 +8,8 @@ import re
 import time
 from typing import Any
 
-from towers.console import log
 from towers.errors import UserError
+from towers.internals.console import log
 from towers.training.hook import Hook, Start, Step
 from towers.training.hooks.metrics_log import scalars_of
 

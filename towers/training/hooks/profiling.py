@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from tensorflow.python.client import timeline
 
-from towers.console import log
 from towers.engine.readings import TRACE
+from towers.internals.console import log
 from towers.runs import documents
 from towers.training.hook import Hook, Step
 

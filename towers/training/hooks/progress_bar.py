@@ -10,7 +10,7 @@ import time
 import numpy as np
 from tqdm import tqdm
 
-from towers.console import log
+from towers.internals.console import log
 from towers.training.hook import Hook, Step
 
 _SECONDS_PER_PLAIN_LINE = 10

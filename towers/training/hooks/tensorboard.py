@@ -12,8 +12,8 @@ import cv2
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from towers.data.reading import storage
-from towers.data.reading.tfrecord import framed
+from towers.data.io import storage
+from towers.data.io.tfrecord import framed
 from towers.engine.readings import NORMS, SUMMARIES
 from towers.runs import documents
 from towers.training.hook import Hook, Step

@@ -9,19 +9,19 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from towers.console import log
-from towers.data.reading.problems import some
+from towers.data.io.problems import some
 from towers.data.source import Dataset, Subset
 from towers.engine.sessions import PredictEngine
 from towers.engine.variables import State
-from towers.evaluation.evaluator import check_predictions, evaluate_source
-from towers.plain import plain
+from towers.inference.evaluator import check_predictions, evaluate_source
+from towers.internals.console import log
+from towers.internals.plain import plain
 from towers.runs.checkpoints import Marker, StageRecord
 from towers.runs.job import Job
-from towers.runs.ledger import Ledger
+from towers.runs.training_state import Ledger
 from towers.stage import Stage
-from towers.tasks.defect import DefectDetection
-from towers.tasks.defect_advice import doubtful_labels, unusable_notes
+from towers.tasks.defect.advice import doubtful_labels, unusable_notes
+from towers.tasks.defect.detection import DefectDetection
 from towers.training.hook import Hook, Step
 
 _PICTURES = 4

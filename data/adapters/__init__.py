@@ -1,0 +1,1 @@
+"""Sources for data that no layout reads: arrays, Python objects, loose files and the demo."""

@@ -1,0 +1,275 @@
+"""Files on any file system, through fsspec. Every path of a run or of its data comes here.
+
+A bucket has no append, no lock and no rename in one step, but a file appears in it whole or not at
+all. A missing file raises FileNotFoundError everywhere; any other fault of a URL, `Unreachable`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import random
+import re
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import fsspec
+
+from towers.errors import UserError
+
+PARTIAL = ".partial"
+_BLOCK_BYTES = 1 << 20  # What a read of an open file fetches ahead.
+_BIDS = 10  # For a new file in a bucket, before a rival's bid is taken for a dead process's.
+
+
+class Unreachable(UserError):
+    """Says nothing of the file itself, which may well be there and sound."""
+
+
+def is_url(path: str) -> bool:
+    if re.match(r"(s3|gs):/[^/]", path):  # As pathlib writes it. It would become a local folder.
+        raise UserError(f"{path} lacks a slash. Write {path.replace(':/', '://', 1)}, as text.")
+    return "://" in path
+
+
+def absolute(path: str) -> str:
+    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def exists(path: str) -> bool:
+    return _kind(path) is not None
+
+
+def is_folder(path: str) -> bool:
+    return _kind(path) == "directory"
+
+
+def size(path: str) -> int:
+    with _reaching(path) as system:
+        return int(system.size(path))
+
+
+def children(folder: str) -> list[str]:
+    try:
+        with _reaching(folder) as system:
+            paths = system.ls(folder, detail=False)
+    except OSError as error:
+        raise UserError(f"{folder} cannot be listed: {error.strerror or 'it is gone'}.") from error
+    # Some tools mark a bucket's folder with an empty file of its name.
+    own = system._strip_protocol(folder).rstrip("/")
+    names = (path.rstrip("/").rpartition("/")[2] for path in paths if path.rstrip("/") != own)
+    return list(dict.fromkeys(names))
+
+
+def walk(folder: str) -> Iterator[str]:
+    """The relative paths of the files below a folder, through links but not hidden folders."""
+    if not is_url(folder):
+        yield from _walk_links(folder, ())
+        return
+    with _reaching(folder) as system:
+        top, paths = system._strip_protocol(folder).rstrip("/"), system.find(folder)
+    for name in (path[len(top) + 1 :] for path in paths):
+        *above, last = name.split("/")
+        if last and not any(part.startswith(".") for part in above):
+            yield name
+
+
+def open_file(path: str, mode: str = "rb") -> IO[bytes]:
+    """A file that is written in a bucket appears when it is closed."""
+    if not is_url(path):
+        return open(path, mode)
+    with _reaching(path) as system:
+        options = {"block_size": _BLOCK_BYTES} if mode == "rb" else {}
+        return _RemoteFile(path, system.open(path, mode, **options))  # type: ignore[return-value]
+
+
+def read_bytes(path: str, start: int | None = None, end: int | None = None) -> bytes:
+    with _reaching(path) as system:
+        return bytes(system.cat_file(path, start=start, end=end))
+
+
+def write_bytes(path: str, content: bytes) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    if is_url(path):
+        try:
+            with _reaching(path) as system:
+                system.pipe_file(path, content)
+        except FileNotFoundError:
+            bucket = "/".join(path.split("/")[:3])
+            raise UserError(f"{bucket} does not exist. Check its name, or make it first.") from None
+        return
+    partial = f"{path}.{uuid.uuid4().hex[:8]}{PARTIAL}"  # Hosts may write the same file at once.
+    try:
+        with open(partial, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # Or a power cut could leave the new name with no content.
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(partial)
+
+
+def claim(path: str) -> bool:
+    """Makes an empty file, unless it exists. Of processes that try at once, one gets True."""
+    if not is_url(path):
+        with contextlib.suppress(FileExistsError), open(path, "xb"):
+            return True
+        return False
+    # Not every bucket can do that in one step. Each process bids, and wins if it sees no rival.
+    folder, name = os.path.split(path)
+    bid = f"{path}.{uuid.uuid4().hex}"
+    for _ in range(_BIDS):
+        write_bytes(bid, b"")
+        try:
+            bids = sum(child.startswith(f"{name}.") for child in children(folder))
+            if exists(path):
+                return False
+            if bids == 1:
+                write_bytes(path, b"")
+                return True
+        finally:
+            remove(bid)
+        time.sleep(random.SystemRandom().random())  # Both processes may have been seeded alike.
+    return False
+
+
+def append(path: str, content: bytes) -> None:
+    """In a bucket this writes the whole file again, so do it seldom."""
+    if is_url(path):
+        write_bytes(path, (read_bytes(path) if exists(path) else b"") + content)
+    else:
+        with open(path, "ab") as file:
+            file.write(content)
+
+
+def make_folder(path: str) -> None:
+    """A bucket's folders exist through their files, and no bucket is ever made."""
+    with _reaching(path) as system:
+        if not system.async_impl:
+            system.makedirs(path, exist_ok=True)
+
+
+def remove(path: str) -> None:
+    with _reaching(path) as system:
+        system.rm_file(path)
+
+
+def rename(path: str, target: str) -> None:
+    """In a bucket the target appears whole, and the old name goes a moment later."""
+    if not is_url(path):
+        os.rename(path, target)
+        return
+    with _reaching(path) as system:
+        system.cp_file(path, target)
+        system.rm_file(path)
+
+
+def upload(local: str, path: str) -> None:
+    make_folder(os.path.dirname(path))
+    with _reaching(path) as system:
+        system.put_file(local, path)
+
+
+@contextlib.contextmanager
+def fetched(paths: Sequence[str]) -> Iterator[str]:
+    """A local folder that has these files under their own names, for code that needs one."""
+    with tempfile.TemporaryDirectory(prefix="towers-") as folder:
+        for path in paths:
+            local = os.path.join(folder, os.path.basename(path))
+            if is_url(path):
+                with _reaching(path) as system:
+                    system.get_file(path, local)
+            else:
+                os.symlink(os.path.abspath(path), local)
+        yield folder
+
+
+@contextlib.contextmanager
+def writing_into(folder: str) -> Iterator[str]:
+    """A local folder, for code that needs one. The files written into it end up in `folder`."""
+    make_folder(folder)
+    if not is_url(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="towers-") as local:
+        yield local
+        for name in sorted(walk(local)):
+            upload(os.path.join(local, name), os.path.join(folder, name))
+
+
+class _RemoteFile:
+    """Raises our errors, and is dropped and not published if its `with` block fails."""
+
+    def __init__(self, path: str, file: Any) -> None:
+        self._path, self._file = path, file
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._file, name)
+        return _reaching(self._path)(found) if callable(found) else found
+
+    def __enter__(self) -> _RemoteFile:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure and hasattr(self._file, "discard") and self._file.writable():
+            with contextlib.suppress(Exception):
+                self._file.discard()
+            self._file.closed = True
+        else:
+            self.close()
+
+
+def _kind(path: str) -> str | None:
+    """Not fsspec's `exists`, which takes a lost connection for a missing file."""
+    if not is_url(path):
+        return "directory" if os.path.isdir(path) else "file" if os.path.exists(path) else None
+    try:
+        with _reaching(path) as system:
+            return str(system.info(path)["type"])
+    except FileNotFoundError:
+        return None
+
+
+def _walk_links(folder: str, above: tuple[str, ...]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in above:  # A link back to a folder above it.
+        return
+    for child in children(folder):
+        path = os.path.join(folder, child)
+        if not is_folder(path):
+            yield child
+        elif not child.startswith("."):
+            yield from (f"{child}/{name}" for name in _walk_links(path, (*above, real)))
+
+
+@contextlib.contextmanager
+def _reaching(path: str) -> Iterator[Any]:
+    try:
+        yield _file_system(path.partition("://")[0] if is_url(path) else "file")
+    except (UserError, FileNotFoundError):
+        raise
+    except Exception as error:  # Each store's client has errors of its own.
+        if not is_url(path):
+            raise
+        reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        raise Unreachable(
+            f"{path} cannot be reached: {reason}. Check the address, the connection and the "
+            "credentials."
+        ) from error
+
+
+@functools.cache
+def _file_system(scheme: str) -> Any:
+    with contextlib.suppress(ImportError, ValueError):
+        # A remembered listing would hide what another host has written since.
+        return fsspec.filesystem(scheme, use_listings_cache=False)
+    from towers.data.io.tensorflow_files import TensorFlowFiles
+
+    if TensorFlowFiles.serves(scheme):
+        return TensorFlowFiles()
+    remedy = 'pip install ".[s3]"' if scheme == "s3" else "install fsspec's package for it"
+    raise UserError(f"Nothing here can open {scheme}:// addresses. Check the path, or {remedy}.")

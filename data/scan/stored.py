@@ -1,0 +1,110 @@
+"""Samples that are read and decoded each time they are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from towers.data.io.images import decode_pixels
+from towers.data.io.masks import align
+from towers.data.io.problems import naming
+from towers.data.scan.defect_values import ANY_KIND
+from towers.data.scan.listing import Entry, Store
+from towers.data.scan.mask_values import MaskDecoder
+from towers.data.source import IGNORE_INDEX, Known, Sample, Source
+from towers.errors import UserError
+
+
+@dataclass(frozen=True, slots=True)
+class Checked:
+    """An entry, and what the scan has learnt of it."""
+
+    entry: Entry
+    key: str
+    channels: int
+    orientation: int
+    known: Known
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How all masks of one data set are read."""
+
+    kind: str
+    decode_mask: MaskDecoder
+    drawn: Mapping[str, int] = field(default_factory=dict)  # The value of each shape's name.
+    kinds: np.ndarray | None = None  # Turns marks into those of the data set's kinds.
+    ignores: bool = False
+    decode_image: Callable[[bytes], np.ndarray] = decode_pixels
+
+
+def read_marks(store: Store, one: Checked, decoding: Decoding) -> np.ndarray | None:
+    """The entry's masks or its drawing, at the size of its upright image."""
+    entry, size = one.entry, one.known.size
+    assert size
+    if drawing := entry.drawing:
+        if drawing.size:  # Refuses another shape before memory is spent on it.
+            align(np.broadcast_to(np.uint8(0), drawing.size), size, one.orientation)
+            if drawing.size[0] * drawing.size[1] > 100 * size[0] * size[1]:
+                raise UserError("it was annotated at over ten times its size. Export it again.")
+        return align(
+            drawing.mask(drawing.size or size, dict(decoding.drawn)), size, one.orientation
+        )
+    masks = []
+    for name in entry.masks:
+        data = store.read(name)
+        with naming(name):
+            masks.append(align(decoding.decode_mask(data), size, one.orientation))
+    return np.maximum.reduce(masks) if masks else None
+
+
+class StoredSource(Source):
+    """Its images keep the type and the values that their files have."""
+
+    def __init__(self, store: Store, samples: Sequence[Checked], decoding: Decoding) -> None:
+        entries = [one.entry for one in samples]
+        super().__init__(
+            [entry.label for entry in entries],
+            [entry.image for entry in entries],
+            [entry.group or entry.image for entry in entries],
+        )
+        self._store, self._samples, self._decoding = store, samples, decoding
+        self.channels = max((one.channels for one in samples), default=0) or None
+
+    def encoded_image(self, index: int) -> bytes:
+        return self._store.read(self.names[index])
+
+    def get(self, index: int) -> Sample:
+        image, one, decoding = self.encoded_image(index), self._samples[index], self._decoding
+        with naming(self.names[index]):
+            sample = {"image": decoding.decode_image(image)}
+            if decoding.kind != "defect":
+                marks = read_marks(self._store, one, decoding)
+                return sample if marks is None else sample | {"mask": marks}
+            is_blank = self.labels[index] == 0 and not decoding.ignores
+            marks = None if is_blank else read_marks(self._store, one, decoding)
+        if marks is None:
+            marks = np.zeros(sample["image"].shape[:2], np.uint8)
+        defects = (marks > 0) & (marks != IGNORE_INDEX)
+        if not self.lacks_mask(index):
+            sample["mask"] = defects.view(np.uint8)
+        if decoding.kinds is not None:
+            table = decoding.kinds.copy()
+            table[table == ANY_KIND] = one.known.kind + 1
+            sample |= {"kind": np.array(one.known.kind, np.int64), "kind_mask": table[marks]}
+        if decoding.ignores:
+            sample["ignored"] = (marks == IGNORE_INDEX).view(np.uint8)
+        return sample
+
+    def content_key(self, index: int) -> str:
+        """Checksums as "image:mask", so that copies of an image can be found by the first."""
+        return self._samples[index].key
+
+    def lacks_mask(self, index: int) -> bool:
+        is_defect = self._decoding.kind == "defect" and self.labels[index] == 1
+        return bool(is_defect and not self._samples[index].known.has_mask)
+
+    def known(self, index: int) -> Known:
+        return self._samples[index].known

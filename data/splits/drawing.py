@@ -1,0 +1,282 @@
+"""Seeded, stratified splits and folds that keep groups and identical images together.
+
+Groups are ordered by a hash of seed and name, so the order of the samples plays no part.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+
+import numpy as np
+
+from towers.data.io.problems import some
+from towers.data.layouts.folders import folder_of
+from towers.data.source import NO_LABEL, Dataset, Source, Subset, lacking_masks
+from towers.data.splits.balancing import balanced
+from towers.data.splits.folds import read_folds
+from towers.data.splits.pooling import pooled
+from towers.errors import UserError
+
+__all__ = ["make_folds", "pooled", "read_folds", "split_dataset"]
+
+TEST_FRACTION = 0.2
+UNSEEN, VALIDATED, TRAINED = range(3)  # What the weights that a run starts from made of a sample.
+
+Uses = Callable[[Source], np.ndarray]
+
+
+def split_dataset(
+    dataset: Dataset,
+    *,
+    seed: int,
+    val_fraction: float,
+    folds_file: str | os.PathLike[str] | Mapping[str, int] | None = None,
+    fold: int | None = None,
+    test_fraction: float = TEST_FRACTION,
+    uses: Uses | None = None,
+) -> Dataset:
+    """Completes the data's splits. `folds_file` may also be the result of `make_folds`.
+
+    By their `uses`, only unseen samples may test, and none that was trained on may validate.
+    """
+    if not 0 <= val_fraction < 1:
+        raise UserError(f"--val_fraction must be at least 0 and below 1, not {val_fraction}.")
+    if (folds_file is None) != (fold is None):
+        raise UserError("--folds_file and --fold go together. Give both or neither.")
+    reading, train, notes = dataset.reading, dataset.train, list(dataset.notes)
+    val, test = dataset.splits.get("val"), dataset.splits.get("test")
+    draw = partial(_drawn, reading.rule(balanced), dataset.class_names)
+    too_few = f"The data has too few {'unseen ' if uses else ''}samples or groups to set a"
+    if folds_file is not None and fold is not None:
+        folds = folds_file if isinstance(folds_file, Mapping) else read_folds(folds_file, reading)
+        train, test = take_fold(pooled(dataset), folds, fold, notes)
+        val = None
+    if val is None and test is None and test_fraction:
+        later = bool(val_fraction)
+        how = partial(draw, f"test {seed}", later, reading.good_only)
+        train, test = _hold_out(train, test_fraction, how, _barred(train, uses, VALIDATED))
+        notes.append(
+            f"The data has no test split, so {len(test)} samples were set aside by seed {seed}."
+            if test
+            else f"{too_few} test split aside."
+        )
+    elif uses:
+        train, test = _without_seen(train, test, "test", uses, VALIDATED, notes)
+        train, val = _without_seen(train, val, "val", uses, TRAINED, notes)
+        if fold is not None and test is None:
+            raise UserError(
+                f"The run of --init_from saw every sample of fold {fold}, so none can test. Start "
+                "from a run on other data, or leave out --init_from."
+            )
+    if reading.good_only and (defects := int(np.sum(train.labels > 0))):
+        train = Subset(train, np.flatnonzero(train.labels <= 0))
+        notes.append(f"The model learns from good parts, so {defects} training defects are unused.")
+    if val is None and val_fraction:
+        how, barred = partial(draw, f"val {seed}", False, False), _barred(train, uses, TRAINED)
+        if len(train) and barred.all():
+            raise UserError(
+                "The run of --init_from trained on all of these samples, so none can validate. "
+                "Add new ones, or pass --val_fraction 0."
+            )
+        train, val = _hold_out(train, val_fraction, how, barred)
+        if val is None:
+            notes.append(f"{too_few} validation split aside.")
+    if not len(train):
+        raise UserError("The data has no training samples. Add a train split, or use other folds.")
+    result = replace(dataset, train=train, val=val, test=test)
+    return replace(result, notes=(*notes, *split_warnings(result)))
+
+
+def make_folds(dataset: Dataset, count: int, seed: int) -> dict[str, int]:
+    """A fold for every group of every split, with each class spread evenly."""
+    source = pooled(dataset)
+    strata, kinds = _strata(source, f"folds {seed}"), _kinds(source)
+    available = sum(len(units) for units in strata.values())
+    if not 2 <= count <= available:
+        raise UserError(
+            f"Cannot make {count} folds of {available} independent groups. "
+            "Use at least 2 folds, and no more than there are groups."
+        )
+    folds, sizes = {}, [0] * count
+    for label, units in strata.items():
+        shares = [0] * count
+        weighted = [(int(np.sum(kinds[unit] == label)), unit) for unit in units]
+        for weight, unit in sorted(weighted, key=lambda pair: -pair[0]):
+            # Groups without the rarest class only have to level the folds' sizes.
+            rarest = label == next(iter(strata)) or len(unit) == 1
+            fold = min(range(count), key=lambda k: (shares[k] * rarest, sizes[k]))
+            shares[fold] += weight
+            sizes[fold] += len(unit)
+            folds.update({source.groups[index]: fold for index in unit})
+    return dict(sorted(folds.items()))
+
+
+def image_keys(source: Source) -> list[str]:
+    return [source.content_key(index).partition(":")[0] for index in range(len(source))]
+
+
+def _kinds(source: Source) -> np.ndarray:
+    """Labels, with each kind of defect apart, and so those without a mask: no split takes all."""
+    kinds = np.array([source.known(index).kind + 1 for index in range(len(source))], np.int64)
+    return 2 * (256 * source.labels + kinds) + lacking_masks(source)
+
+
+def _strata(source: Source, salt: str) -> dict[int, list[list[int]]]:
+    """Shuffled units of samples that must stay together, under each unit's rarest kind."""
+    leader = {group: group for group in source.groups}
+
+    def leader_of(group: str) -> str:
+        while leader[group] != group:
+            leader[group] = leader[leader[group]]
+            group = leader[group]
+        return group
+
+    first_with: dict[str, str] = {}
+    for group, key in zip(source.groups, image_keys(source), strict=True):
+        if key:
+            low, high = sorted((leader_of(group), leader_of(first_with.setdefault(key, group))))
+            leader[high] = low
+    units = defaultdict(list)
+    for index, group in enumerate(source.groups):
+        units[leader_of(group)].append(index)
+
+    labels = _kinds(source).tolist()
+    rarity = {label: (count, -label) for label, count in Counter(labels).items()}
+    strata: dict[int, list[list[int]]] = {
+        label: [] for label in sorted(rarity, key=rarity.__getitem__)
+    }
+    for name in sorted(
+        units, key=lambda name: hashlib.sha256(ascii((salt, name)).encode()).digest()
+    ):
+        rarest = min((labels[index] for index in units[name]), key=rarity.__getitem__)
+        strata[rarest].append(units[name])
+    return {label: members for label, members in strata.items() if members}
+
+
+def _barred(source: Source, uses: Uses | None, least: int) -> np.ndarray:
+    """The samples that had at least this use, with all that must stay together with them."""
+    barred = uses(source) >= least if uses else np.zeros(len(source), bool)
+    for units in _strata(source, "").values() if barred.any() else ():
+        for unit in units:
+            barred[unit] = barred[unit].any()
+    return barred
+
+
+def _without_seen(
+    train: Source, given: Source | None, split: str, uses: Uses, least: int, notes: list[str]
+) -> tuple[Source, Source | None]:
+    """Moves what is barred from a split that the data or a fold gives to training."""
+    if given is None or not (barred := _barred(given, uses, least)).any():
+        return train, given
+    notes.append(
+        f"The run of --init_from saw {barred.sum()} samples of {split}, so they train instead."
+    )
+    kept, moved = _divide(given, barred)
+    both = Dataset(train=train, val=moved) if split == "val" else Dataset(train=train, test=moved)
+    return pooled(both), kept if len(kept) else None
+
+
+def _hold_out(
+    source: Source, fraction: float, draw: Callable[[Source, float], np.ndarray], barred: np.ndarray
+) -> tuple[Source, Source | None]:
+    held = draw(source, fraction)
+    if (held & barred).any():  # The others must make up the number, as far as they can.
+        free, held = np.flatnonzero(~barred), ~barred
+        if (share := fraction * len(source) / max(len(free), 1)) < 1:
+            held[free] = draw(Subset(source, free), share)
+    return _divide(source, held) if held.any() else (source, None)
+
+
+def _drawn(
+    balance: Callable[..., np.ndarray],
+    class_names: Sequence[str],
+    salt: str,
+    another_follows: bool,
+    takes_all_defects: bool,
+    source: Source,
+    fraction: float,
+) -> np.ndarray:
+    """About `fraction` of each stratum: at least one unit, but never all."""
+    held, strata = np.zeros(len(source), bool), _strata(source, salt)
+    for units in strata.values():
+        wanted, taken = fraction * sum(map(len, units)), 0
+        kept = max(reversed(units), key=len)  # One outsize group must not become the test set.
+        others = [unit for unit in units if unit is not kept]
+        chosen = []
+        for unit in others:
+            if taken + len(unit) / 2 <= wanted:
+                chosen.append(unit)
+                taken += len(unit)
+        for unit in chosen or sorted(others, key=len)[:1]:
+            held[unit] = True
+    units = [unit for members in strata.values() for unit in members]
+    if takes_all_defects:  # Training has no use for them.
+        for unit in (unit for unit in units if (source.labels[unit] > 0).all()):
+            held[unit] = True
+    else:
+        held = balance(source, held, units, 1 + another_follows, class_names)
+    return held
+
+
+def _divide(source: Source, held: np.ndarray) -> tuple[Source, Source]:
+    return Subset(source, np.flatnonzero(~held)), Subset(source, np.flatnonzero(held))
+
+
+def take_fold(
+    source: Source, folds: Mapping[str, int], fold: int, notes: list[str]
+) -> tuple[Source, Source]:
+    if fold not in folds.values():
+        raise UserError(
+            f"There is no fold {fold}. Choose from {some(sorted({*folds.values()}), 20)}."
+        )
+    groups = [_listed_as(group, folds) for group in source.groups]
+    held = np.array([folds.get(group) == fold for group in groups], bool)
+    if not held.any():
+        raise UserError(
+            f"Fold {fold} names {some(g for g in folds if folds[g] == fold)}, but the data's "
+            f"groups are {some(sorted(set(source.groups)))}. Use those names in the folds file."
+        )
+    if unlisted := sorted(set(groups) - set(folds)):
+        notes.append(f"Groups that the folds file leaves out are never tested: {some(unlisted)}.")
+    if absent := sorted(set(folds) - set(groups)):
+        notes.append(f"The folds file names groups that the data lacks: {some(absent)}.")
+    return _divide(source, held)
+
+
+def _listed_as(group: str, folds: Mapping[str, int]) -> str:
+    """A folds file may name a folder, also where folders are not taken as parts."""
+    return group if group in folds or folder_of(group) not in folds else folder_of(group)
+
+
+def split_warnings(dataset: Dataset) -> list[str]:
+    """On classes that a split lacks, and on what lies on two sides of one."""
+    labels = {split: set(source.labels.tolist()) for split, source in dataset.splits.items()}
+    notes = []
+    for split in ("test",) if dataset.reading.good_only else ("val", "test"):
+        lacking = sorted(set().union(*labels.values()) - labels.get(split, set()) - {NO_LABEL})
+        if split in labels and lacking and dataset.class_names[lacking[-1] :]:
+            names = some(repr(dataset.class_names[index]) for index in lacking)
+            notes.append(
+                f"Warning: {split} has no sample of class {names}, so it cannot measure it."
+            )
+    return [*notes, *_leaks(dataset)]
+
+
+def _leaks(dataset: Dataset) -> list[str]:
+    """Notes on identical images and on groups that lie on two sides of a split."""
+    splits, notes = dataset.splits, []
+    names = {s: dict(zip(image_keys(one), one.names, strict=True)) for s, one in splits.items()}
+    for first, second in combinations(splits, 2):
+        shared = (names[first].keys() & names[second].keys()) - {""}
+        if copies := sorted(f"{names[first][key]} = {names[second][key]}" for key in shared):
+            notes.append(f"Identical images are in both {first} and {second}: {some(copies, 2)}.")
+        one, other = splits[first], splits[second]
+        if one.groups != one.names and (groups := sorted(set(one.groups) & set(other.groups))):
+            notes.append(f"The data puts groups in both {first} and {second}: {some(groups)}.")
+    return notes

@@ -1,0 +1,1 @@
+"""What `towers data` and `towers prepare` do."""

@@ -1,0 +1,1 @@
+"""Pretrained networks that other models build on."""

@@ -1,0 +1,100 @@
+"""The settings that say how a run inspects pictures: tiles, and the region of interest."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from towers.config.settings import DECISION, Settings
+from towers.data.adapters.tf_datasets import Stream
+from towers.data.feeding.windows import Windows
+from towers.data.geometry.roi import Roi
+from towers.data.geometry.tiles import ALIGNMENT, aligned
+from towers.data.io.images import opened, upright
+from towers.data.io.problems import naming
+from towers.data.source import Dataset, Source
+from towers.errors import UserError
+from towers.inference.framing import Framing
+from towers.internals.console import log
+from towers.runs import documents
+from towers.tasks.base import Task
+from towers.tasks.defect.detection import DefectDetection
+from towers.tasks.segmentation import Segmentation
+
+_TILE_SIDES = range(2 * ALIGNMENT, 4096 + 1)
+
+
+def check_task_inspects(task: Task, settings: Settings) -> None:
+    given = [
+        name
+        for name in ("tile", "roi", *DECISION, "false_alarm_rate")
+        if getattr(settings, name) is not None
+    ]
+    if given and not isinstance(task, DefectDetection):
+        raise UserError(f"--{given[0]} applies only to models that detect defects. Leave it out.")
+    if settings.scale and isinstance(task, Segmentation):
+        raise UserError("--scale does not apply to segmentation. Give an --image_size instead.")
+
+
+def with_tile(settings: Settings, given: Mapping[str, Any]) -> Settings:
+    """A tile is the model's input. `given` is what the user said, as opposed to defaults."""
+    if settings.tile is None:
+        return settings
+    tile = aligned(settings.tile)
+    if not all(side in _TILE_SIDES for side in tile):
+        raise UserError(
+            f"A tile's sides must be from {_TILE_SIDES[0]} to {_TILE_SIDES[-1]} pixels. Try "
+            "--tile 256x256."
+        )
+    if given.get("scale") or given.get("image_size") not in (None, settings.tile, tile):
+        raise UserError(
+            "--tile keeps pictures at their full resolution, and the tile is the model's input. "
+            "Leave out --image_size and --scale."
+        )
+    if tile != settings.tile:
+        log.info("Tiles are {}x{}, since their sides are multiples of {}.".format(*tile, ALIGNMENT))
+    return dataclasses.replace(settings, tile=tile, image_size=tile, scale=None)
+
+
+def read_roi(path: str) -> Roi:
+    """Bright is inspected, and dark or transparent is left out."""
+    content = documents.read_bytes(path)
+    with naming(f"--roi {path}"), opened(content) as (image, header):
+        pixels = upright(np.array(image.convert("RGBA")), header.orientation)
+    brightness = pixels[..., :3].max(axis=2) * (pixels[..., 3] > 127)
+    if not brightness.any():
+        raise UserError(f"--roi {path} is all black. Paint the part to inspect white.")
+    return Roi(brightness <= brightness.max() // 2)
+
+
+def check_roi_fits(roi: Roi, picture: Sequence[int]) -> None:
+    if not roi.fits(picture):
+        raise UserError(
+            f"The --roi mask has another shape than the pictures, which are typically "
+            f"{picture[0]}x{picture[1]}. Draw it over one of them."
+        )
+    log.info(f"The region of interest is {1 - roi.outside.mean():.0%} of each picture.")
+
+
+def as_trained_on(source: Source, tile: tuple[int, int] | None, roi: Roi | None) -> Source:
+    """The samples that training will draw from, for counting them."""
+    return Windows(source, tile, roi, 0) if tile and not isinstance(source, Stream) else source
+
+
+def with_windows(dataset: Dataset, framing: Framing, cache_gb: float) -> Dataset:
+    """With tiles, the training split becomes windows. The other splits stay whole pictures."""
+    if framing.tile is None:
+        return dataset
+    if isinstance(dataset.train, Stream):
+        raise UserError("--tile picks its windows, which a streamed tf.data.Dataset cannot give.")
+    windows = Windows(dataset.train, framing.tile, framing.roi, cache_gb * 2**30)
+    log.info(
+        f"  Training sees {len(windows)} windows of {framing.tile[0]}x{framing.tile[1]}, "
+        f"{np.count_nonzero(windows.labels)} of them with a defect."
+    )
+    if windows.pictures_left_out:
+        log.info(f"  It leaves out the {windows.pictures_left_out} defects without a mask.")
+    return dataclasses.replace(dataset, train=windows)

@@ -1,0 +1,96 @@
+"""Sets runs side by side: the settings that differ, and the figures over seeds."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from towers.config.model_classes import short_name
+from towers.config.resolution import stored_job
+from towers.config.settings import PACE, Settings, settings_of_run
+from towers.errors import UserError
+from towers.inference.scoring import evaluate_job
+from towers.runs.folder import RunFolder
+
+# Runs that differ only in these are repeats of one experiment.
+_REPEATS = ("seed", "split_seed", *PACE)
+_COUNTS = ("samples", "defective", "step")
+
+
+def compare_runs(paths: Sequence[str], split: str | None = None) -> dict[str, Any]:
+    """Without a `split`, the figures are those that training stored of the validation data."""
+    folders = [RunFolder.existing(path) for path in dict.fromkeys(paths)]
+    settings = [_settings(folder) for folder in folders]
+    names = dict.fromkeys(name for each in settings for name in each)
+    # A stage's setting counts only among the runs that have that stage.
+    differing = [
+        n for n in names if len({json.dumps(each[n]) for each in settings if n in each}) > 1
+    ]
+    runs: list[dict[str, Any]] = [
+        {
+            "model_dir": folder.path,
+            "settings": {name: own.get(name) for name in differing},
+            "figures": _figures(folder, split),
+        }
+        for folder, own in zip(folders, settings, strict=True)
+    ]
+    alike: dict[str, list[int]] = {}
+    for index, own in enumerate(settings):
+        shared = {name: own.get(name) for name in differing if name not in _REPEATS}
+        alike.setdefault(json.dumps(shared), []).append(index)
+    groups, notes = [], []
+    for key, indices in alike.items():
+        members = [runs[index] for index in indices]
+        doubt = _doubt(
+            [folders[index] for index in indices], [settings[index] for index in indices]
+        )
+        pools = [[run] for run in members] if doubt else [members]
+        groups += [_summary(json.loads(key), pool) for pool in pools]
+        if doubt:
+            notes.append(
+                f"Not pooled, since {doubt}: {', '.join(r['model_dir'] for r in members)}."
+            )
+    return {"split": split or "val", "runs": runs, "groups": groups, "notes": notes}
+
+
+def _doubt(folders: Sequence[RunFolder], settings: Sequence[dict[str, Any]]) -> str:
+    """Why runs with equal settings may be no repeats. A run does not record its code."""
+    seeds = [(each["seed"], each["split_seed"]) for each in settings]
+    data = {(seed[1], f.facts().fingerprint) for seed, f in zip(seeds, folders, strict=True)}
+    if len(data) > len({split_seed for _, split_seed in seeds}):
+        return "their data differs"
+    return "some have the same seeds" if len(set(seeds)) < len(seeds) else ""
+
+
+def _settings(folder: RunFolder) -> dict[str, Any]:
+    layer, marker = folder.settings(), folder.checkpoints.load()[0]
+    trained = {name: layer.named_stages.get(name, {}) for name in marker.stages}
+    settings = settings_of_run(Settings(**layer.run), layer.options, trained)
+    reached = ", ".join(f"{name} {record.step}" for name, record in marker.stages.items())
+    about = {"model": short_name(settings["model"]), "data": folder.facts().name, "steps": reached}
+    about["hooks"] = ", ".join(marker.hooks) or "none"
+    return settings | about | (folder.versions() or [{}])[-1]
+
+
+def _figures(folder: RunFolder, split: str | None) -> dict[str, float]:
+    if split:
+        figures = evaluate_job(stored_job(folder.path, None, {}), None, split, "best")
+    elif not (figures := folder.checkpoints.load(best=True)[0].record.validation):
+        raise UserError(f"{folder.path} has no validation figures. Pass --split test to score it.")
+    return {k: v for k, v in figures.items() if type(v) in (int, float) and k not in _COUNTS}
+
+
+def _summary(settings: dict[str, Any], runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """The spread is the sample standard deviation, which one run does not have."""
+    names = [name for name in runs[0]["figures"] if all(name in run["figures"] for run in runs)]
+    values = {name: [run["figures"][name] for run in runs] for name in names}
+    return {
+        "runs": [run["model_dir"] for run in runs],
+        "settings": settings,
+        "mean": {name: statistics.fmean(each) for name, each in values.items()},
+        "spread": {
+            k: statistics.stdev(each) if len(runs) > 1 else None for k, each in values.items()
+        },
+    }

@@ -1,0 +1,1 @@
+"""Process set-up, and every private name of another library that this one uses."""

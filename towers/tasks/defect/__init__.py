@@ -1,0 +1,1 @@
+"""Defect detection: verdicts, regions, thresholds, and the guard against unusable frames."""

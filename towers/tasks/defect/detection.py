@@ -1,0 +1,296 @@
+"""Surface defects: a score and a verdict an image, and regions that say where and what."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from towers.data.geometry.frames import FRAME
+from towers.data.geometry.resizing import Size, resize_defects, resize_image
+from towers.data.source import KIND_NAME, NO_KIND, Dataset, Sample
+from towers.errors import UserError
+from towers.tasks.base import Arrays, Figures, Palette, Task, Tensors, check_classes, check_labels
+from towers.tasks.defect.advice import chance_warnings, check_defects, near_chance
+from towers.tasks.defect.guard.limits import CAUSE, CAUSES, NO_SCORE
+from towers.tasks.defect.pictures import (
+    HEAT_MAPS,
+    KIND_MAPS,
+    NOT_JUDGED,
+    frame_of,
+    heat_of,
+    judged_kind,
+    kinds_of,
+    pixel_counts,
+    regions_of,
+)
+from towers.tasks.defect.pixel_ranking import pixel_auroc
+from towers.tasks.defect.region_ops import region_tensors
+from towers.tasks.defect.regions import CUT
+from towers.tasks.defect.review import review_defects
+from towers.tasks.defect.thresholds import DEFAULT, Tail, Validated
+from towers.tasks.drawing import as_rgb, heat_overlay, marked_overlay
+from towers.tasks.review import Review
+from towers.tasks.scores import (
+    VERDICTS,
+    best_f1_figures,
+    errors_at,
+    flagged_at,
+    flagged_in,
+    is_usable,
+    lowest_flagged,
+    ranking_figures,
+    rate_interval,
+)
+
+
+class DefectDetection(Task):
+    """The model predicts "score", [samples], and "mask", [samples, h, w], both from 0 to 1.
+
+    It may add "outline", a sharper "mask" that regions are then taken from, and "kinds",
+    [samples, h, w, kinds], the probability of each kind of defect in each cell.
+
+    Its batches have "mask", and "has_mask", which is 0 for a defective image that lacks one.
+    With several `kinds`, they also have "kind_mask": 0 where there is no defect, else its kind.
+    """
+
+    kind = "defect"
+    predictions = ("score", "mask")
+    key_metric, maximize = "average_precision", True
+    default_calibration = DEFAULT
+    least_to_rank = 10
+    maps = (*HEAT_MAPS, *KIND_MAPS)
+    summed = ("pixels",)
+    defect_columns = ("kind", "score", "x", "y", "width", "height", "area")
+
+    kind_names: Sequence[str] = ()
+    min_area = 0
+
+    def __init__(self, kinds: int = 1) -> None:
+        self._kinds = kinds
+
+    def for_run(self, kind_names: Sequence[str], min_area: int) -> Self:
+        task = copy.copy(self)
+        task.kind_names, task.min_area = kind_names, min_area
+        return task
+
+    def region_kinds(self, count: int | None) -> list[str]:
+        """The names of a model's `count` kinds. Those that the data does not name go by number."""
+        if count is None:
+            return list(self.kind_names) if len(self.kind_names) == 1 else ["defect"]
+        return [*self.kind_names, *map(str, range(len(self.kind_names) + 1, count + 1))]
+
+    def check_data(self, dataset: Dataset) -> None:
+        check_labels(dataset)
+
+    def check_training_split(self, dataset: Dataset) -> list[str]:
+        notes = [*check_defects(dataset.train), *check_classes(dataset)]
+        defects = map(dataset.train.get, np.flatnonzero(dataset.train.labels == 1).tolist())
+        if self._kinds > 1 and not any(
+            each["mask"].max() > 1 for each in defects if "mask" in each
+        ):
+            raise UserError(
+                f"The model has {self._kinds} kinds of defect, but no mask has a value above 1. "
+                "Leave out defect_kinds, since kinds in files are found without it, or give arrays "
+                f"or a Source whose masks hold 1 to {self._kinds}."
+            )
+        return notes
+
+    def prepare(self, sample: Sample, size: Size) -> Sample:
+        mask = resize_defects(sample["mask"], size) if "mask" in sample else np.zeros(size, "uint8")
+        known = "mask" in sample or sample["label"] == 0
+        image = resize_image(sample["image"], size)
+        kinds = (
+            {"kind_mask": self._kind_mask(sample.get("mask", mask), size)}
+            if self._kinds > 1
+            else {}
+        )
+        return (
+            sample | {"image": image, "mask": mask, "has_mask": np.array(known, np.float32)} | kinds
+        )
+
+    def _kind_mask(self, mask: np.ndarray, size: Size) -> np.ndarray:
+        """Where kinds meet in one pixel, the last wins."""
+        if mask.max() > self._kinds:
+            raise UserError(
+                f"A mask has the value {mask.max()}, but the model has {self._kinds} kinds of "
+                f"defect. Mark them with 1 to {self._kinds}."
+            )
+        each = [kind * resize_defects(mask == kind, size) for kind in range(1, self._kinds + 1)]
+        return np.max(each, axis=0)
+
+    def measure(self, batch: Arrays, predictions: Arrays) -> dict[str, np.ndarray]:
+        # Masks are compared on the grid of the prediction, which is coarser than the image's.
+        found = predictions["mask"] >= 0.5
+        true = np.stack([resize_defects(mask, found.shape[1:]) for mask in batch["mask"]]) > 0
+        if "padding" in batch:
+            inside = [resize_defects(each == 0, found.shape[1:]) > 0 for each in batch["padding"]]
+            found, true = found & inside, true & inside
+        cause = predictions.get(CAUSE, np.zeros(len(found), np.int32))
+        is_unscored = np.isnan(predictions["score"]) & (cause == 0)
+        return {
+            "label": batch["label"],
+            "score": np.nan_to_num(predictions["score"], nan=1),
+            "has_mask": batch["has_mask"],
+            "mask_max": np.nan_to_num(predictions["mask"].max(axis=(1, 2)), nan=1),
+            "overlap": (found & true).sum(axis=(1, 2)) * batch["has_mask"],
+            "union": (found | true).sum(axis=(1, 2)) * batch["has_mask"],
+            CAUSE: np.where(is_unscored, CAUSES.index(NO_SCORE), cause),
+        }
+
+    def measure_picture(
+        self, sample: Arrays, prediction: Arrays, outside: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
+        regions = regions_of(prediction, self.min_area)
+        return {
+            "pixels": pixel_counts(sample, prediction, outside),
+            "regions": np.array([len(regions), regions.areas.sum()]),  # If it is flagged.
+            "kinds": np.array(judged_kind(sample, regions, kinds_of(prediction) is not None)),
+        }
+
+    def calibrate(self, records: Arrays, target_recall: float | None) -> Figures:
+        scores = Validated(records)
+        return scores.for_recall(target_recall) if target_recall else scores.for_fewest_errors()
+
+    def calibrate_false_alarms(self, records: Arrays, rate: float) -> Figures:
+        return Validated(records).for_false_alarms(rate, Tail())
+
+    def doubt(self, validation: Figures) -> str | None:
+        return near_chance(validation.get("auroc"))
+
+    def summarize(
+        self, records: Arrays, calibration: Figures, class_names: Sequence[str]
+    ) -> Figures:
+        labels, scores, union = records["label"], records["score"], records["union"].sum()
+        calibration = {**DEFAULT, **calibration}
+        by_mask = ranking_figures(labels, records["mask_max"])["average_precision"]
+        flagged = flagged_in(records, calibration["threshold"])
+        errors = errors_at(labels, flagged)
+        figures = {
+            "defective": int(labels.sum()),
+            **ranking_figures(labels, scores),
+            "mask_max_average_precision": by_mask,
+            **calibration,
+            **errors,
+            "unusable": int((~is_usable(records)).sum()),
+            "miss_rate_interval_95": _interval(errors["misses"], labels == 1),
+            "false_alarm_rate_interval_95": _interval(errors["false_alarms"], labels == 0),
+            "mask_iou": float(records["overlap"].sum() / union) if union else None,
+            "pixel_auroc": pixel_auroc(records["pixels"].sum(0)) if "pixels" in records else None,
+            **self._kind_figures(records, flagged),
+            **best_f1_figures(labels, scores),
+        }
+        if labels.any() and records["mask_max"].max() < 0.5:
+            figures["warnings"] = [
+                "Every predicted mask is all black. Unless training has only begun, check that "
+                "some training defects have masks. Then try more --train_steps, a lower "
+                "--learning_rate, a larger --mask_dilation or --scale, and keep --balance on."
+            ]
+        if warnings := chance_warnings(figures):
+            figures["warnings"] = [*figures.get("warnings", ()), *warnings]
+        return figures
+
+    def _kind_figures(self, records: Arrays, flagged: np.ndarray) -> Figures:
+        if "kinds" not in records:
+            return {}
+        (numbers, is_right), defective = records["kinds"].T, records["label"] == 1
+        judged = defective & flagged & (is_right != NOT_JUDGED)
+        # The data may name kinds that the run has not learnt, and may leave a defect without any.
+        learnt = np.array([*self.kind_names, self.region_kinds(None)[0]])
+        kinds = learnt[np.where(numbers < len(self.kind_names), numbers, NO_KIND)]
+        if KIND_NAME in records:
+            kinds = np.where(records[KIND_NAME] == "", kinds, records[KIND_NAME])
+        others = np.unique(kinds[defective]).tolist()
+        names = list(dict.fromkeys([*self.kind_names, *others])) or self.region_kinds(None)
+        members = (defective & (kinds == name) for name in names)
+        return {
+            "by_kind": {
+                name: {"count": int(among.sum()), "misses": int((among & ~flagged).sum())}
+                for name, among in zip(names, members, strict=True)
+            },
+            "kind_accuracy": float(is_right[judged].mean()) if judged.any() else None,
+        }
+
+    def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
+        image, masks = sample["image"], (sample["mask"], heat_of(prediction))
+        inside = sample.get("padding", np.zeros(image.shape[:2])) == 0
+        height, width = inside[:, 0].sum(), inside[0].sum()
+        pictures = [as_rgb(image), *(heat_overlay(image, mask) for mask in masks)]
+        return [picture[:height, :width] for picture in pictures]
+
+    def review(self, records: Arrays, figures: Figures, dataset: Dataset) -> Review:
+        return review_defects(records, figures)
+
+    def decide(self, prediction: Arrays, calibration: Figures) -> dict[str, np.ndarray]:
+        """A picture's verdict and its regions are settled together, so that they agree."""
+        regions, kinds = regions_of(prediction, self.min_area), kinds_of(prediction)
+        verdict = flagged_at(prediction["score"], calibration["threshold"]) & (len(regions) > 0)
+        names = np.array(self.region_kinds(None if kinds is None else kinds.shape[-1]))
+        kept = slice(None if verdict else 0)
+        return {
+            "verdict": verdict,
+            "region_cells": regions.cells & verdict,
+            "region_kind": names[regions.kinds[kept]],
+            "region_score": regions.scores[kept],
+            "region_box": regions.boxes[kept],
+            "region_area": regions.areas[kept],
+        }
+
+    def defects(self, prediction: Arrays) -> list[Sequence[Any]]:
+        columns = (prediction[f"region_{name}"] for name in ("kind", "score", "box", "area"))
+        return [
+            (str(kind), score, *box.tolist(), int(area))
+            for kind, score, box, area in zip(*columns, strict=True)
+        ]
+
+    def columns(
+        self, prediction: Arrays, calibration: Figures, class_names: Sequence[str]
+    ) -> dict[str, Any]:
+        heat = heat_of(prediction)
+        shown = heat[frame_of(prediction).cells_shown(heat.shape)]
+        return {
+            "score": prediction["score"],
+            "verdict": VERDICTS[int(prediction["verdict"])],
+            "threshold": calibration["threshold"],
+            "defect_share": np.mean(shown >= CUT, dtype=np.float32),
+        }
+
+    def mask(self, prediction: Arrays, size: Size) -> np.ndarray:
+        heat = frame_of(prediction, size).smooth(heat_of(prediction))
+        return (heat >= CUT).astype(np.uint8) * 255
+
+    def overlay(self, image: np.ndarray, prediction: Arrays, palette: Palette) -> np.ndarray:
+        frame = frame_of(prediction, image.shape[:2])
+        return marked_overlay(image, frame.blocky(prediction["region_cells"]))
+
+    def exported(
+        self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
+    ) -> dict[str, tf.Tensor]:
+        score, kinds = predictions["score"], kinds_of(predictions)
+        cause = predictions.get(CAUSE, tf.zeros_like(score, tf.int32))
+        # No threshold would flag a NaN.
+        is_unscored = tf.equal(cause, 0) & tf.math.is_nan(score)
+        cause += tf.cast(is_unscored, tf.int32) * CAUSES.index(NO_SCORE)
+        usable = tf.equal(cause, 0)
+        flagged = usable & (score >= lowest_flagged(calibration["threshold"]))
+        heat, frames = heat_of(predictions), predictions[FRAME]
+        regions = region_tensors(heat, frames, flagged, kinds, self.min_area)
+        present = regions.pop("present")
+        regions["kind"] += present - 1
+        regions["count"] = tf.reduce_sum(present, 1)
+        masks = ("mask", "kind_masks") if self._kinds > 1 else ("mask",)
+        return {
+            "score": score,
+            "verdict": (regions["count"] > 0) | ~usable,
+            "usable": usable,
+            CAUSE: cause,
+            **{name: predictions[name] for name in masks},
+            **{f"region_{name}": values for name, values in regions.items()},
+        }
+
+
+def _interval(count: int, among: np.ndarray) -> tuple[float, float] | None:
+    return rate_interval(count, int(among.sum())) if among.any() else None

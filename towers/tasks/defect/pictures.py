@@ -1,0 +1,70 @@
+"""What a defect model's maps say about one picture, at that picture's own size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from towers.data.geometry.frames import Frame
+from towers.data.geometry.resizing import Size
+from towers.data.source import NO_KIND
+from towers.tasks.defect.pixel_ranking import count_pixels
+from towers.tasks.defect.regions import Regions, find_regions
+
+if TYPE_CHECKING:
+    from towers.tasks.base import Arrays
+
+HEAT_MAPS = ("outline", "mask")  # The sharper first.
+KIND_MAPS = ("kinds", "kind_masks")
+NOT_JUDGED = -1
+
+
+def heat_of(prediction: Arrays) -> np.ndarray:
+    return _maps(prediction, HEAT_MAPS, further_axes=0)[0]
+
+
+def kinds_of(prediction: Arrays) -> np.ndarray | None:
+    return next(iter(_maps(prediction, KIND_MAPS, further_axes=1)), None)
+
+
+def _maps(prediction: Arrays, names: Sequence[str], further_axes: int) -> list[np.ndarray]:
+    """A model may use one of these names for something that is no map."""
+    rank = len(prediction["mask"].shape) + further_axes
+    return [prediction[n] for n in names if n in prediction and len(prediction[n].shape) == rank]
+
+
+def frame_of(prediction: Arrays, size: Size | None = None) -> Frame:
+    return Frame.of(prediction, size or heat_of(prediction).shape)
+
+
+def regions_of(prediction: Arrays, min_area: int) -> Regions:
+    return find_regions(heat_of(prediction), frame_of(prediction), kinds_of(prediction), min_area)
+
+
+def pixel_counts(sample: Arrays, prediction: Arrays, outside: np.ndarray | None) -> np.ndarray:
+    """For `pixel_auroc`. A defective picture without a mask adds nothing."""
+    size = sample["image"].shape[:2]
+    counts = np.full(size, "mask" in sample or not sample["label"])
+    if "ignored" in sample:
+        counts &= sample["ignored"] == 0
+    if outside is not None:
+        counts &= ~outside
+    is_defect = sample["mask"] > 0 if "mask" in sample else np.zeros(size, bool)
+    return count_pixels(frame_of(prediction, size).smooth(heat_of(prediction)), is_defect, counts)
+
+
+def judged_kind(sample: Arrays, regions: Regions, predicts_kinds: bool) -> tuple[int, int]:
+    """The picture's true kind, and 1 if its strongest region has the right one, else 0.
+
+    Where a picture has defects of several kinds, the one under that region is the right one.
+    """
+    kind = true = int(sample.get("kind", NO_KIND))
+    if kind == NO_KIND or not (len(regions) and predicts_kinds):
+        return kind, NOT_JUDGED
+    if "kind_mask" in sample:
+        x, y, width, height = regions.boxes[0]
+        under = sample["kind_mask"][y : y + height, x : x + width]
+        true = int(np.bincount(under[under > 0]).argmax()) - 1 if under.any() else kind
+    return kind, int(regions.kinds[0] == true)
