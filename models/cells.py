@@ -13,11 +13,11 @@ _DEEPEST_FALL = 6.0  # In log-odds.
 _NO_LOSS = 1e4  # Above any real one, so that it is never the least.
 
 
-def halve(net: tf.Tensor) -> tf.Tensor:
+def max_pool(net: tf.Tensor) -> tf.Tensor:
     return slim.max_pool2d(net, 2, padding="SAME")
 
 
-def grow(cells: tf.Tensor, by: int = 1) -> tf.Tensor:
+def dilate(cells: tf.Tensor, by: int = 1) -> tf.Tensor:
     return slim.max_pool2d(cells, 2 * by + 1, stride=1, padding="SAME")
 
 
@@ -30,7 +30,7 @@ def enlarge(net: tf.Tensor, factor: int, like: tf.Tensor) -> tf.Tensor:
 def shrink_like(target: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """A cell is a defect if any of its pixels is. Pooling like the backbone keeps them aligned."""
     while target.shape[1] > logits.shape[1] or target.shape[2] > logits.shape[2]:
-        target = halve(target)
+        target = max_pool(target)
     if target.shape[1:3] != logits.shape[1:3]:
         target = tf.image.resize(target, logits.shape[1:3], "nearest")
     return tf.cast(target, logits.dtype)
@@ -72,7 +72,7 @@ def hardest_cells(losses: tf.Tensor, target: tf.Tensor, known: tf.Tensor, count:
     `count` worst cells of the background count. Those beside a defect are left out, as are
     those that are not `known`. A defect adds half its mean loss, and half that of its best cell.
     """
-    background = mean_of_highest(losses * (1 - grow(target)) * known, count)
+    background = mean_of_highest(losses * (1 - dilate(target)) * known, count)
     best = tf.reduce_min(rows_of(tf.where(target > 0, losses, _NO_LOSS + 0 * losses)), 1)
     has_defect = tf.cast(tf.reduce_max(rows_of(target), 1) > 0, losses.dtype)
     # A cell among many of its like counts less, so a small defect is not lost beside a large one.
@@ -80,7 +80,7 @@ def hardest_cells(losses: tf.Tensor, target: tf.Tensor, known: tf.Tensor, count:
     return background + (weighted_mean(losses, weights) + has_defect * best) / 2
 
 
-def somewhere(logits: tf.Tensor) -> tf.Tensor:
+def multiple_instance_loss(logits: tf.Tensor) -> tf.Tensor:
     """The loss of a defective image without a mask: its likeliest cells should be defects."""
     return tf.nn.softplus(-mean_of_highest(logits, 2)) / 2
 
@@ -89,7 +89,7 @@ def centre_weights(target: tf.Tensor) -> tf.Tensor:
     """(D / max D)² inside the mask, D the distance to its edge, where labels are least sure."""
     distance = inner = target
     for _ in range(_DEEPEST_DEFECT - 1):
-        inner = -grow(-inner)
+        inner = -dilate(-inner)
         distance += inner
     deepest = tf.reduce_max(distance, [1, 2, 3], keepdims=True)
     return 1 - target + tf.math.divide_no_nan(distance, deepest) ** 2

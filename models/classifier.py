@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from towers import Context, Model, Outputs
-from towers.models.common import require_share, widen
+from towers.models.common import require_share, upcast
 
 
 class Classifier(Model):
@@ -27,7 +27,7 @@ class Classifier(Model):
         raise NotImplementedError
 
     def tower(self, batch: Mapping[str, tf.Tensor], context: Context) -> Outputs:
-        logits = widen(self.logits(batch["image"], context))
+        logits = upcast(self.logits(batch["image"], context))
         target = tf.one_hot(batch["label"], context.num_classes, dtype=logits.dtype)
         target = target * (1 - self.label_smoothing) + self.label_smoothing / context.num_classes
         loss = -tf.reduce_sum(target * tf.nn.log_softmax(logits), axis=-1)

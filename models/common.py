@@ -16,7 +16,7 @@ CHANNELS = {"least": 1, "most": 8192}
 WIDTH = {"least": 1, "most": 512}  # Later layers have several times as many channels.
 
 
-def widen(tensor: tf.Tensor) -> tf.Tensor:
+def upcast(tensor: tf.Tensor) -> tf.Tensor:
     """Logits and losses need more digits than a 16-bit float has."""
     return tf.cast(tensor, tf.float32) if tensor.dtype in (tf.bfloat16, tf.float16) else tensor
 

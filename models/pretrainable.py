@@ -14,7 +14,7 @@ import tf_slim as slim
 from towers import Context, Stage, UserError
 from towers.models.backbones.timm_weights import read_timm_weights
 from towers.models.classifier import Classifier
-from towers.models.common import WIDTH, shrunk_size, widen
+from towers.models.common import WIDTH, shrunk_size, upcast
 
 _IMAGENET_SIDE = 224
 _IMAGENET_SCALING = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -84,7 +84,7 @@ class Pretrainable(Classifier):
         net = self.trunk(standardize(image), context)
         if context.stage.name == "last_block":
             net = context.reusable(net)
-        net = tf.reduce_mean(widen(self.last_block(net, context)), axis=[1, 2])
+        net = tf.reduce_mean(upcast(self.last_block(net, context)), axis=[1, 2])
         if context.stage.name == "head":
             net = context.reusable(net)
         return slim.fully_connected(
@@ -133,7 +133,7 @@ def standardize(image: tf.Tensor) -> tf.Tensor:
     """Grey broadcasts to colour. The scaling is variables, so that checkpoints carry it."""
     if image.shape[-1] not in (1, 3):
         raise UserError(f"The images have {image.shape[-1]} channels. Give grey or RGB images.")
-    pixels = widen(image)
+    pixels = upcast(image)
     mean, std = (
         tf.compat.v1.get_variable(
             f"input/{name}",

@@ -10,7 +10,7 @@ import tf_slim as slim
 
 from towers import Context, Loss, Model, Outputs, Stage, UserError, layers
 from towers.data.source import IGNORE_INDEX
-from towers.models.common import CHANNELS, require_share, shrunk_size, widen
+from towers.models.common import CHANNELS, require_share, shrunk_size, upcast
 
 _DROPOUT_LEVELS = (3, 4)  # Counted from 1: those of 128 and 256 channels, by default.
 
@@ -48,7 +48,7 @@ class UNet(Model):
         return shrunk_size(typical, pixels=128 * 128, least=16, multiple=16)
 
     def tower(self, batch: Mapping[str, tf.Tensor], context: Context) -> Outputs:
-        logits = widen(self.logits(batch["image"], context))
+        logits = upcast(self.logits(batch["image"], context))
         mask = tf.cast(batch["mask"], tf.int32)
         target = tf.one_hot(mask, context.num_classes, dtype=logits.dtype)
         loss = tf.reduce_logsumexp(logits, axis=-1) - tf.reduce_sum(target * logits, axis=-1)

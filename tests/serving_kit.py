@@ -21,7 +21,7 @@ from towers.config.resolution import given_layers, new_job
 from towers.config.settings import format_settings
 from towers.data.geometry.resizing import resize_image
 from towers.engine.graph import TowerGraph
-from towers.runs.checkpoints import Marker, StageRecord
+from towers.runs.checkpoints import Metadata, StageRecord
 from towers.serving.options import Options
 
 PATIENCE = 300  # Seconds. Only a hang takes this long.
@@ -47,7 +47,7 @@ def drawn_run(model_dir, model, data=None, calibration=(), seed=0, **settings):
         text = format_settings(job.settings, job.model.options, job.stages.values())
         job.folder.describe(job.facts, text, job.folder.seen_with(dataset, None))
         records = {each.name: record for each in job.running_stages()}
-        job.folder.checkpoints.save(Marker(1, stage.name, records), state, keep=2)
+        job.folder.checkpoints.save(Metadata(1, stage.name, records), state, keep=2)
     return job.folder.path
 
 

@@ -22,7 +22,7 @@ from towers.models.backbones.frozen_resnet import (
     layout_of,
 )
 from towers.models.cells import enlarge
-from towers.models.common import shrunk_size, widen
+from towers.models.common import shrunk_size, upcast
 from towers.models.image_scale import scale_for
 from towers.models.patchcore import coreset
 from towers.tasks.defect.anomaly import AnomalyDetection
@@ -97,7 +97,7 @@ class PatchCore(Model):
     def _patches(self, image: tf.Tensor, context: Context) -> tf.Tensor:
         """Each cell's features from two layers, averaged over its neighbours."""
         fine, coarse = (
-            slim.avg_pool2d(widen(each), 3, stride=1, padding="SAME")
+            slim.avg_pool2d(upcast(each), 3, stride=1, padding="SAME")
             for each in frozen_features(self._resnet, image, context)
         )
         coarse = slim.avg_pool2d(enlarge(coarse, 2, fine), 2, stride=1, padding="SAME")

@@ -17,7 +17,7 @@ def remember(patches: np.ndarray, count: int) -> tuple[np.ndarray, float]:
     """
     images, each, channels = patches.shape
     candidates = patches.reshape(-1, channels)
-    chosen = farthest_first(candidates, count)
+    chosen = k_center_greedy(candidates, count)
     memory, owners, farthest = candidates[chosen], chosen // each, []
     for image in evenly_spaced(images, _MOST_TRIED):
         others, own = memory[owners != image].astype(float), patches[image].astype(float)
@@ -29,7 +29,7 @@ def remember(patches: np.ndarray, count: int) -> tuple[np.ndarray, float]:
     return memory, max(float(np.quantile(farthest or [0], 0.9)), least)
 
 
-def farthest_first(points: np.ndarray, count: int) -> np.ndarray:
+def k_center_greedy(points: np.ndarray, count: int) -> np.ndarray:
     """Indices of points, each the farthest from all before it. Too few points are repeated."""
     # RandomState's draws are the same in every version of NumPy.
     projection = np.random.RandomState(0).standard_normal((points.shape[1], _SKETCH))

@@ -19,7 +19,7 @@ from towers.data.scan.sizes import Sizes
 from towers.data.source import IGNORE_INDEX
 from towers.models import cells
 from towers.models.backbones.frozen_resnet import frozen_features, frozen_weights, layout_of
-from towers.models.common import CHANNELS, WIDTH, shrunk_size, widen
+from towers.models.common import CHANNELS, WIDTH, shrunk_size, upcast
 from towers.models.image_scale import scale_for
 from towers.models.segdecnet import stages
 from towers.models.segdecnet.kinds import kinds_of
@@ -129,15 +129,15 @@ class SegDecNet(Model):
                 else:
                     features = self.backbone(image, context)
                     mask_logits = self.mask_head(features, context)
-            pooled_mask = tf.cast(cells.halve(self._any_kind(mask_logits)), features.dtype)
-            pooled = tf.concat([cells.halve(features), pooled_mask], -1)
+            pooled_mask = tf.cast(cells.max_pool(self._any_kind(mask_logits)), features.dtype)
+            pooled = tf.concat([cells.max_pool(features), pooled_mask], -1)
             if not learns_on_resnet:
                 # All that the decision needs, and a quarter of the features' size.
                 pooled, mask_logits = context.reusable(pooled), context.reusable(mask_logits)
             mask = self._any_kind(mask_logits)
             seen = tf.stop_gradient if mixed else tf.identity
             with tf.compat.v1.variable_scope("decision"):
-                logits = widen(self.decision_head(seen(pooled), seen(mask), context))
+                logits = upcast(self.decision_head(seen(pooled), seen(mask), context))
 
         seg, weights = self._seg_loss(batch, mask_logits, context)
         details, detail_loss = self._details(batch, features, mask, context)
@@ -179,7 +179,9 @@ class SegDecNet(Model):
         hardest = cells.hardest_cells(losses, target, known, self.hard_cells)
         if context.training and context.stage.window:  # It may have missed an unmasked defect.
             return hardest, has_mask
-        return tf.where(has_mask > 0, hardest, cells.somewhere(logits)), tf.ones_like(has_mask)
+        return tf.where(has_mask > 0, hardest, cells.multiple_instance_loss(logits)), tf.ones_like(
+            has_mask
+        )
 
     def _is_plain(self, context: Context) -> bool:
         """Whether all cells count alike in the loss, and the highest alone in the score."""
@@ -232,7 +234,7 @@ class SegDecNet(Model):
             for _ in range(convolutions):
                 number += 1
                 net = layers.conv2d(net, self.width * widening, 5, scope=f"conv{number}")
-            net = cells.halve(net)
+            net = cells.max_pool(net)
         return layers.conv2d(net, self.features, 15, scope="conv10")
 
     def mask_head(self, features: tf.Tensor, context: Context) -> tf.Tensor:
@@ -246,13 +248,13 @@ class SegDecNet(Model):
             biases_initializer=tf.compat.v1.constant_initializer(_MASK_PRIOR),
             scope="conv11",
         )
-        return widen(logits)
+        return upcast(logits)
 
     def decision_head(self, pooled: tf.Tensor, mask: tf.Tensor, context: Context) -> tf.Tensor:
         """Two logits, good and defective. `pooled` is features and mask, max-pooled once."""
         net = layers.conv2d(pooled, 8, 5, scope="conv1")
-        net = layers.conv2d(cells.halve(net), 16, 5, scope="conv2")
-        net = widen(layers.conv2d(cells.halve(net), 32, 5, scope="conv3"))
+        net = layers.conv2d(cells.max_pool(net), 16, 5, scope="conv2")
+        net = upcast(layers.conv2d(cells.max_pool(net), 32, 5, scope="conv3"))
         pools = (tf.reduce_mean, tf.reduce_max)
         # Dropout, or the head learns the few training defects by heart and overrules the mask.
         summary = [layers.dropout(tf.concat([p(net, [1, 2]) for p in pools], -1), context, 0.5)]

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from towers import Context, layers
 from towers.models.cells import shrink_like, weighted_mean
-from towers.models.common import widen
+from towers.models.common import upcast
 
 _WEIGHT = 0.3  # Of its loss, beside the mask's.
 
@@ -18,7 +18,7 @@ def kinds_of(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Each cell's probabilities, given that it is a defect, and one loss a sample."""
     count = context.num_kinds
-    logits = widen(layers.conv2d(features, count, 1, activation_fn=None, normalizer_fn=None))
+    logits = upcast(layers.conv2d(features, count, 1, activation_fn=None, normalizer_fn=None))
     logits = tf.cast(tf.image.resize(logits, mask.shape[1:3]), mask.dtype)
     marked = shrink_like(tf.cast(batch["kind_mask"], tf.float32)[..., None], logits)
     target = tf.one_hot(tf.cast(marked[..., 0], tf.int32) - 1, count, dtype=logits.dtype)

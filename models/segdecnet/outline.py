@@ -11,8 +11,8 @@ import tensorflow as tf
 import tf_slim as slim
 
 from towers import Context, layers
-from towers.models.cells import grow, rows_of, weighted_mean
-from towers.models.common import HE_NORMAL, widen
+from towers.models.cells import dilate, rows_of, weighted_mean
+from towers.models.common import HE_NORMAL, upcast
 
 _WINDOW = 32  # In cells of the outline.
 _WIDTH, _HINTS = 16, 7
@@ -34,12 +34,12 @@ def outline_of(
         hints = layers.conv2d(
             tf.stop_gradient(features), _HINTS, 1, activation_fn=tf.tanh, scope="hints"
         )
-        hints = tf.concat([2 * mask - 1, widen(hints)], -1)
+        hints = tf.concat([2 * mask - 1, upcast(hints)], -1)
         size = pixels.shape[1:3]
         logits = _logits(pixels, tf.image.resize(hints, size))
         # It only says where. Within the defect the mask's value shows, so regions can be ranked.
         logits += _SURER * tf.nn.relu(logits)
-        outline = tf.minimum(tf.sigmoid(logits), _like(tf.image.resize(grow(mask), size), logits))
+        outline = tf.minimum(tf.sigmoid(logits), _like(tf.image.resize(dilate(mask), size), logits))
 
         window = _window_on(truth, context)
         logits = _logits(_cut(pixels, window), _at(hints, window, size))
@@ -57,7 +57,7 @@ def _logits(pixels: tf.Tensor, hints: tf.Tensor) -> tf.Tensor:
             net = layers.conv2d(net, _WIDTH, 3, scope=f"conv{number}")
         faint = tf.compat.v1.random_normal_initializer(stddev=1e-3)
         net = layers.conv2d(net, 1, 1, activation_fn=None, weights_initializer=faint, scope="out")
-    return 4 * widen(net) + _like(hints[..., :1], widen(net))  # 4 gives sure answers sooner.
+    return 4 * upcast(net) + _like(hints[..., :1], upcast(net))  # 4 gives sure answers sooner.
 
 
 def _like(values: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
@@ -72,7 +72,7 @@ def _window_on(truth: tf.Tensor, context: Context) -> list[tf.Tensor]:
     """Each sample's rows and columns. They hold a random point on the edge of a defect."""
     height, width = truth.shape[1:3]
     marked = tf.cast(truth > 0, tf.float32)
-    counts = tf.cumsum(rows_of(marked * (1.01 + grow(-marked))), 1)
+    counts = tf.cumsum(rows_of(marked * (1.01 + dilate(-marked))), 1)
     which, *shifts = tf.unstack(context.random_uniform([3]), axis=1)
     point = tf.reduce_sum(tf.cast(counts < which[:, None] * counts[:, -1:], tf.int32), 1)
     window = []

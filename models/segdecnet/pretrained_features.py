@@ -7,7 +7,7 @@ import tf_slim as slim
 
 from towers import Context, layers
 from towers.models.cells import enlarge, shrink_like
-from towers.models.common import widen
+from towers.models.common import upcast
 from towers.models.resnet import Clear
 
 _WIDTH = 64
@@ -18,9 +18,9 @@ _LEAST_CONTRAST, _LEAST_DEVIATION = 0.15, 0.01  # As a share of the mean, and of
 
 def evenly_lit(image: tf.Tensor) -> tf.Tensor:
     """Each image with a mean of 0 and a deviation of up to 1, whatever its exposure."""
-    mean, variance = tf.nn.moments(widen(image), [1, 2, 3], keepdims=True)
+    mean, variance = tf.nn.moments(upcast(image), [1, 2, 3], keepdims=True)
     variance += tf.square(_LEAST_CONTRAST * mean) + _LEAST_DEVIATION**2
-    return tf.cast((widen(image) - mean) * tf.math.rsqrt(variance), image.dtype)
+    return tf.cast((upcast(image) - mean) * tf.math.rsqrt(variance), image.dtype)
 
 
 def clearing(padding: tf.Tensor) -> Clear:
@@ -62,7 +62,7 @@ def _project(features: tf.Tensor, context: Context, clear: Clear, scope: str) ->
         mean, variance = _moments_so_far(rows, inside, context)
         kernel = tf.compat.v1.get_variable("weights", [channels, _WIDTH], mean.dtype)
         biases = tf.compat.v1.get_variable("biases", [_WIDTH], mean.dtype, tf.zeros_initializer())
-    kept = layers.dropout(tf.ones_like(widen(rows[:, 0])), context, _DROPPED)
+    kept = layers.dropout(tf.ones_like(upcast(rows[:, 0])), context, _DROPPED)
     # The floor is for channels that this data never excites.
     scales = kept * tf.math.rsqrt(variance + 0.01 * tf.reduce_mean(variance) + 1e-8)
     kernels = scales[..., None] * kernel / 2
@@ -80,7 +80,7 @@ def _moments_so_far(
     towers: the engine averages the towers' updates.
     """
     picks = tf.range(0, rows.shape[1], 7)  # A sample is enough.
-    values, inside = (widen(tf.gather(each, picks, axis=1)) for each in (rows, inside))
+    values, inside = (upcast(tf.gather(each, picks, axis=1)) for each in (rows, inside))
 
     def kept(name: str, shape: list[int], first: float) -> tf.Tensor:
         initializer = tf.compat.v1.constant_initializer(first)

@@ -18,7 +18,7 @@ from towers.config.resolution import given_layers, new_job
 from towers.engine.train_graph import TrainGraph
 from towers.models.resnet import ResNet18
 from towers.models.segdecnet import SegDecNet
-from towers.runs.checkpoints import Marker
+from towers.runs.checkpoints import Metadata
 from towers.runs.folder import RunFolder
 from towers.tasks.scores import fit_threshold, flagged_at
 
@@ -98,7 +98,7 @@ def test_a_run_of_version_1_leaves_other_arrays_where_they_were(tmp_path):
     depth = np.random.default_rng(0).random((1, 6, 6), np.float32)
     given = given_layers(Line, None, {"model_dir": tmp_path, "augment": "flip,crop"})
     job, dataset = new_job(Line, given, {"image": depth, "depth": depth})
-    marker = Marker(began_in=1)
+    marker = Metadata(began_in=1)
     batch = job.batches(dataset.train, job.plan(job.stages["train"], True, marker))(0)
     assert (batch["depth"] == depth).all() and (batch["image"][..., 0] != depth).any()
 

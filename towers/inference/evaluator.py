@@ -17,7 +17,7 @@ from towers.engine.sessions import PredictEngine
 from towers.errors import UserError
 from towers.inference.framing import Framing, rows_of, run_pictures, stacked
 from towers.internals.plain import plain
-from towers.tasks.base import Figures, Task
+from towers.tasks.base import Metrics, Task
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Evaluation:
     # The task's summed records, each with a row for every host or fold.
     totals: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def figures(self, task: Task, calibration: Figures, class_names: Sequence[str]) -> Figures:
+    def figures(self, task: Task, calibration: Metrics, class_names: Sequence[str]) -> Metrics:
         summary = task.summarize(self.records | self.totals, calibration, class_names)
         figures = {
             "samples": len(self.records["index"]),

@@ -10,13 +10,13 @@ import tensorflow as tf
 from towers.data.geometry.frame_ops import spanning
 from towers.data.geometry.frames import FRAME
 from towers.runs.job import Job
-from towers.tasks.base import Arrays, Figures, Tensors
+from towers.tasks.base import Arrays, Metrics, Tensors
 
 _TILED_CELL = 8  # Pixels of a typical picture to one cell of its exported mask.
 
 
 def output_tensors(
-    job: Job, calibration: Figures, predictions: Tensors, with_predictions: bool = False
+    job: Job, calibration: Metrics, predictions: Tensors, with_predictions: bool = False
 ) -> dict[str, tf.Tensor]:
     """Each map among them covers just its picture, and has one size whatever the picture's is."""
     outputs = job.task.exported(predictions, calibration, job.facts.class_names)
@@ -32,7 +32,7 @@ def output_tensors(
 
 
 def output_arrays(
-    job: Job, calibration: Figures, parts: Iterable[Arrays], with_predictions: bool = False
+    job: Job, calibration: Metrics, parts: Iterable[Arrays], with_predictions: bool = False
 ) -> dict[str, np.ndarray]:
     """The same for batches of predictions, joined."""
     finished = []

@@ -7,20 +7,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from towers.inference.evaluator import Evaluation
-from towers.tasks.base import Figures
+from towers.tasks.base import Metrics
 
 _RESAMPLES = 1000
 
 
 def pool(
-    evaluations: Sequence[Evaluation], calibrations: Sequence[Figures]
-) -> tuple[Evaluation, Figures]:
+    evaluations: Sequence[Evaluation], calibrations: Sequence[Metrics]
+) -> tuple[Evaluation, Metrics]:
     """Each sample keeps its own fold's calibration: fitted numbers become one value a sample."""
     sizes = [len(evaluation.records["index"]) for evaluation in evaluations]
     first = evaluations[0]
     records = {k: np.concatenate([e.records[k] for e in evaluations]) for k in first.records}
     means = {k: float(np.average([e.means[k] for e in evaluations], 0, sizes)) for k in first.means}
-    calibration: Figures = {}
+    calibration: Metrics = {}
     for name in set.intersection(*map(set, calibrations)):
         values = [each[name] for each in calibrations]
         if isinstance(values[0], str):

@@ -36,7 +36,7 @@ from towers.inference.scoring import restored
 from towers.internals.console import log
 from towers.runs.job import Job
 from towers.runs.readiness import doubts_about, refuse_without_verdicts
-from towers.tasks.base import Figures
+from towers.tasks.base import Metrics
 from towers.tasks.defect.guard.limits import CAUSE, CAUSES
 
 TARGETS = {"label", "mask", "has_mask", "kind", "kind_mask", "ignored", "padding"}
@@ -68,7 +68,7 @@ class _Images(Source):
 
 def predict_job(
     job: Job, paths: Sequence[str | os.PathLike[str]], output_dir: str | None, checkpoint: str
-) -> Figures:
+) -> Metrics:
     if job.facts.image_shape is None:
         raise UserError(
             f"The model of {job.folder.path} takes no images, but {list(job.facts.inputs)}. "
@@ -136,7 +136,7 @@ def _rows(
 
 def _describe(
     job: Job,
-    calibration: Figures,
+    calibration: Metrics,
     images: _Images,
     folder: PredictionFolder,
     index: int,

@@ -14,11 +14,11 @@ from towers.data.source import Dataset, Source
 from towers.engine.sessions import PredictEngine
 from towers.inference.evaluator import Evaluation, evaluate_source
 from towers.inference.scored_data import data_to_score
-from towers.runs.checkpoints import Marker
+from towers.runs.checkpoints import Metadata
 from towers.runs.job import Job
 from towers.runs.probe import refuse_other_code
 from towers.runs.readiness import doubts_about
-from towers.tasks.base import Figures
+from towers.tasks.base import Metrics
 from towers.tasks.defect.advice import unusable_notes
 
 CHECKPOINTS = ("best", "last")
@@ -28,16 +28,16 @@ CHECKPOINTS = ("best", "last")
 class Scored:
     """A split's figures with all that led to them, and the engine, still open."""
 
-    figures: Figures
+    figures: Metrics
     evaluation: Evaluation
     dataset: Dataset
     source: Source
-    marker: Marker
+    marker: Metadata
     engine: PredictEngine
 
 
 @contextlib.contextmanager
-def restored(job: Job, checkpoint: str = "best") -> Iterator[tuple[PredictEngine, Marker]]:
+def restored(job: Job, checkpoint: str = "best") -> Iterator[tuple[PredictEngine, Metadata]]:
     """An engine for the stage that was trained last, with that stage's weights."""
     refuse_unknown([checkpoint], CHECKPOINTS, "checkpoint")
     marker, state = job.folder.checkpoints.load(best=checkpoint == "best")
@@ -52,7 +52,7 @@ def restored(job: Job, checkpoint: str = "best") -> Iterator[tuple[PredictEngine
         yield engine, marker
 
 
-def evaluate_job(job: Job, data: Any, split: str | None, checkpoint: str) -> Figures:
+def evaluate_job(job: Job, data: Any, split: str | None, checkpoint: str) -> Metrics:
     with scored(job, data, split, checkpoint) as result:
         return result.figures
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from towers.data.geometry.resizing import resize_image
 from towers.reporting.plots import svg
-from towers.tasks.base import Figures
+from towers.tasks.base import Metrics
 from towers.tasks.review import Bars, Chart, Confusion, Review
 
 _LONGEST_SIDE = 768
@@ -28,7 +28,7 @@ _MEANINGS = {
 def render(
     *,
     model: str,
-    figures: Figures,
+    figures: Metrics,
     review: Review,
     history: Sequence[Chart],
     names: Sequence[str],
@@ -56,7 +56,7 @@ def render(
     )
 
 
-def _table(figures: Figures, meanings: Mapping[str, str]) -> list[tuple[str, Any, str]]:
+def _table(figures: Metrics, meanings: Mapping[str, str]) -> list[tuple[str, Any, str]]:
     rows = []
     for name, value in figures.items():
         if isinstance(value, Mapping):

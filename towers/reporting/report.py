@@ -18,7 +18,7 @@ from towers.inference.evaluator import evaluate_source
 from towers.inference.scoring import Scored, scored
 from towers.inference.writing import write_whole
 from towers.runs.job import Job
-from towers.tasks.base import Figures
+from towers.tasks.base import Metrics
 from towers.tasks.drawing import as_rgb
 
 _SIGNATURE = b'<meta name="generator" content="towergrad report">'
@@ -26,7 +26,7 @@ _SIGNATURE = b'<meta name="generator" content="towergrad report">'
 
 def report_on_job(
     job: Job, data: Any, split: str | None, checkpoint: str, path: str | os.PathLike[str]
-) -> Figures:
+) -> Metrics:
     """`path` is a file or a folder. It is checked first, so that no scoring is wasted."""
     if missing := [name for name in ("jinja2", "matplotlib") if find_spec(name) is None]:
         raise UserError(

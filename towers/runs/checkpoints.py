@@ -74,7 +74,7 @@ class StageRecord:
 
 
 @dataclass
-class Marker:
+class Metadata:
     """All that a checkpoint holds beside its tensors."""
 
     number: int = 0
@@ -108,7 +108,7 @@ class Checkpoints:
         """Of the checkpoints that have a marker, oldest first."""
         return sorted(number for number, suffix, _ in self._files() if suffix == ".json")
 
-    def load(self, best: bool = False) -> tuple[Marker, State]:
+    def load(self, best: bool = False) -> tuple[Metadata, State]:
         """The newest sound checkpoint or, with `best`, the best one of its stage."""
         # Listed anew each time, since a running trainer adds and removes checkpoints.
         while untried := [number for number in self.numbers() if number not in self._damaged]:
@@ -131,13 +131,13 @@ class Checkpoints:
             )
         raise UserError(f"{self._model_dir} has no checkpoint yet. Train first.")
 
-    def newest(self) -> Marker:
+    def newest(self) -> Metadata:
         """Of those that `load` has not found damaged. It reads no tensor, if it can."""
         with contextlib.suppress(_Damaged):
             return self._read_marker(max(set(self.numbers()) - self._damaged, default=0))
         return self.load()[0]
 
-    def load_number(self, number: int) -> tuple[Marker, State]:
+    def load_number(self, number: int) -> tuple[Metadata, State]:
         try:
             return self._read_marker(number), self._read_state(number)
         except _Damaged as error:
@@ -146,7 +146,7 @@ class Checkpoints:
                 "anew in another --model_dir."
             ) from None
 
-    def load_all(self) -> Iterator[tuple[Marker, State]]:
+    def load_all(self) -> Iterator[tuple[Metadata, State]]:
         """The sound ones, oldest first."""
         for number in self.numbers():
             with contextlib.suppress(_Damaged):
@@ -155,7 +155,7 @@ class Checkpoints:
     def next_number(self) -> int:
         return max(self.numbers(), default=0) + 1
 
-    def save(self, marker: Marker, state: Mapping[str, np.ndarray], keep: int) -> None:
+    def save(self, marker: Metadata, state: Mapping[str, np.ndarray], keep: int) -> None:
         prefix = self._prefix(marker.number)
         with documents.writing(prefix, tf.errors.OpError):
             self._remove_all_but(set(self.numbers()))  # What a killed run left half written.
@@ -169,7 +169,7 @@ class Checkpoints:
             self.point_at(marker.number)
             self._prune(marker, keep)
 
-    def _prune(self, marker: Marker, keep: int) -> None:
+    def _prune(self, marker: Metadata, keep: int) -> None:
         newest = [number for number in self.numbers() if number not in self._damaged][-keep:]
         # Each of the newest may become the one to resume from, and then needs its own best.
         best = {
@@ -180,7 +180,7 @@ class Checkpoints:
         }
         self._remove_all_but({*newest, *best, marker.fallback})
 
-    def write_marker(self, marker: Marker) -> None:
+    def write_marker(self, marker: Metadata) -> None:
         self.confirm_lock()  # An upload may have stalled for long.
         documents.write_json(self._prefix(marker.number) + ".json", dataclasses.asdict(marker))
 
@@ -215,10 +215,10 @@ class Checkpoints:
         except _Damaged:
             return []
 
-    def _read_marker(self, number: int) -> Marker:
+    def _read_marker(self, number: int) -> Metadata:
         path = self._prefix(number) + ".json"
         try:
-            marker = documents.typed(Marker, documents.read_json(path))
+            marker = documents.typed(Metadata, documents.read_json(path))
             if marker.stage not in marker.stages or marker.number != number:
                 raise ValueError("its stage or its number is wrong")
             for record in marker.stages.values():

@@ -26,13 +26,13 @@ from towers.errors import UserError
 from towers.inference.framing import Framing
 from towers.model import Model
 from towers.runs import inputs
-from towers.runs.checkpoints import Marker
+from towers.runs.checkpoints import Metadata
 from towers.runs.folder import RunFolder
 from towers.runs.precision import exact_inputs
 from towers.runs.training_state import has_trained
 from towers.stage import Stage
 from towers.tasks import Task, task_of
-from towers.tasks.base import Figures
+from towers.tasks.base import Metrics
 from towers.tasks.defect.detection import DefectDetection
 from towers.tasks.defect.guard.limits import Limits
 
@@ -76,16 +76,16 @@ class Job:
         return height, width
 
     @property
-    def set_by_hand(self) -> Figures:
+    def set_by_hand(self) -> Metrics:
         """What the settings lay over a checkpoint's calibration, which stays as it was fitted."""
         threshold, min_area = self.settings.threshold, self.settings.min_area
         cut = {} if threshold is None else {"threshold": threshold, "threshold_source": "by hand"}
         return cut | ({"min_area": min_area} if min_area else {})
 
-    def calibration(self, marker: Marker) -> Figures:
+    def calibration(self, marker: Metadata) -> Metrics:
         return {**self.task.default_calibration, **marker.record.calibration, **self.set_by_hand}
 
-    def plan(self, stage: Stage, training: bool = False, marker: Marker | None = None) -> Plan:
+    def plan(self, stage: Stage, training: bool = False, marker: Metadata | None = None) -> Plan:
         """With a `marker`, the model can ask what has been trained."""
         version = marker.began_in if marker else FORMAT_VERSION
         plan = Plan(

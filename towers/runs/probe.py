@@ -21,7 +21,7 @@ from towers.engine.sessions import completed, evaluation_weights
 from towers.engine.variables import State
 from towers.errors import UserError
 from towers.internals.console import log
-from towers.runs.checkpoints import Marker
+from towers.runs.checkpoints import Metadata
 from towers.runs.job import Job
 from towers.runs.sketches import Sketches, differing, made_up_batch, sketch, steady, widened
 from towers.stage import Stage
@@ -34,7 +34,7 @@ _WIDE = " for wider inputs"
 class Probe:
     """Of the stage that `marker` is in."""
 
-    def __init__(self, job: Job, marker: Marker) -> None:
+    def __init__(self, job: Job, marker: Metadata) -> None:
         self._job, self._marker = job, marker
         self._graph = functools.cache(self._built)
 
@@ -101,7 +101,7 @@ def _sketched(
     return steady(sketches[0], sketches[-1])
 
 
-def refuse_other_code(job: Job, marker: Marker, state: State, resumed: Collection[Stage]) -> None:
+def refuse_other_code(job: Job, marker: Metadata, state: State, resumed: Collection[Stage]) -> None:
     """Predictions must always be what they were, and so must the losses of `resumed` stages."""
     then = {name: one for name, one in marker.probe.items() if name.startswith(_PREDICTION)}
     probe = Probe(job, marker)

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from towers.config.fields import refuse_unknown
 from towers.config.scopes import names_of
 from towers.errors import UserError
-from towers.runs.checkpoints import Marker
+from towers.runs.checkpoints import Metadata
 from towers.runs.job import Job
 
 
-def _why_not_ready(job: Job, used: Marker) -> list[str]:
+def _why_not_ready(job: Job, used: Metadata) -> list[str]:
     """`used` is the checkpoint in question. How far the run has come, only its newest tells."""
     reasons = list(_unfinished(job, job.folder.checkpoints.newest()))
     if used.record.evaluation_failed:
@@ -21,12 +21,12 @@ def _why_not_ready(job: Job, used: Marker) -> list[str]:
     return reasons
 
 
-def doubts_about(job: Job, used: Marker) -> list[str]:
+def doubts_about(job: Job, used: Metadata) -> list[str]:
     """Notes for a command that tries the run out, and publishes nothing."""
     return [f"The run is not ready for use, since {why}." for why in _why_not_ready(job, used)]
 
 
-def refuse_unless_ready(job: Job, used: Marker) -> None:
+def refuse_unless_ready(job: Job, used: Metadata) -> None:
     if reasons := _why_not_ready(job, used):
         raise UserError(
             f"{job.folder.path} is not ready to be published, since {'; and '.join(reasons)}. "
@@ -34,7 +34,7 @@ def refuse_unless_ready(job: Job, used: Marker) -> None:
         )
 
 
-def refuse_without_verdicts(job: Job, used: Marker) -> None:
+def refuse_without_verdicts(job: Job, used: Metadata) -> None:
     """For weights whose every verdict would be arbitrary."""
     record = used.record
     if record.diverged or record.evaluation_failed:
@@ -51,7 +51,7 @@ def refuse_without_verdicts(job: Job, used: Marker) -> None:
         )
 
 
-def _unfinished(job: Job, newest: Marker) -> Iterator[str]:
+def _unfinished(job: Job, newest: Metadata) -> Iterator[str]:
     refuse_unknown([newest.stage], job.stages, "stage")
     names, wanted = list(job.stages), {newest.stage}
     if not job.stages[newest.stage].optional:  # An optional stage takes the usual ones' place.

@@ -11,17 +11,17 @@ from towers.config.scopes import in_scopes, names_of
 from towers.engine.variables import OPTIMIZER, State
 from towers.errors import TrainingError, UserError
 from towers.internals.console import log
-from towers.runs.checkpoints import Checkpoints, Marker, StageRecord
+from towers.runs.checkpoints import Checkpoints, Metadata, StageRecord
 from towers.stage import Stage
 
 
-class Ledger:
+class TrainingState:
     """Only the chief has `checkpoints` to write to."""
 
     def __init__(
         self,
         stages: Mapping[str, Stage],
-        marker: Marker,
+        marker: Metadata,
         state: State,
         checkpoints: Checkpoints | None,
     ) -> None:
@@ -126,7 +126,7 @@ class Ledger:
             self._checkpoints.save(marker, state, keep)
 
 
-def has_trained(marker: Marker, stages: Mapping[str, Stage], scope: str) -> bool | None:
+def has_trained(marker: Metadata, stages: Mapping[str, Stage], scope: str) -> bool | None:
     """By a stage that is not stale, or an inherited one that the running stage needs."""
     changed = [record.variables for record in marker.stages.values() if not record.stale]
     if None in changed:

@@ -17,7 +17,7 @@ from towers.tasks.review import Case, Gallery, Headline, Histogram, Review, lowe
 
 Arrays = Mapping[str, np.ndarray]
 Tensors = Mapping[str, tf.Tensor]
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 Palette = Sequence[Sequence[int]]
 
 _MOST_COLUMNS = 100  # For one prediction; anything larger is no matter for a spreadsheet.
@@ -72,15 +72,15 @@ class Task:
         """
         return {}
 
-    def calibrate(self, records: Arrays, target_recall: float | None) -> Figures:
+    def calibrate(self, records: Arrays, target_recall: float | None) -> Metrics:
         return {}
 
     def summarize(
-        self, records: Arrays, calibration: Figures, class_names: Sequence[str]
-    ) -> Figures:
+        self, records: Arrays, calibration: Metrics, class_names: Sequence[str]
+    ) -> Metrics:
         return {}
 
-    def doubt(self, validation: Figures) -> str | None:
+    def doubt(self, validation: Metrics) -> str | None:
         """Why these figures are little better than chance, if they are. It bars an export."""
         return None
 
@@ -88,7 +88,7 @@ class Task:
         """RGB pictures of one sample, of one height, to show side by side."""
         return []
 
-    def review(self, records: Arrays, figures: Figures, dataset: Dataset) -> Review:
+    def review(self, records: Arrays, figures: Metrics, dataset: Dataset) -> Review:
         """What the report shows. By default, the samples with the highest loss are the worst."""
         losses = records["loss"]
         names = dict.fromkeys((self.key_metric, "loss", "samples"))
@@ -99,7 +99,7 @@ class Task:
             galleries=[Gallery("Worst samples", "Those with the highest loss.", cases)],
         )
 
-    def decide(self, prediction: Arrays, calibration: Figures) -> dict[str, np.ndarray]:
+    def decide(self, prediction: Arrays, calibration: Metrics) -> dict[str, np.ndarray]:
         """What follows from one image's prediction. It joins that for the next four methods."""
         return {}
 
@@ -108,7 +108,7 @@ class Task:
         return []
 
     def columns(
-        self, prediction: Arrays, calibration: Figures, class_names: Sequence[str]
+        self, prediction: Arrays, calibration: Metrics, class_names: Sequence[str]
     ) -> dict[str, Any]:
         """One image's cells in predictions.csv. The values of a column "verdict" are counted."""
         return {
@@ -128,7 +128,7 @@ class Task:
         return image if mask is None else class_overlay(image, mask, palette)
 
     def exported(
-        self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
+        self, predictions: Tensors, calibration: Metrics, class_names: Sequence[str]
     ) -> dict[str, tf.Tensor]:
         """What an exported model returns, with one row a sample."""
         return dict(predictions)

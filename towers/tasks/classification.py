@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from towers.data.source import Dataset
 from towers.errors import UserError
-from towers.tasks.base import Arrays, Figures, Task, Tensors, check_classes, check_labels, named
+from towers.tasks.base import Arrays, Metrics, Task, Tensors, check_classes, check_labels, named
 from towers.tasks.review import (
     ERRORS_PICTURED,
     Case,
@@ -56,8 +56,8 @@ class Classification(Task):
         }
 
     def summarize(
-        self, records: Arrays, calibration: Figures, class_names: Sequence[str]
-    ) -> Figures:
+        self, records: Arrays, calibration: Metrics, class_names: Sequence[str]
+    ) -> Metrics:
         classes = max(len(class_names), records["predicted"].max() + 1)
         confusion = np.zeros((classes, classes), int)
         np.add.at(confusion, (records["label"], records["predicted"]), 1)
@@ -68,10 +68,10 @@ class Classification(Task):
             "confusion_matrix": confusion.tolist(),
         }
 
-    def doubt(self, validation: Figures) -> str | None:
+    def doubt(self, validation: Metrics) -> str | None:
         return low_kappa(validation.get("kappa"))
 
-    def review(self, records: Arrays, figures: Figures, dataset: Dataset) -> Review:
+    def review(self, records: Arrays, figures: Metrics, dataset: Dataset) -> Review:
         counts, confidence = np.array(figures["confusion_matrix"]), records["confidence"]
         names, right = named(dataset.class_names, len(counts)), records["rank"] == 0
         headlines = [
@@ -122,7 +122,7 @@ class Classification(Task):
         return Review(headlines=headlines, charts=charts, galleries=[worst])
 
     def columns(
-        self, prediction: Arrays, calibration: Figures, class_names: Sequence[str]
+        self, prediction: Arrays, calibration: Metrics, class_names: Sequence[str]
     ) -> dict[str, Any]:
         logits = prediction["logits"]
         names, best, odds = named(class_names, len(logits)), int(logits.argmax()), _softmax(logits)
@@ -132,7 +132,7 @@ class Classification(Task):
         return cells
 
     def exported(
-        self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
+        self, predictions: Tensors, calibration: Metrics, class_names: Sequence[str]
     ) -> dict[str, tf.Tensor]:
         logits = predictions["logits"]
         classes = tf.argmax(logits, axis=1)

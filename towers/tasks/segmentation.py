@@ -11,7 +11,7 @@ import tensorflow as tf
 from towers.data.geometry.resizing import Size, resize_classes
 from towers.data.source import IGNORE_INDEX, Dataset
 from towers.errors import UserError
-from towers.tasks.base import Arrays, Figures, Task, Tensors, named
+from towers.tasks.base import Arrays, Metrics, Task, Tensors, named
 from towers.tasks.drawing import as_rgb, class_colours, class_overlay
 from towers.tasks.review import (
     Bars,
@@ -57,8 +57,8 @@ class Segmentation(Task):
         return records | ({"confusion": np.array(matrices, np.int32)} if matrices else {})
 
     def summarize(
-        self, records: Arrays, calibration: Figures, class_names: Sequence[str]
-    ) -> Figures:
+        self, records: Arrays, calibration: Metrics, class_names: Sequence[str]
+    ) -> Metrics:
         hit, true, found = (records[name].sum(axis=0) for name in ("hit", "true", "found"))
         union = true + found - hit
         # A class that is neither there nor predicted has no IoU, and stays out of the mean.
@@ -74,14 +74,14 @@ class Segmentation(Task):
             "class_iou": ious,
         }
 
-    def doubt(self, validation: Figures) -> str | None:
+    def doubt(self, validation: Metrics) -> str | None:
         return low_kappa(validation.get("kappa"))
 
     def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
         image, masks = sample["image"], (sample["mask"], prediction["logits"].argmax(-1))
         return [as_rgb(image), *(class_overlay(image, mask, dataset.palette) for mask in masks)]
 
-    def review(self, records: Arrays, figures: Figures, dataset: Dataset) -> Review:
+    def review(self, records: Arrays, figures: Metrics, dataset: Dataset) -> Review:
         union = records["true"] + records["found"] - records["hit"]
         labelled = union.any(axis=1)
         ious = (records["hit"] / np.maximum(union, 1)).sum(1) / np.maximum((union > 0).sum(1), 1)
@@ -112,7 +112,7 @@ class Segmentation(Task):
         )
 
     def columns(
-        self, prediction: Arrays, calibration: Figures, class_names: Sequence[str]
+        self, prediction: Arrays, calibration: Metrics, class_names: Sequence[str]
     ) -> dict[str, Any]:
         logits = prediction["logits"]
         names = named(class_names, logits.shape[-1])
@@ -124,6 +124,6 @@ class Segmentation(Task):
         return resize_classes(prediction["logits"].argmax(-1).astype(np.uint8), size)
 
     def exported(
-        self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
+        self, predictions: Tensors, calibration: Metrics, class_names: Sequence[str]
     ) -> dict[str, tf.Tensor]:
         return {"mask": tf.argmax(predictions["logits"], axis=-1, output_type=tf.int32)}

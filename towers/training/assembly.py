@@ -12,7 +12,7 @@ from towers.data.source import Dataset, Source
 from towers.errors import UnreadableSample
 from towers.runs.job import Job
 from towers.runs.probe import Probe
-from towers.runs.training_state import Ledger
+from towers.runs.training_state import TrainingState
 from towers.stage import Stage
 from towers.training.chosen_hooks import states_of
 from towers.training.collecting_pass import CollectingPass
@@ -37,7 +37,7 @@ def train_part(
     stage: Stage,
     steps: range,
     *,
-    ledger: Ledger,
+    progress: TrainingState,
     metrics: MetricsLog | None,
     own_hooks: Sequence[AnyHook],
     stop: StopRequest,
@@ -50,9 +50,9 @@ def train_part(
             stack.callback(thing.close)
             return thing
 
-        trainer = opened(_trainer(job, dataset.train, stage, steps, ledger))
-        ledger.changes(trainer.changes)
-        validator = opened(Validator(job, stage, dataset, ledger.marker))
+        trainer = opened(_trainer(job, dataset.train, stage, steps, progress))
+        progress.changes(trainer.changes)
+        validator = opened(Validator(job, stage, dataset, progress.marker))
         if not trainer.prepare(lambda: bool(stop)):
             return trainer.timing, True
         logs: list[MetricsLog | TensorBoard] = []
@@ -62,26 +62,26 @@ def train_part(
             )
             logs = [metrics, board]
 
-        probe = Probe(job, ledger.marker)
+        probe = Probe(job, progress.marker)
 
         def save() -> None:
             job.folder.checkpoints.confirm_lock()
             for each in logs:
                 each.flush()
-            ledger.marker.hooks |= states_of(own_hooks)
+            progress.marker.hooks |= states_of(own_hooks)
             state = trainer.state()
-            ledger.marker.probe = probe.take(state) if metrics else {}
-            ledger.save(state, metrics.lines if metrics else 0, settings.keep_checkpoints)
+            progress.marker.probe = probe.take(state) if metrics else {}
+            progress.save(state, metrics.lines if metrics else 0, settings.keep_checkpoints)
 
-        every = ledger.last_step if stage.collect else settings.steps_per_eval
-        remaining = range(steps.start, ledger.last_step)
+        every = progress.last_step if stage.collect else settings.steps_per_eval
+        remaining = range(steps.start, progress.last_step)
         hooks: list[AnyHook] = [
-            Validation(validator, trainer.state, ledger, every, settings.patience),
+            Validation(validator, trainer.state, progress, every, settings.patience),
             *logs,
             *([Profiler(folder, first)] if settings.profile and metrics else []),
             opened(ProgressBar(stage.name, remaining, stage.batch_size, job.task.key_metric)),
             *own_hooks,
-            Checkpointer(save, ledger.record, settings.steps_per_checkpoint),
+            Checkpointer(save, progress.record, settings.steps_per_checkpoint),
         ]
         tables = {name: stage_settings(each) for name, each in job.stages.items()}
         start = Start(
@@ -91,17 +91,21 @@ def train_part(
             is_chief=metrics is not None,
         )
         try:
-            stopped = run_steps(trainer, hooks, ledger, start, steps, stop, settings.steps_per_log)
+            stopped = run_steps(
+                trainer, hooks, progress, start, steps, stop, settings.steps_per_log
+            )
         except UnreadableSample:
-            if ledger.record.step > steps.start:
+            if progress.record.step > steps.start:
                 save()
             raise
         return trainer.timing, stopped
 
 
-def _trainer(job: Job, source: Source, stage: Stage, steps: range, ledger: Ledger) -> Trainer:
-    plan = job.plan(stage, training=not stage.collect, marker=ledger.marker)
+def _trainer(
+    job: Job, source: Source, stage: Stage, steps: range, progress: TrainingState
+) -> Trainer:
+    plan = job.plan(stage, training=not stage.collect, marker=progress.marker)
     if stage.collect:
-        return CollectingPass(plan, stage.collect, job.loader(source), ledger.state, steps)
+        return CollectingPass(plan, stage.collect, job.loader(source), progress.state, steps)
     budget = job.settings.feature_cache_gb * 2**30
-    return GradientSteps(plan, job.batches(source, plan), ledger.state, steps, budget)
+    return GradientSteps(plan, job.batches(source, plan), progress.state, steps, budget)

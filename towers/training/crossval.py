@@ -31,7 +31,7 @@ from towers.model import Model
 from towers.runs import documents, inputs
 from towers.runs.folder import RunFolder
 from towers.runs.job import Job
-from towers.tasks.base import Figures
+from towers.tasks.base import Metrics
 from towers.tasks.defect.guard.limits import CAUSE
 from towers.training.chosen_hooks import HooksLike, made_hooks
 from towers.training.hook import AnyHook, Hook
@@ -47,7 +47,7 @@ def cross_validate(
     hooks: HooksLike = (),
     model: ModelLike = None,
     data: Any = None,
-) -> Figures:
+) -> Metrics:
     """`count` folds are made, grouped and stratified, unless the settings name a folds file."""
     folds_file = next((f for layer in given[::-1] if (f := layer.run.get("folds_file"))), None)
     settings, instance = model_for(model, [*given, Layer({"folds_file": None, "fold": None})])
@@ -121,13 +121,13 @@ def _fresh(hooks: HooksLike) -> list[AnyHook]:
     return [copy.deepcopy(h) if isinstance(h, Hook) and h.state() else h for h in made_hooks(hooks)]
 
 
-def _figures(job: Job, evaluation: Evaluation, calibration: Figures) -> Figures:
+def _figures(job: Job, evaluation: Evaluation, calibration: Metrics) -> Metrics:
     figures = evaluation.figures(job.task, calibration, job.facts.class_names)
     # What is fitted for each fold, such as a threshold, has no one pooled value.
     return {name: v for name, v in figures.items() if not isinstance(v, np.ndarray)}
 
 
-def _resampled(job: Job, evaluation: Evaluation, rows: np.ndarray) -> Figures:
+def _resampled(job: Job, evaluation: Evaluation, rows: np.ndarray) -> Metrics:
     records = {name: values[rows] for name, values in evaluation.records.items()}
     return _figures(job, dataclasses.replace(evaluation, records=records, means={}, totals={}), {})
 

@@ -33,9 +33,9 @@ from towers.errors import TrainingError, UnreadableSample, UserError
 from towers.internals.console import log
 from towers.optim.update import peak_rate
 from towers.runs import inputs
-from towers.runs.checkpoints import MAX_SKIPS_IN_A_ROW, Marker, StageRecord
+from towers.runs.checkpoints import MAX_SKIPS_IN_A_ROW, Metadata, StageRecord
 from towers.runs.job import Job
-from towers.runs.training_state import Ledger
+from towers.runs.training_state import TrainingState
 from towers.stage import Stage
 from towers.training.assembly import train_part
 from towers.training.chosen_hooks import HooksLike, made_hooks, restore_hooks
@@ -75,30 +75,36 @@ def train_job(
         explained(job.placement),
         # For what a stage fits with NumPy, whose rounding also follows its threads.
         threadpool_limits(1, "blas") if job.settings.shards else contextlib.nullcontext(),
-        _opened(job, dataset, lengths, commands) as (ledger, metrics),
-        _data_may_vanish(ledger, commands),
+        _opened(job, dataset, lengths, commands) as (progress, metrics),
+        _data_may_vanish(progress, commands),
         stop_on_signals(job.placement.host.count == 1) as stop,
     ):
-        restore_hooks(hooks, ledger.marker.hooks)
-        ledger.end_if_past(lengths)
-        if ledger.marker.stage in job.stages and ledger.record.owes_evaluation:
-            catch_up(job, dataset, ledger, metrics.lines if metrics else 0)
+        restore_hooks(hooks, progress.marker.hooks)
+        progress.end_if_past(lengths)
+        if progress.marker.stage in job.stages and progress.record.owes_evaluation:
+            catch_up(job, dataset, progress, metrics.lines if metrics else 0)
         summaries = {}
         take = functools.partial(
-            train_part, job, windowed, ledger=ledger, metrics=metrics, own_hooks=hooks, stop=stop
+            train_part,
+            job,
+            windowed,
+            progress=progress,
+            metrics=metrics,
+            own_hooks=hooks,
+            stop=stop,
         )
         for stage in job.running_stages():
             summaries[stage.name], stopped = _train_stage(
-                job, windowed.train, stage, lengths[stage.name], ledger, take
+                job, windowed.train, stage, lengths[stage.name], progress, take
             )
-            if stopped or ledger.record.diverged:
+            if stopped or progress.record.diverged:
                 break
         signals = gather_bytes(job.placement, bytes([stop.signal_number]))
         # A host that leaves takes its server along, perhaps before its last answer is out. So the
         # last exchange carries nothing: whoever gets through it knows that all have the one before.
         with contextlib.suppress(*LOST_PEER):
             gather_bytes(job.placement, b"")
-    marker, record, state = ledger.marker, ledger.record, ledger.state
+    marker, record, state = progress.marker, progress.record, progress.state
     if record.diverged:
         raise TrainingError(_advice_on_divergence(job, marker, commands))
     if number := max(signals)[0]:
@@ -121,16 +127,16 @@ def train_job(
 
 
 @contextlib.contextmanager
-def _data_may_vanish(ledger: Ledger, commands: Commands) -> Iterator[None]:
+def _data_may_vanish(progress: TrainingState, commands: Commands) -> Iterator[None]:
     """Once a run has begun, that is no mistake in the command."""
     try:
         yield
     except UnreadableSample as error:
-        if not ledger.marker.number:
+        if not progress.marker.number:
             raise
         raise TrainingError(
             f"{error}\nThe data could be read when the run began. It is saved at step "
-            f"{ledger.record.step} of {ledger.marker.stage}. Bring the data back, or add "
+            f"{progress.record.step} of {progress.marker.stage}. Bring the data back, or add "
             f"--skip_bad, and resume: {commands.resume}"
         ) from None
 
@@ -138,13 +144,13 @@ def _data_may_vanish(ledger: Ledger, commands: Commands) -> Iterator[None]:
 @contextlib.contextmanager
 def _opened(
     job: Job, dataset: Dataset, lengths: dict[str, int], commands: Commands
-) -> Iterator[tuple[Ledger, MetricsLog | None]]:
+) -> Iterator[tuple[TrainingState, MetricsLog | None]]:
     """The run where it has got to. Its files change only once every check has passed."""
     is_chief, folder = job.placement.host.index == 0, job.folder
     # First of all: hosts that disagree would build different graphs, and never meet.
     check_hosts_agree(job.placement, _shared_settings(job))
     if not folder.has_progress and not job.settings.init_from:
-        check_stages(job, Marker(), commands.train_stage)  # Before a folder is made for nothing.
+        check_stages(job, Metadata(), commands.train_stage)  # Before a folder is made for nothing.
     # On every host, or the others could pass their time-out while the chief reads.
     seen = folder.seen_with(dataset, job.settings.init_from)
     with folder.locked() if is_chief else contextlib.nullcontext():
@@ -168,7 +174,10 @@ def _opened(
             metrics = MetricsLog(folder.log_path, marker.log_lines)
             if marker.number:
                 folder.checkpoints.point_at(marker.number)
-        yield Ledger(job.stages, marker, state, folder.checkpoints if is_chief else None), metrics
+        yield (
+            TrainingState(job.stages, marker, state, folder.checkpoints if is_chief else None),
+            metrics,
+        )
 
 
 def _train_stage(
@@ -176,12 +185,12 @@ def _train_stage(
     source: Source,
     stage: Stage,
     last_step: int,
-    ledger: Ledger,
+    progress: TrainingState,
     take: Callable[[Stage, range], tuple[Timing, bool]],
 ) -> tuple[dict[str, Any], bool]:
     """Returns a summary, and whether the run was asked to stop."""
     started, shape = time.perf_counter(), job.facts.image_shape
-    record = ledger.record_for(stage.name, last_step, job.settings.patience)
+    record = progress.record_for(stage.name, last_step, job.settings.patience)
     if record.step >= last_step or record.stopped_early:
         advice = "--patience" if record.stopped_early else "--train_steps"
         more = "" if stage.collect else f"A larger {advice} continues it, and a"
@@ -190,13 +199,13 @@ def _train_stage(
             f"{more or 'A'} new --model_dir starts afresh."
         )
         # The state has moved on since an earlier stage ended.
-        is_latest = stage.name == ledger.marker.stage
-        return _summary(record) | (_announced_digest(job, ledger) if is_latest else {}), False
+        is_latest = stage.name == progress.marker.stage
+        return _summary(record) | (_announced_digest(job, progress) if is_latest else {}), False
 
-    ledger.begin(stage, last_step)
+    progress.begin(stage, last_step)
     record.functions = record.functions or sketch_functions(job, stage, record.length)
     ours = ("image", PADDING, *CLASS_MASKS, *DEFECT_EXTRAS)
-    moved = [name for name in job.moving(ledger.marker.began_in) if name not in ours]
+    moved = [name for name in job.moving(progress.marker.began_in) if name not in ours]
     if moved and (stage.augment or stage.window):
         log.info(f"These have the image's size, and so move with it: {', '.join(moved)}.")
     if job.placement.host.index == 0:
@@ -212,7 +221,7 @@ def _train_stage(
             log.info(f"Steps {steps.start + 1} to {steps.stop} see {seen}.")
         timing, stopped = take(part, steps)
         timings.append(timing)
-        if stopped or ledger.has_ended:
+        if stopped or progress.has_ended:
             break
     seconds = sum(timing.seconds for timing in timings) or math.inf
     speed = {
@@ -225,13 +234,13 @@ def _train_stage(
         f"Stage {stage.name} {ending} step {record.step} in {speed['seconds']:.0f} s. Its steps "
         f"alone took {speed['images_per_second']:.1f} images/s, {speed['input_wait']:.0%} of the "
         f"time waiting for input{f', {record.skipped} steps skipped' if record.skipped else ''}."
-        + _advice_on_placement(job.placement, ledger.state, record, timings)
+        + _advice_on_placement(job.placement, progress.state, record, timings)
     )
-    return _summary(record) | speed | _announced_digest(job, ledger), stopped
+    return _summary(record) | speed | _announced_digest(job, progress), stopped
 
 
-def _announced_digest(job: Job, ledger: Ledger) -> dict[str, str]:
-    found = digest(ledger.state)
+def _announced_digest(job: Job, progress: TrainingState) -> dict[str, str]:
+    found = digest(progress.state)
     if job.settings.shards:
         log.info(f"Digest of its weights and optimiser state (SHA-256): {found}")
     return {"digest": found}
@@ -292,7 +301,7 @@ def _announce(
         )
 
 
-def _advice_on_divergence(job: Job, marker: Marker, commands: Commands) -> str:
+def _advice_on_divergence(job: Job, marker: Metadata, commands: Commands) -> str:
     # A flag applies to every stage being run, and the stages before this one are settled.
     is_first = marker.stage == job.running_stages()[0].name
     command = commands.resume if is_first else commands.train_stage.format(stage=marker.stage)

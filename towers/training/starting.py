@@ -26,7 +26,7 @@ from towers.engine.variables import State, VariableSpec
 from towers.errors import UserError
 from towers.internals.console import log
 from towers.optim.keras_rule import has_own_rate
-from towers.runs.checkpoints import Marker
+from towers.runs.checkpoints import Metadata
 from towers.runs.folder import RunFolder
 from towers.runs.job import Job
 from towers.runs.probe import changed_code, refuse_other_code
@@ -49,7 +49,7 @@ _FIXED = (
 _LENGTH = ("train_steps", "epochs")
 
 
-def starting_point(job: Job) -> tuple[Marker, State]:
+def starting_point(job: Job) -> tuple[Metadata, State]:
     if job.folder.has_progress:
         marker, state = job.folder.checkpoints.load()
         stored = job.folder.settings()
@@ -69,9 +69,9 @@ def starting_point(job: Job) -> tuple[Marker, State]:
     return _new_start(job)
 
 
-def _new_start(job: Job) -> tuple[Marker, State]:
+def _new_start(job: Job) -> tuple[Metadata, State]:
     log.info(f"Starting a run in {job.folder.path}.")
-    settings, marker = job.settings, Marker(defaults=_defaults(job), began_in=FORMAT_VERSION)
+    settings, marker = job.settings, Metadata(defaults=_defaults(job), began_in=FORMAT_VERSION)
     state: State = {}
     if weights := job.model.initial_weights():
         state |= _fitting(job, weights, job.model.options.get("pretrained") or "the model")
@@ -91,7 +91,7 @@ def _new_start(job: Job) -> tuple[Marker, State]:
     return marker, state
 
 
-def check_stages(job: Job, marker: Marker, command: str) -> None:
+def check_stages(job: Job, marker: Metadata, command: str) -> None:
     ready = {name for name, record in marker.stages.items() if not record.stale}
     ready |= set(marker.inherited)
     for stage in job.running_stages():
@@ -116,7 +116,7 @@ def _refuse_unused_rate(stage: Stage) -> None:
         )
 
 
-def _refuse_clashes(job: Job, marker: Marker, layer: Layer) -> None:
+def _refuse_clashes(job: Job, marker: Metadata, layer: Layer) -> None:
     saved = Settings(**layer.run)
     pairs = {name: (getattr(saved, name), getattr(job.settings, name)) for name in _FIXED}
     if pairs["seed"][0] == pairs["seed"][1]:
@@ -144,7 +144,7 @@ def _refuse_clashes(job: Job, marker: Marker, layer: Layer) -> None:
         raise UserError("\n".join([heading, *clashes, advice]))
 
 
-def _refuse_other_code(job: Job, marker: Marker, state: State) -> None:
+def _refuse_other_code(job: Job, marker: Metadata, state: State) -> None:
     begun = {name: record for name, record in marker.stages.items() if not record.stale}
     resumed = [stage for stage in job.running_stages() if stage.name in begun]
     if marker.stage in job.stages:
@@ -155,7 +155,7 @@ def _refuse_other_code(job: Job, marker: Marker, state: State) -> None:
             raise changed_code(job, changed)
 
 
-def _warn_of_new_defaults(job: Job, marker: Marker) -> None:
+def _warn_of_new_defaults(job: Job, marker: Metadata) -> None:
     """A run keeps the settings that it was started with, whatever the model's code says later."""
     for name, value in _defaults(job).items():
         if marker.defaults.get(name, value) != value:

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 
 from towers.data.source import Dataset
 from towers.engine.placement import Placement
-from towers.runs.checkpoints import Marker
+from towers.runs.checkpoints import Metadata
 from towers.runs.job import Job
 from towers.runs.probe import Probe
 from towers.training.hooks.validation import Validator
 
 
 def complete_markers(
-    job: Job, dataset: Dataset, resumed: Marker, last_steps: Mapping[str, int]
+    job: Job, dataset: Dataset, resumed: Metadata, last_steps: Mapping[str, int]
 ) -> None:
     """Thresholds and weights stay as they are. The chief does it alone."""
     if not resumed.number or resumed.record.goal is not None:

@@ -17,7 +17,7 @@ from towers.data.io.options import Reading
 from towers.data.layouts import open_dataset
 from towers.data.tools.prepare import prepare
 from towers.runs import locks
-from towers.runs.checkpoints import Checkpoints, Marker, StageRecord
+from towers.runs.checkpoints import Checkpoints, Metadata, StageRecord
 
 pytestmark = pytest.mark.slow
 DATA = f"{BUCKET}/parts"
@@ -89,7 +89,7 @@ def test_a_failed_write_leaves_only_whole_checkpoints(server, when, suffix):
     folder = f"{BUCKET}/{when}-{suffix.strip('/')}"
 
     def save(number):
-        marker = Marker(number, "s", {"s": StageRecord(9)})
+        marker = Metadata(number, "s", {"s": StageRecord(9)})
         Checkpoints(folder).save(marker, {"w": np.full(9, number)}, keep=2)
 
     save(1)
@@ -152,7 +152,7 @@ def test_checkpoints_that_cannot_be_removed_stay_whole(server):
     checkpoints = Checkpoints(f"{BUCKET}/keeping")
     server.fault = lambda method, path: method == "DELETE" and path.endswith(".json") and "before"
     for number in (1, 2):
-        checkpoints.save(Marker(number, "s", {"s": StageRecord(9)}), {"w": np.ones(1)}, keep=1)
+        checkpoints.save(Metadata(number, "s", {"s": StageRecord(9)}), {"w": np.ones(1)}, keep=1)
     assert [marker.number for marker, _ in checkpoints.load_all()] == [1, 2]
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from towers import TrainingError, UserError
 from towers.runs import checkpoints as module
-from towers.runs.checkpoints import Checkpoints, Marker, StageRecord
+from towers.runs.checkpoints import Checkpoints, Metadata, StageRecord
 
 
 def save(folder, best=None, fallback=0):
@@ -18,7 +18,7 @@ def save(folder, best=None, fallback=0):
     checkpoints = Checkpoints(str(folder))
     number = checkpoints.next_number()
     record = StageRecord(10, step=number, best_checkpoint=best)
-    marker = Marker(number, "train", {"train": record}, fallback=fallback)
+    marker = Metadata(number, "train", {"train": record}, fallback=fallback)
     checkpoints.save(marker, {"net/weights": np.full(64, number, np.float32)}, keep=2)
 
 
@@ -89,7 +89,7 @@ def flip_a_bit(path):
         ("index", os.remove),
         ("json", lambda path: os.truncate(path, 30)),
         ("json", lambda path: path.write_text('{"format_version": 1, "stages": {}}')),
-        ("json", lambda path: path.write_bytes(pickle.dumps(Marker()))),
+        ("json", lambda path: path.write_bytes(pickle.dumps(Metadata()))),
     ],
 )
 def test_a_damaged_checkpoint_falls_back_on_the_one_before(folder, capsys, suffix, damage):

@@ -9,7 +9,7 @@ import numpy as np
 from towers.data.io.problems import some
 from towers.data.source import Source, lacking_masks
 from towers.errors import UserError
-from towers.tasks.base import Arrays, Figures
+from towers.tasks.base import Arrays, Metrics
 from towers.tasks.defect.guard.limits import CAUSE, CAUSES
 from towers.tasks.review import lowest
 from towers.tasks.scores import flagged_in, is_usable
@@ -62,7 +62,7 @@ def near_chance(auroc: float | None) -> str | None:
     return f"its AUROC is {auroc:.2f}, where guessing gives 0.5"
 
 
-def chance_warnings(figures: Figures) -> list[str]:
+def chance_warnings(figures: Metrics) -> list[str]:
     if not (doubt := near_chance(figures["auroc"])):
         return []
     return [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from towers.tasks.base import Arrays, Figures
+from towers.tasks.base import Arrays, Metrics
 from towers.tasks.defect.advice import chance_warnings
 from towers.tasks.defect.detection import DefectDetection
 from towers.tasks.defect.thresholds import FALSE_ALARM_RATE, Tail, Validated
@@ -16,7 +16,7 @@ _TAIL = Tail(length=0.1, weight=4, usual=0.5)
 class AnomalyDetection(DefectDetection):
     """Its threshold needs no defect: it lets all but a stated share of good images pass."""
 
-    def calibrate(self, records: Arrays, target_recall: float | None) -> Figures:
+    def calibrate(self, records: Arrays, target_recall: float | None) -> Metrics:
         if target_recall and records["label"].any():
             return super().calibrate(records, target_recall)
         fitted = self.calibrate_false_alarms(records, FALSE_ALARM_RATE)
@@ -27,11 +27,11 @@ class AnomalyDetection(DefectDetection):
             )
         return fitted
 
-    def calibrate_false_alarms(self, records: Arrays, rate: float) -> Figures:
+    def calibrate_false_alarms(self, records: Arrays, rate: float) -> Metrics:
         return Validated(records).for_false_alarms(rate, _TAIL)
 
     def summarize(
-        self, records: Arrays, calibration: Figures, class_names: Sequence[str]
-    ) -> Figures:
+        self, records: Arrays, calibration: Metrics, class_names: Sequence[str]
+    ) -> Metrics:
         figures = super().summarize(records, calibration, class_names)
         return figures | {"warnings": chance_warnings(figures)}  # It learns no masks to advise on.

@@ -13,7 +13,7 @@ from towers.data.geometry.frames import FRAME
 from towers.data.geometry.resizing import Size, resize_defects, resize_image
 from towers.data.source import KIND_NAME, NO_KIND, Dataset, Sample
 from towers.errors import UserError
-from towers.tasks.base import Arrays, Figures, Palette, Task, Tensors, check_classes, check_labels
+from towers.tasks.base import Arrays, Metrics, Palette, Task, Tensors, check_classes, check_labels
 from towers.tasks.defect.advice import chance_warnings, check_defects, near_chance
 from towers.tasks.defect.guard.limits import CAUSE, CAUSES, NO_SCORE
 from towers.tasks.defect.pictures import (
@@ -151,19 +151,19 @@ class DefectDetection(Task):
             "kinds": np.array(judged_kind(sample, regions, kinds_of(prediction) is not None)),
         }
 
-    def calibrate(self, records: Arrays, target_recall: float | None) -> Figures:
+    def calibrate(self, records: Arrays, target_recall: float | None) -> Metrics:
         scores = Validated(records)
         return scores.for_recall(target_recall) if target_recall else scores.for_fewest_errors()
 
-    def calibrate_false_alarms(self, records: Arrays, rate: float) -> Figures:
+    def calibrate_false_alarms(self, records: Arrays, rate: float) -> Metrics:
         return Validated(records).for_false_alarms(rate, Tail())
 
-    def doubt(self, validation: Figures) -> str | None:
+    def doubt(self, validation: Metrics) -> str | None:
         return near_chance(validation.get("auroc"))
 
     def summarize(
-        self, records: Arrays, calibration: Figures, class_names: Sequence[str]
-    ) -> Figures:
+        self, records: Arrays, calibration: Metrics, class_names: Sequence[str]
+    ) -> Metrics:
         labels, scores, union = records["label"], records["score"], records["union"].sum()
         calibration = {**DEFAULT, **calibration}
         by_mask = ranking_figures(labels, records["mask_max"])["average_precision"]
@@ -193,7 +193,7 @@ class DefectDetection(Task):
             figures["warnings"] = [*figures.get("warnings", ()), *warnings]
         return figures
 
-    def _kind_figures(self, records: Arrays, flagged: np.ndarray) -> Figures:
+    def _kind_figures(self, records: Arrays, flagged: np.ndarray) -> Metrics:
         if "kinds" not in records:
             return {}
         (numbers, is_right), defective = records["kinds"].T, records["label"] == 1
@@ -221,10 +221,10 @@ class DefectDetection(Task):
         pictures = [as_rgb(image), *(heat_overlay(image, mask) for mask in masks)]
         return [picture[:height, :width] for picture in pictures]
 
-    def review(self, records: Arrays, figures: Figures, dataset: Dataset) -> Review:
+    def review(self, records: Arrays, figures: Metrics, dataset: Dataset) -> Review:
         return review_defects(records, figures)
 
-    def decide(self, prediction: Arrays, calibration: Figures) -> dict[str, np.ndarray]:
+    def decide(self, prediction: Arrays, calibration: Metrics) -> dict[str, np.ndarray]:
         """A picture's verdict and its regions are settled together, so that they agree."""
         regions, kinds = regions_of(prediction, self.min_area), kinds_of(prediction)
         verdict = flagged_at(prediction["score"], calibration["threshold"]) & (len(regions) > 0)
@@ -247,7 +247,7 @@ class DefectDetection(Task):
         ]
 
     def columns(
-        self, prediction: Arrays, calibration: Figures, class_names: Sequence[str]
+        self, prediction: Arrays, calibration: Metrics, class_names: Sequence[str]
     ) -> dict[str, Any]:
         heat = heat_of(prediction)
         shown = heat[frame_of(prediction).cells_shown(heat.shape)]
@@ -267,7 +267,7 @@ class DefectDetection(Task):
         return marked_overlay(image, frame.blocky(prediction["region_cells"]))
 
     def exported(
-        self, predictions: Tensors, calibration: Figures, class_names: Sequence[str]
+        self, predictions: Tensors, calibration: Metrics, class_names: Sequence[str]
     ) -> dict[str, tf.Tensor]:
         score, kinds = predictions["score"], kinds_of(predictions)
         cause = predictions.get(CAUSE, tf.zeros_like(score, tf.int32))

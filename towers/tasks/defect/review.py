@@ -23,7 +23,7 @@ from towers.tasks.review import (
 from towers.tasks.scores import VERDICTS, flagged_at, flagged_in, precision_recall, rate_interval
 
 if TYPE_CHECKING:
-    from towers.tasks.base import Arrays, Figures
+    from towers.tasks.base import Arrays, Metrics
 
 _NEAR_ERRORS = 3
 _OPTIMISTIC = "Optimistic: its threshold is picked on the scored split itself"
@@ -52,7 +52,7 @@ _MEANINGS = {
 }
 
 
-def review_defects(records: Arrays, figures: Figures) -> Review:
+def review_defects(records: Arrays, figures: Metrics) -> Review:
     defective, scores = records["label"] == 1, records["score"]
     flagged = flagged_in(records, figures["threshold"])
     codes = records.get(CAUSE, np.zeros(len(scores), int))
@@ -100,7 +100,7 @@ def _errors(title: str, count: int, total: int) -> Headline:
 
 
 def _charts(
-    defective: np.ndarray, scores: np.ndarray, flagged: np.ndarray, figures: Figures
+    defective: np.ndarray, scores: np.ndarray, flagged: np.ndarray, figures: Metrics
 ) -> list[Chart]:
     counts = np.bincount(2 * defective + flagged, minlength=4).reshape(2, 2)
     charts = [

@@ -16,9 +16,9 @@ from towers.engine.variables import State
 from towers.inference.evaluator import check_predictions, evaluate_source
 from towers.internals.console import log
 from towers.internals.plain import plain
-from towers.runs.checkpoints import Marker, StageRecord
+from towers.runs.checkpoints import Metadata, StageRecord
 from towers.runs.job import Job
-from towers.runs.training_state import Ledger
+from towers.runs.training_state import TrainingState
 from towers.stage import Stage
 from towers.tasks.defect.advice import doubtful_labels, unusable_notes
 from towers.tasks.defect.detection import DefectDetection
@@ -30,7 +30,7 @@ _PICTURES = 4
 class Validator:
     """Without a validation split it only draws, from a few training samples."""
 
-    def __init__(self, job: Job, stage: Stage, dataset: Dataset, marker: Marker) -> None:
+    def __init__(self, job: Job, stage: Stage, dataset: Dataset, marker: Metadata) -> None:
         self.task, self._dataset = job.task, dataset
         self._target_recall = job.settings.target_recall
         self._false_alarm_rate = job.settings.false_alarm_rate
@@ -103,27 +103,27 @@ class Validation(Hook):
         self,
         validator: Validator,
         state: Callable[[], State],
-        ledger: Ledger,
+        progress: TrainingState,
         every: int | None,
         patience: int | None,
     ) -> None:
-        self._validator, self._state, self._ledger = validator, state, ledger
-        self._every, self._patience = every or -(-ledger.last_step // 4), patience
+        self._validator, self._state, self._progress = validator, state, progress
+        self._every, self._patience = every or -(-progress.last_step // 4), patience
 
     def __call__(self, step: Step) -> Step:
         if step.step != step.last_step and step.step % self._every:
             return step
         pictures = self.evaluate()
-        figures = self._ledger.record.validation or None
+        figures = self._progress.record.validation or None
         return dataclasses.replace(step, validation=figures, pictures=pictures, is_logged=True)
 
     def evaluate(self) -> list[np.ndarray]:
-        validator, record = self._validator, self._ledger.record
+        validator, record = self._validator, self._progress.record
         record.owes_evaluation, task = True, validator.task
-        pictures = validator.run(self._state(), record, record.step == self._ledger.last_step)
+        pictures = validator.run(self._state(), record, record.step == self._progress.last_step)
         record.owes_evaluation = False
         if (value := record.validation.get(task.key_metric)) is not None:
-            self._ledger.rank(
+            self._progress.rank(
                 value,
                 1 if task.maximize else -1,
                 keeps=validator.is_too_small_to_rank and not self._patience,
@@ -133,16 +133,16 @@ class Validation(Hook):
         return pictures
 
 
-def catch_up(job: Job, dataset: Dataset, ledger: Ledger, log_lines: int) -> None:
+def catch_up(job: Job, dataset: Dataset, progress: TrainingState, log_lines: int) -> None:
     """Take the evaluation that the run's data vanished in, and save its result."""
-    stage, settings = job.stages[ledger.marker.stage], job.settings
-    ledger.begin(stage, max(ledger.record.goal or ledger.record.length, ledger.record.step))
-    with contextlib.closing(Validator(job, stage, dataset, ledger.marker)) as validator:
-        Validation(validator, lambda: ledger.state, ledger, None, settings.patience).evaluate()
-    ledger.save(ledger.state, log_lines, settings.keep_checkpoints)
+    stage, settings = job.stages[progress.marker.stage], job.settings
+    progress.begin(stage, max(progress.record.goal or progress.record.length, progress.record.step))
+    with contextlib.closing(Validator(job, stage, dataset, progress.marker)) as validator:
+        Validation(validator, lambda: progress.state, progress, None, settings.patience).evaluate()
+    progress.save(progress.state, log_lines, settings.keep_checkpoints)
 
 
-def recalibrate(job: Job, dataset: Dataset, resumed: Marker) -> None:
+def recalibrate(job: Job, dataset: Dataset, resumed: Metadata) -> None:
     """Fit each kept checkpoint's calibration again, as for a new --target_recall."""
     checkpoints = job.folder.checkpoints
     for marker, state in checkpoints.load_all():
