@@ -22,7 +22,7 @@ from towers.config.resolution import stored_job
 from towers.data.io.images import encode_png
 from towers.exporting.saved_model import LoadedModel
 from towers.inference.scored_data import data_to_score
-from towers.runs.job import Job
+from towers.tasks.defect.guard.limits import Limits
 
 
 def judged(model: LoadedModel, frames: Sequence[np.ndarray]) -> tuple[int, int]:
@@ -61,7 +61,7 @@ def main() -> None:
         usable, passed = judged(model, [changed(good[index], change, index) for index in picks])
         print(f"  {name}: {usable} of {len(picks)} usable, {passed} called good", flush=True)
 
-    with mock.patch.object(Job, "limits", None):
+    with mock.patch.object(Limits, "causes", lambda _, images, sizes, sites: sizes[:, 0] * 0):
         unguarded = exported(flags.run)
     whole, bare = seconds([model, unguarded], job.loader(test).take(np.array([0]))["image"]) * 1e3
     print(f"  a frame takes {whole:.1f} ms, and {bare:.1f} unguarded: {1 - bare / whole:.1%} less")

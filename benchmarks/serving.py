@@ -12,11 +12,8 @@ import argparse
 import contextlib
 import functools
 import json
-import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -25,6 +22,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from benchmarks.timing import medians_in_turns
 from tests import serving_kit as kit
 from towers.exporting.export import export_run
 from towers.exporting.saved_model import DEFAULT, IMAGE_BYTES, LoadedModel
@@ -64,9 +62,9 @@ def measure(model: str, folder: Path, rounds: int) -> dict[str, Any]:
             list(pool.map(functools.partial(served, calls=calls), clients))
 
         bare(1), bare(BATCH), crowd(2)  # Kernels are prepared anew for each batch size.
-        alone = _in_turns([lambda: bare(1), lambda: served(clients[0])], max(5, count // 4))
+        alone = medians_in_turns([lambda: bare(1), lambda: served(clients[0])], max(5, count // 4))
         loads = [lambda: bare(BATCH, count // BATCH), lambda: crowd(count // CLIENTS)]
-        together = _in_turns(loads, rounds)
+        together = medians_in_turns(loads, rounds)
 
     # The bare model is given whichever batch size suits it better.
     bare_rate, server_rate = max(count / together[0], 1 / alone[0]), count / together[1]
@@ -79,17 +77,6 @@ def measure(model: str, folder: Path, rounds: int) -> dict[str, Any]:
         "server_images_per_second": round(server_rate, 2),
         "server_share": round(server_rate / bare_rate, 3),
     }
-
-
-def _in_turns(works: list[Callable[[], None]], rounds: int) -> list[float]:
-    """The median seconds of each."""
-    seconds: list[list[float]] = [[] for _ in works]
-    for _ in range(rounds):
-        for work, times in zip(works, seconds, strict=True):
-            started = time.perf_counter()
-            work()
-            times.append(time.perf_counter() - started)
-    return [statistics.median(times) for times in seconds]
 
 
 def main() -> None:

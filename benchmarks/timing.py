@@ -82,6 +82,17 @@ def time_in_turns(works: Sequence[Work], rounds: int) -> list[Timing]:
     return timings
 
 
+def medians_in_turns(works: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """Returns the median seconds of each, all in this process."""
+    seconds: list[list[float]] = [[] for _ in works]
+    for _ in range(rounds):
+        for work, times in zip(works, seconds, strict=True):
+            started = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - started)
+    return [statistics.median(times) for times in seconds]
+
+
 def _serve(work: Work, pipe: Connection) -> None:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     if work.cores:

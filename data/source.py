@@ -13,6 +13,7 @@ from towers.data.io.options import Reading
 
 if TYPE_CHECKING:
     from towers.data.io.pixels import PixelScale
+    from towers.data.manifest import Manifest
 
 Sample = dict[str, np.ndarray]
 
@@ -48,6 +49,7 @@ class Source(ABC):
     """
 
     channels: int | None = None  # The most that any image has, where that is known.
+    is_stream = False  # Then its samples are only the head of what training takes.
 
     def __init__(
         self,
@@ -91,29 +93,37 @@ def lacking_masks(source: Source) -> np.ndarray:
     return np.array([source.lacks_mask(index) for index in range(len(source))], bool)
 
 
-class Subset(Source):
+class Pool(Source):
+    """Samples of other sources, each given by its source and its index there."""
+
+    def __init__(
+        self, places: Sequence[tuple[Source, int]], names: Sequence[str], groups: Sequence[str]
+    ) -> None:
+        super().__init__([source.labels[index] for source, index in places], names, groups)
+        self._sources, self._indices = [one for one, _ in places], [index for _, index in places]
+        channels = {source.channels or 0 for source in self._sources}
+        self.channels = max(channels) if channels and all(channels) else None
+
+    def get(self, index: int) -> Sample:
+        return self._sources[index].get(self._indices[index])
+
+    def content_key(self, index: int) -> str:
+        return self._sources[index].content_key(self._indices[index])
+
+    def lacks_mask(self, index: int) -> bool:
+        return self._sources[index].lacks_mask(self._indices[index])
+
+    def known(self, index: int) -> Known:
+        return self._sources[index].known(self._indices[index])
+
+
+class Subset(Pool):
     """Some samples of another source."""
 
     def __init__(self, source: Source, indices: Sequence[int] | np.ndarray) -> None:
-        self._source, self._indices = source, np.asarray(indices, np.int64)
-        super().__init__(
-            source.labels[self._indices],
-            [source.names[i] for i in self._indices],
-            [source.groups[i] for i in self._indices],
-        )
+        names, groups = ([each[i] for i in indices] for each in (source.names, source.groups))
+        super().__init__([(source, int(index)) for index in indices], names, groups)
         self.channels = source.channels
-
-    def get(self, index: int) -> Sample:
-        return self._source.get(int(self._indices[index]))
-
-    def content_key(self, index: int) -> str:
-        return self._source.content_key(int(self._indices[index]))
-
-    def lacks_mask(self, index: int) -> bool:
-        return self._source.lacks_mask(int(self._indices[index]))
-
-    def known(self, index: int) -> Known:
-        return self._source.known(int(self._indices[index]))
 
 
 @dataclass(frozen=True)
@@ -143,6 +153,7 @@ class Dataset:
     reading: Reading = _AS_USUAL  # What was said of how to read and split it.
     pixel_scale: PixelScale | None = None  # That which its image files have been given.
     findings: Findings | None = None  # None unless a layout has read it from files.
+    manifest: Manifest | None = None  # What a run stores, to read those files alike later.
 
     @property
     def splits(self) -> Mapping[str, Source]:

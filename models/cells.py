@@ -1,4 +1,4 @@
-"""Maps of cells, each a square of an image's pixels: moving between grids, and losses on them."""
+"""Maps of cells, each a square of an image's pixels: moving between grids, and pooling them."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tf_slim as slim
 
-_DEEPEST_DEFECT = 8  # In cells; distances to the edge are capped here.
 _DEEPEST_FALL = 6.0  # In log-odds.
-_NO_LOSS = 1e4  # Above any real one, so that it is never the least.
 
 
 def max_pool(net: tf.Tensor) -> tf.Tensor:
@@ -63,33 +61,3 @@ def weighted_mean(cells: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     """One value a sample, which is 0 where all its weights are."""
     total, weight = (tf.reduce_sum(rows_of(each), 1) for each in (cells * weights, weights))
     return tf.math.divide_no_nan(total, weight)
-
-
-def hardest_cells(losses: tf.Tensor, target: tf.Tensor, known: tf.Tensor, count: int) -> tf.Tensor:
-    """One loss a sample, from the cells that decide its verdict.
-
-    A mean over all cells barely feels the one speck that raises a false alarm, so only the
-    `count` worst cells of the background count. Those beside a defect are left out, as are
-    those that are not `known`. A defect adds half its mean loss, and half that of its best cell.
-    """
-    background = mean_of_highest(losses * (1 - dilate(target)) * known, count)
-    best = tf.reduce_min(rows_of(tf.where(target > 0, losses, _NO_LOSS + 0 * losses)), 1)
-    has_defect = tf.cast(tf.reduce_max(rows_of(target), 1) > 0, losses.dtype)
-    # A cell among many of its like counts less, so a small defect is not lost beside a large one.
-    weights = tf.math.divide_no_nan(target, slim.avg_pool2d(target, 9, stride=1, padding="SAME"))
-    return background + (weighted_mean(losses, weights) + has_defect * best) / 2
-
-
-def multiple_instance_loss(logits: tf.Tensor) -> tf.Tensor:
-    """The loss of a defective image without a mask: its likeliest cells should be defects."""
-    return tf.nn.softplus(-mean_of_highest(logits, 2)) / 2
-
-
-def centre_weights(target: tf.Tensor) -> tf.Tensor:
-    """(D / max D)² inside the mask, D the distance to its edge, where labels are least sure."""
-    distance = inner = target
-    for _ in range(_DEEPEST_DEFECT - 1):
-        inner = -dilate(-inner)
-        distance += inner
-    deepest = tf.reduce_max(distance, [1, 2, 3], keepdims=True)
-    return 1 - target + tf.math.divide_no_nan(distance, deepest) ** 2

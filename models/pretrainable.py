@@ -33,9 +33,6 @@ class Pretrainable(Classifier):
     )
     pretrained: str | None = None  # A Hugging Face name, or a safetensors file.
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-
     def trunk(self, image: tf.Tensor, context: Context) -> tf.Tensor:
         """All that fine-tuning leaves frozen, on standardised colour images."""
         raise NotImplementedError
@@ -46,7 +43,7 @@ class Pretrainable(Classifier):
 
     def _without_outer_norms(self, context: Context) -> contextlib.AbstractContextManager[Any]:
         """Keeps out the normaliser of a scope around it, such as SegDecNet's around a backbone."""
-        if context.run_version == 1:  # Its weights were trained with them.
+        if context.outer_norms:
             return contextlib.nullcontext()
         return slim.arg_scope([slim.conv2d], normalizer_fn=None)
 

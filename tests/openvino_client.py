@@ -14,17 +14,11 @@ def refuse_networks(event, _):
 
 def main(path, inputs, outputs):
     import numpy as np
-    import onnx
     import openvino
 
-    model = onnx.load(path)
-    for default in [each for each in model.graph.initializer if each.name == "original_size"]:
-        model.graph.initializer.remove(default)
-    core = openvino.Core()
-    exact = {"INFERENCE_PRECISION_HINT": "f32"}
-    compiled = core.compile_model(core.read_model(model.SerializeToString()), "CPU", exact)
+    compiled = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     found = compiled(dict(np.load(inputs)))
-    np.savez(outputs, **{each.name: found[each.name] for each in model.graph.output})
+    np.savez(outputs, **{name: found[each] for each in compiled.outputs for name in each.names})
 
 
 if __name__ == "__main__":

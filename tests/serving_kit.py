@@ -46,6 +46,7 @@ def drawn_run(model_dir, model, data=None, calibration=(), seed=0, **settings):
     with job.folder.locked():
         text = format_settings(job.settings, job.model.options, job.stages.values())
         job.folder.describe(job.facts, text, job.folder.seen_with(dataset, None))
+        job.folder.keep_roi(job.roi)
         records = {each.name: record for each in job.running_stages()}
         job.folder.checkpoints.save(Metadata(1, stage.name, records), state, keep=2)
     return job.folder.path

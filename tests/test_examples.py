@@ -8,14 +8,14 @@ import towers
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 NARROW = {"width": 4, "features": 8}
-# Each model's options, and its last stage.
+# Each model's options, its last stage, the steps of each stage, and the least that it must reach.
 MODELS = {
-    "slim_classifier.py:Classifier": ({"width": 4}, "train"),
-    "keras_classifier.py:KerasClassifier": ({"width": 4}, "train"),
-    "contrastive.py:SimCLR": ({"width": 4}, "tune"),
-    "three_stages.py:Tuned": (NARROW, "tune"),
-    "adversarial_masks.py:Adversarial": (NARROW, "dec"),
-    "defect_kinds.py:Kinds": (NARROW, "dec"),
+    "slim_classifier.py:Classifier": ({"width": 8}, "train", 400, {"accuracy": 0.6}),
+    "keras_classifier.py:KerasClassifier": ({"width": 8}, "train", 400, {"accuracy": 0.6}),
+    "contrastive.py:SimCLR": ({"width": 8}, "tune", 200, {"accuracy": 0.6}),
+    "three_stages.py:Tuned": (NARROW, "tune", 60, {"auroc": 0.9}),
+    "adversarial_masks.py:Adversarial": (NARROW, "dec", 60, {"auroc": 0.9}),
+    "defect_kinds.py:Kinds": (NARROW, "dec", 100, {"auroc": 0.9}),
 }
 
 
@@ -25,28 +25,24 @@ def test_every_example_is_run():
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
-def test_it_is_short_and_uses_only_public_names(path):
+def test_it_uses_only_public_names(path):
     text = path.read_text()
-    assert len(text.splitlines()) < 60
     assert set(re.findall(r"from (towers\S+) import", text)) <= {"towers.models.segdecnet"}
     assert set(re.findall(r"\btowers\.(\w+)", text)) <= {*towers.__all__, "models"}
 
 
-def test_the_slim_classifier_is_under_30_lines():
-    assert len((EXAMPLES / "slim_classifier.py").read_text().splitlines()) < 30
-
-
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (m[1] != "train")) for n, m in MODELS.items()],
-)
-def test_it_trains_and_is_found_again(name, tmp_path):
-    options, last_stage = MODELS[name]
-    settings = {"set": options, "train_steps": 1, "val_fraction": 0, "device": "cpu"}
-    towers.train(f"{EXAMPLES / name}", model_dir=tmp_path, **settings)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_it_learns_and_is_found_again(name, tmp_path):
+    """Guessing gives an accuracy of 0.2, and an AUROC of 0.5."""
+    options, last_stage, steps, least = MODELS[name]
+    settings = {"train_steps": steps, "steps_per_eval": steps, "learning_rate": 0.01}
+    towers.train(f"{EXAMPLES / name}", model_dir=tmp_path, set=options, device="cpu", **settings)
     figures = towers.evaluate(tmp_path, device="cpu")
-    assert (figures["stage"], figures["step"]) == (last_stage, 1)
-    assert figures["loss"] > 0
+    assert (figures["stage"], figures["step"]) == (last_stage, steps)
+    for figure, value in least.items():
+        print("LEARNT", name, figures[figure])
+        assert figures[figure] > value
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ if not (Path(__file__).parent / "data").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
-    from towers.api import crossval, evaluate, export, predict, train
+    from towers.api import crossval, evaluate, export, load, predict, train
     from towers.checking import check
     from towers.context import Context
     from towers.data.layouts.layout import Layout
@@ -40,36 +40,9 @@ if TYPE_CHECKING:
     from towers.training.hook import Hook
 
 __version__ = "0.2.0"
-__all__ = [
-    "Collect",
-    "Context",
-    "Dataset",
-    "Hook",
-    "KerasModel",
-    "Layout",
-    "Loss",
-    "Model",
-    "Outputs",
-    "Rule",
-    "Source",
-    "Stage",
-    "Task",
-    "TrainingError",
-    "Turn",
-    "UserError",
-    "assign_to_device",
-    "average_gradients",
-    "check",
-    "crossval",
-    "evaluate",
-    "export",
-    "predict",
-    "train",
-]
-
 # Imported on first use, so that `towers --help` does not wait for TensorFlow.
 _MODULES = {
-    "api": ("train", "evaluate", "predict", "crossval", "export"),
+    "api": ("train", "evaluate", "predict", "load", "crossval", "export"),
     "checking": ("check",),
     "context": ("Context",),
     "data.layouts.layout": ("Layout",),
@@ -85,6 +58,7 @@ _MODULES = {
     "training.hook": ("Hook",),
     "tasks.base": ("Task",),
 }
+__all__ = sorted(name for names in _MODULES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:

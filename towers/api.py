@@ -9,15 +9,17 @@ from typing import Any
 import tensorflow as tf
 
 from towers.config.fields import refuse_unknown
-from towers.config.model_classes import refuse_work_on_import
+from towers.config.references import refuse_work_on_import
 from towers.config.resolution import ModelLike, given_layers, new_job, stored_job
 from towers.config.settings import EVALUATION, PREDICTION
 from towers.errors import UserError
 from towers.exporting.export import export_run
+from towers.exporting.loaded_export import LoadedExport
+from towers.inference.loaded_run import LoadedRun
 from towers.inference.predicting import predict_job
-from towers.inference.predicting_arrays import predict_arrays
 from towers.inference.scoring import evaluate_job
 from towers.reporting.report import report_on_job
+from towers.runs.folder import RunFolder
 from towers.runs.inputs import is_path
 from towers.training.chosen_hooks import HooksLike
 from towers.training.crossval import cross_validate
@@ -94,17 +96,41 @@ def predict(
     data_dir = settings.pop("data_dir", None)
     job = stored_job(model_dir, model, settings)
     takes_text = job.facts.image_shape is None and any(
-        job.facts.spec(n).dtype == tf.string for n in job.facts.inputs
+        spec.dtype == "object" for spec in job.facts.inputs.values()
     )
     if (takes_text and not is_path(images)) or not _are_paths(images):
         if output_dir or data_dir:
             raise UserError(
                 "Predictions on arrays are returned. Leave out output_dir and data_dir."
             )
-        return predict_arrays(job, images, checkpoint)
+        with LoadedRun(job, checkpoint) as run:
+            return run.predict_data(images)
     paths = [images] if is_path(images) else list(images)
     paths += [data_dir] if data_dir else []
     return predict_job(job, paths, os.fspath(output_dir) if output_dir else None, checkpoint)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    model: ModelLike = None,
+    checkpoint: str = "best",
+    **settings: Any,
+) -> LoadedRun | LoadedExport:
+    """Load a run or an export once, for a loop of your own that calls its `predict(frames)`.
+
+    An export is one version's folder, or the folder of versions, of which the newest is taken.
+    `model`, `checkpoint` and `settings` are as for `predict`, and apply only to a run.
+    """
+    refuse_work_on_import()
+    refuse_unknown(settings, PREDICTION, "setting for prediction")
+    if RunFolder(os.fspath(path)).is_run:
+        alone = {"batch_size": settings.get("num_gpus", 1), "accumulate": 1, "shards": None}
+        return LoadedRun(stored_job(path, model, alone | settings), checkpoint)
+    loaded = LoadedExport(os.fspath(path))
+    if model or checkpoint != "best" or settings:
+        raise UserError(f"{path} is an export, which is as it was written. Give only its path.")
+    return loaded
 
 
 def crossval(

@@ -37,7 +37,7 @@ class Context:
     position: tf.Tensor = None  # Each sample's row in the global batch, as int32; 0 if padded.
     # Whether the run's current stages have trained a scope; None if the run does not know.
     has_trained: Callable[[str], bool | None] = field(default=lambda scope: None)
-    run_version: int | None = None  # Of the format that the run began in, to keep an old net.
+    outer_norms: bool = False  # Whether an `arg_scope`'s normaliser reaches built-in backbones.
 
     updates: list[tuple[tf.Tensor, tf.Tensor]] = field(default_factory=list, init=False)
     reusables: list[tf.Tensor] = field(default_factory=list, init=False)

@@ -16,11 +16,11 @@ import tensorflow as tf
 from towers.context import Context
 from towers.data.source import IGNORE_INDEX
 from towers.errors import UserError
+from towers.internals.keras_names import FROZEN, all_layers
 from towers.model import Model
 from towers.outputs import Loss, Outputs
 
 _PASS_THROUGH = ("Identity", "Cast", "Reshape", "Squeeze")
-_VERSIONS_THAT_DROP_CONSTRAINTS = (1, 2, 3)  # Runs that began so must still resume.
 _DRAWS_A_LAYER = 2**16  # A seed generator counts up with each draw; this keeps two of them apart.
 
 
@@ -68,7 +68,7 @@ class KerasModel(Model):
         shapes = [(name, tuple(weight.shape)) for name, weight in self._weights.items()]
         kinds = [
             (type(layer).__name__, getattr(getattr(layer, "activation", None), "__name__", ""))
-            for layer in self.network._flatten_layers()
+            for layer in all_layers(self.network)
         ]
         self.architecture = f"{zlib.crc32(repr((shapes, kinds)).encode()):08x}"
 
@@ -145,6 +145,11 @@ class KerasModel(Model):
         return height or typical[0], width or typical[1]
 
     def initial_weights(self) -> Mapping[str, np.ndarray]:
+        if any(weight.constraint is not None for weight in self.network.trainable_weights):
+            raise UserError(
+                "The Keras model has weight constraints, which training would not apply. "
+                "Remove them, or have the layer constrain the value that it uses."
+            )
         return {name: weight.numpy() for name, weight in self._weights.items()}
 
     def on_trained(self, weights: Mapping[str, np.ndarray]) -> None:
@@ -176,7 +181,7 @@ class KerasModel(Model):
     def _fit_for_graph(self, context: Context) -> Iterator[None]:
         """Change the layers for one call: no eager tensors, and no batch norm outside the stage."""
         frozen = {id(weight) for name, weight in self._weights.items() if not context.trains(name)}
-        layers = self.network._flatten_layers()
+        layers = all_layers(self.network)
         regularizers = [layer.activity_regularizer for layer in layers]
         regularizers += [weight.regularizer for weight in self._weights.values()]
         is_on_gpu = "GPU" in tf.constant(0).device.upper()
@@ -191,7 +196,7 @@ class KerasModel(Model):
                 }
                 is_batch_norm = isinstance(part, keras.layers.BatchNormalization)
                 if is_batch_norm and id(part.moving_mean) in frozen:
-                    changes["_trainable"] = False
+                    changes |= FROZEN
                 if "use_cudnn" in fields and not is_on_gpu:  # Keras asks only if there is a GPU.
                     changes["use_cudnn"] = False
                 stack.callback(fields.update, {name: fields[name] for name in changes})
@@ -211,11 +216,6 @@ class KerasModel(Model):
                 depends_on_towers=True,
             )
         if any(weight.constraint is not None for weight in trainable):
-            if context.run_version not in _VERSIONS_THAT_DROP_CONSTRAINTS:
-                raise UserError(
-                    "The Keras model has weight constraints, which training would not apply. "
-                    "Remove them, or have the layer constrain the value that it uses."
-                )
             context.notice("The Keras model's weight constraints are not applied.")
         if context.dtype in (tf.bfloat16, tf.float16):
             context.notice("A Keras model computes by its own dtype policy, not by --precision.")

@@ -13,6 +13,7 @@ import tensorflow as tf
 from towers.data.adapters.arrays import as_arrays, checksum, take_labels
 from towers.data.adapters.indexed import IndexedSource
 from towers.errors import UserError
+from towers.internals.tensorflow_names import steps_of
 
 # Past either, a data set is streamed. One of unknown length may never end.
 _MOST_BYTES, _MOST_OF_UNKNOWN_LENGTH = 4 << 30, 200_000
@@ -20,7 +21,9 @@ _HEAD = 1000  # Of an endless stream, the samples that tell its classes and size
 
 
 class Stream(IndexedSource):
-    """Its samples are only the stream's head. Training takes what comes, from `batch`."""
+    """Its samples are only the stream's head. Training takes what comes, from `reader`."""
+
+    is_stream = True
 
     def __init__(self, dataset: tf.data.Dataset, head: list[Any], is_whole: bool) -> None:
         super().__init__(head)
@@ -90,10 +93,7 @@ def _key(element: Any) -> str:
 
 def _refuse_batches(dataset: tf.data.Dataset) -> None:
     """By its steps, since shapes alone cannot tell a batch of vectors from a grey image."""
-    steps = [dataset]
-    while inputs := steps[-1]._inputs():
-        steps.append(inputs[0])
-    kinds = [kind for step in steps if "batch" in (kind := type(step).__name__.lower())]
+    kinds = [kind for step in steps_of(dataset) if "batch" in (kind := type(step).__name__.lower())]
     shapes = [spec.shape for spec in tf.nest.flatten(dataset.element_spec)]
     has_rows = all(shape.rank != 0 for shape in shapes)
     has_photos = any(shape.rank == 4 and shape[0] is None for shape in shapes)

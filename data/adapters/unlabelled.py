@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from towers.data.io.files import Files
-from towers.data.io.images import IMAGE_SUFFIXES, decode_first_picture, decode_image, is_image
+from towers.data.io.images import IMAGE_SUFFIXES, decode_first_picture, decode_pixels, is_image
 from towers.data.io.problems import naming, some
 from towers.data.layouts.pairing import pair_masks
 from towers.errors import UserError
@@ -45,7 +45,7 @@ class ImageFile:
 
 
 def list_images(
-    paths: Iterable[str | os.PathLike[str]], decode: Callable[[bytes], np.ndarray] = decode_image
+    paths: Iterable[str | os.PathLike[str]], decode: Callable[[bytes], np.ndarray] = decode_pixels
 ) -> list[ImageFile]:
     """Each image once, without the masks that a labelled folder holds.
 

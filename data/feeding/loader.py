@@ -33,7 +33,7 @@ class Loader:
         for name, rows in self._cache.items():
             batch[name][cached] = rows[indices[cached]]
         for index in np.unique(indices[~cached]):
-            sample = self._read(index)
+            sample = self._read(index) if index else self.example
             self._check_like_first(sample, index)
             for name, value in sample.items():
                 batch[name][indices == index] = value

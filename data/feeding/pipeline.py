@@ -1,16 +1,16 @@
-"""The input pipeline: batches are decoded in parallel and prefetched by tf.data."""
+"""The input pipeline: batches are decoded in parallel, and ahead of their step."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import itertools
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Generator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
-import tensorflow as tf
 
 from towers.data.feeding.augmentation import transformed, transforms_of
 from towers.data.feeding.loader import Loader
@@ -89,43 +89,14 @@ def prefetched(load: Callable[[int], Sample], numbers: range) -> Generator[Sampl
     threads = min(os.cpu_count() or 1, _MAX_THREADS)
     fitting = int(1 / max(size / _BUNDLE_BYTES, seconds / _BUNDLE_SECONDS))
     bundle = max(min(fitting, _MAX_BUNDLE, len(numbers) // (2 * threads)), 1)
-    starts = range(1, len(numbers), bundle)
-    failures: list[Exception] = []
-
-    def load_bundle(start: np.int64) -> list[np.ndarray]:
-        try:
-            batches = [load(number) for number in numbers[start : start + bundle]]
-        except Exception as error:  # TensorFlow would bury it in an error of its own.
-            failures.append(error)
-            raise
-        return [np.stack([batch[name] for batch in batches]) for name in first]
-
-    types = [tf.as_dtype(values.dtype) for values in first.values()]
-    options = tf.data.Options()
-    options.threading.private_threadpool_size = threads
-    options.autotune.enabled = False
-    # Under op determinism, as with --shards on GPUs, tf.data gives a stateful map only one thread.
-    load_op = functools.partial(tf.numpy_function, load_bundle, Tout=types, stateful=False)
-    with tf.Graph().as_default() as graph:
-        dataset = (
-            tf.data.Dataset.range(starts.start, starts.stop, starts.step)
-            .map(lambda n: tuple(load_op([n])), threads)
-            .prefetch(2)
-            .with_options(options)
-        )
-        iterator = tf.compat.v1.data.make_initializable_iterator(dataset)
-        following = iterator.get_next()
-    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
-    with contextlib.closing(tf.compat.v1.Session(graph=graph, config=config)) as session:
-        session.run(iterator.initializer)
-        fetch = session.make_callable(following)
-        yield dict(first)
-        for _ in starts:
-            try:
-                arrays = fetch()
-            except tf.errors.OpError:
-                if failures:
-                    raise failures[0] from None
-                raise
-            for batch in zip(*arrays, strict=True):
-                yield dict(zip(first, batch, strict=True))
+    pool = ThreadPoolExecutor(threads)
+    parts = (numbers[start : start + bundle] for start in range(1, len(numbers), bundle))
+    started_loads = (pool.submit(lambda part: list(map(load, part)), part) for part in parts)
+    try:
+        ahead = deque(itertools.islice(started_loads, threads + 1))
+        yield first
+        while ahead:
+            ahead.extend(itertools.islice(started_loads, 1))
+            yield from ahead.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

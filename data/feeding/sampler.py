@@ -90,4 +90,4 @@ def uniforms(keys: np.ndarray, count: int) -> np.ndarray:
 
 def evenly_spaced(length: int, most: int) -> list[int]:
     """Up to `most` indices below `length`, with the first and the last among them."""
-    return list(np.unique(np.linspace(0, length - 1, most).astype(int)).tolist())
+    return list(np.unique(np.linspace(0, length - 1, most if length else 0).astype(int)).tolist())

@@ -1,4 +1,4 @@
-"""The geometry of `frames.py` inside a graph. `frames` has a row for each picture."""
+"""Maps and their frames inside a graph. `frames` has a row for each picture; see `frames.py`."""
 
 from __future__ import annotations
 
@@ -40,12 +40,3 @@ def spanning(maps: tf.Tensor, frames: tf.Tensor, grid: Sequence[int]) -> tf.Tens
 def mirrored(places: tf.Tensor, side: tf.Tensor) -> tf.Tensor:
     places %= 2 * side
     return tf.minimum(places, 2 * side - 1 - places)
-
-
-def covered_sizes(originals: tf.Tensor, size: Sequence[int], scale: float | None) -> tf.Tensor:
-    """`covered_size` of `resizing.py`, for sizes along the last axis."""
-    if scale is None:
-        return originals * 0 + tf.constant(size)
-    sides, most = tf.cast(originals, tf.float64), tf.constant(size, tf.float64)
-    factors = tf.minimum(tf.reduce_min(most / sides, -1, keepdims=True), scale)
-    return tf.maximum(tf.minimum(tf.cast(sides * factors + 0.5, tf.int32), size), 1)

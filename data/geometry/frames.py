@@ -1,4 +1,4 @@
-"""Where a model's map lies on the original picture."""
+"""Draws a model's map on the original picture, by the frame that the predictor gave it."""
 
 from __future__ import annotations
 
@@ -23,20 +23,9 @@ class Frame(NamedTuple):
     extent: tuple[float, float]
 
     @classmethod
-    def on_input(cls, size: Size, covered: Size, input_size: Size) -> Frame:
-        """Of a picture that was resized to `covered`, within the model's input."""
-        original, part, whole = np.array([size, covered, input_size], np.float32)
-        height, width = original * (whole / part)
-        return cls(size, (float(height), float(width)))
-
-    @classmethod
-    def of(cls, prediction: Mapping[str, np.ndarray], size: Size) -> Frame:
-        """Without a frame of its own, a prediction's maps span a picture of `size`."""
-        height, width, *extent = prediction.get(FRAME, np.array([*size, *size])).tolist()
-        return cls((int(height), int(width)), (extent[0], extent[1]))
-
-    def as_array(self) -> np.ndarray:
-        return np.array([*self.size, *self.extent], np.float32)
+    def of(cls, prediction: Mapping[str, np.ndarray]) -> Frame:
+        height, width, down, across = prediction[FRAME].tolist()
+        return cls((int(height), int(width)), (down, across))
 
     def edges(self, grid: Sequence[int]) -> list[np.ndarray]:
         """For rows and for columns: the pixel where each cell starts, and the last one's end."""

@@ -1,4 +1,4 @@
-"""Bringing images and masks to a model's input size, in ways that TensorFlow can reproduce."""
+"""Brings training images and masks to a model's input size, as `fitting.py` does pictures."""
 
 from __future__ import annotations
 
@@ -33,14 +33,6 @@ def mirror_to(values: np.ndarray, size: Size) -> np.ndarray:
     """A blank margin would have an edge of its own, and would shift a normaliser's statistics."""
     margins = [(0, size[0] - values.shape[0]), (0, size[1] - values.shape[1])]
     return np.pad(values, margins + [(0, 0)] * (values.ndim - 2), "symmetric")
-
-
-def on_original(heat: np.ndarray, original: Size, size: Size, scale: float | None) -> np.ndarray:
-    """A map that spans the model's input, brought onto the pixels of the original picture."""
-    height, width = covered_size(original, size, scale)
-    if (height, width) != size:
-        heat = resize_image(heat, size)[:height, :width]
-    return resize_image(heat, original)
 
 
 def resize_image(image: np.ndarray, size: Size) -> np.ndarray:

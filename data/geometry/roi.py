@@ -9,13 +9,12 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from towers.data.geometry.frames import Frame
 from towers.data.geometry.resizing import Size
 from towers.data.geometry.roles import CLASS_MASKS
 from towers.data.source import NO_KIND, Sample
 
 _MOST_PIXELS = 2**22  # A larger mask is shrunk, since every export holds a copy.
-_MOST_STRETCH = 1.1  # Between the shapes of the mask and of a picture.
+MOST_STRETCH = 1.1  # Between the shapes of the mask and of a picture.
 
 
 class Roi:
@@ -30,7 +29,7 @@ class Roi:
 
     def _set(self, outside: np.ndarray) -> None:
         self.outside = outside
-        self._counts = cv2.integral(outside.astype(np.uint8))
+        self.counts = cv2.integral(outside.astype(np.uint8))
 
     @property
     def checksum(self) -> str:
@@ -38,7 +37,7 @@ class Roi:
 
     def fits(self, picture: Sequence[int]) -> bool:
         height, width = self.outside.shape
-        return abs(math.log(height / width * picture[1] / picture[0])) <= math.log(_MOST_STRETCH)
+        return abs(math.log(height / width * picture[1] / picture[0])) <= math.log(MOST_STRETCH)
 
     def outside_of(self, picture: Size, window: Size, corner: Size = (0, 0)) -> np.ndarray:
         """For a window on a picture that is mirrored beyond its ends: the pixels that are left out.
@@ -52,20 +51,8 @@ class Roi:
             places = mirrored(np.arange(start, start + length), side)
             spans.append((places * own // side, -(-(places + 1) * own // side)))
         (top, bottom), (left, right) = spans
-        rows = self._counts[bottom] - self._counts[top]
+        rows = self.counts[bottom] - self.counts[top]
         return np.asarray(rows[:, right] > rows[:, left])
-
-    def cleared(self, cells: np.ndarray, frame: Frame) -> np.ndarray:
-        """A map, with 0 in the cells whose middle is outside."""
-        rows, columns = (
-            np.minimum((edges[:-1] + edges[1:]) * own // (2 * side), own - 1)
-            for edges, side, own in zip(
-                frame.edges(cells.shape), frame.size, self.outside.shape, strict=True
-            )
-        )
-        cells = cells.copy()
-        cells[self.outside[rows][:, columns]] = 0
-        return cells
 
 
 def mirrored(places: np.ndarray, side: int) -> np.ndarray:

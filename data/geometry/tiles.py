@@ -1,4 +1,4 @@
-"""Large pictures as overlapping tiles: where they lie, and how their maps are joined."""
+"""Where the tiles of a large picture lie, and the training windows that are cut there."""
 
 from __future__ import annotations
 
@@ -7,12 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from towers.data.geometry.frames import Frame
 from towers.data.geometry.resizing import Size
 from towers.data.geometry.roi import Roi, as_good, blanked, mirrored
 from towers.data.geometry.roles import spatial_names
 from towers.data.source import Sample
-from towers.errors import UserError
 
 ALIGNMENT = 32  # Tiles start at multiples of this, so that their maps' cells coincide.
 
@@ -39,10 +37,6 @@ class Tiling:
         height, width = map(max, aligned(self.picture), self.tile)
         return height, width
 
-    @property
-    def frame(self) -> Frame:
-        return Frame(self.picture, self.padded)
-
     def starts(self, axis: int) -> list[int]:
         side, last = self.tile[axis], self.padded[axis] - self.tile[axis]
         return [*range(0, last, side - overlap_of(side)), last]
@@ -53,48 +47,6 @@ class Tiling:
         if roi is None:
             return corners
         return [c for c in corners if not roi.outside_of(self.picture, self.tile, c).all()]
-
-    def shares(self, axis: int, cells: int) -> dict[int, np.ndarray]:
-        """By a tile's start, the weight of each of its `cells`. At every place they add up to 1."""
-        side, starts = self.tile[axis], self.starts(axis)
-        cell, fade = cell_size(side, cells), fade_of(side, cells)
-        totals = np.zeros(self.padded[axis] // cell, np.float32)
-        for start in starts:
-            totals[start // cell :][:cells] += fade
-        return {start: fade / totals[start // cell :][:cells] for start in starts}
-
-
-def fade_of(side: int, cells: int) -> np.ndarray:
-    """A tile's weight fades towards its edges, where it sees the least around a cell.
-
-    So the joined map has no step, even where each tile is normalised by its own statistics.
-    """
-    middles = (np.arange(cells, dtype=np.float32) + 0.5) * (side / cells)
-    return np.asarray(np.minimum(np.minimum(middles, side - middles) / overlap_of(side), 1) ** 2)
-
-
-def cell_size(side: int, cells: int) -> int:
-    if side % cells or ALIGNMENT % (side // cells):
-        raise UserError(
-            f"The model turns a tile's side of {side} pixels into {cells} cells, so the maps of "
-            f"neighbouring tiles do not line up. --tile needs cells whose side divides {ALIGNMENT}."
-        )
-    return side // cells
-
-
-class JoinedMap:
-    """One map of a whole picture, to which each tile's is added as it arrives."""
-
-    def __init__(self, tiling: Tiling, shape: Sequence[int]) -> None:
-        self._shares = [tiling.shares(axis, shape[axis]) for axis in (0, 1)]
-        self._cell = [cell_size(tiling.tile[axis], shape[axis]) for axis in (0, 1)]
-        grid = (side // cell for side, cell in zip(tiling.padded, self._cell, strict=True))
-        self.cells = np.zeros((*grid, *shape[2:]), np.float32)
-
-    def add(self, corner: Size, cells: np.ndarray) -> None:
-        weights = np.outer(self._shares[0][corner[0]], self._shares[1][corner[1]])
-        place = self.cells[corner[0] // self._cell[0] :, corner[1] // self._cell[1] :]
-        place[: cells.shape[0], : cells.shape[1]] += (cells.T * weights.T).T
 
 
 def window_of(sample: Sample, corner: Size, size: Size, roi: Roi | None) -> Sample:

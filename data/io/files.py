@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, TypeVar
 
 from towers.data.io import storage
 from towers.data.io.images import is_image
@@ -21,7 +21,6 @@ from towers.data.io.problems import BadFile
 from towers.data.io.text import decode_text
 from towers.errors import UserError
 
-Step = TypeVar("Step", bound=Callable[..., Any])
 Found = TypeVar("Found")
 
 MAX_FILE_BYTES = 4 * 2**30  # Of a file that is read whole.
@@ -53,6 +52,7 @@ class Files:
         self._found: dict[Any, Any] = {}
         self.chosen: str | None = None
         self.opened: set[str] = set()
+        self.checksums: dict[str, int] = {}  # Of the files that were read whole.
         self._root = path
         self._archive: zipfile.ZipFile | None = None
         if not storage.exists(path):
@@ -79,10 +79,6 @@ class Files:
 
     def __reduce__(self) -> tuple[type[Files], tuple[str, Reading]]:
         return type(self), (self.path, self.reading)  # Another process opens its own handle.
-
-    def rule(self, step: Step) -> Step:
-        """The step as the run takes it, which for an old run may be an older one."""
-        return cast(Step, self.reading.rule(step))
 
     def once(self, find: Callable[[Files], Found]) -> Found:
         """`find(self)`, remembered, since several layouts ask the same questions."""
@@ -143,12 +139,14 @@ class Files:
             size = self.size(name)
             if size > MAX_FILE_BYTES:
                 raise UserError(f"{name} is past the limit of {MAX_FILE_BYTES >> 30} GiB a file.")
-            return file.read(size)
+            content = file.read(size)
+        self.checksums[name] = zlib.crc32(content)
+        return content
 
     def text(self, name: str) -> str:
         if name in self._index[1] and self.size(name) > MAX_TEXT_BYTES:
             raise UserError(f"{name} is past the limit of {MAX_TEXT_BYTES >> 30} GiB of text.")
-        text, remark = self.rule(decode_text)(self.read(name), name, self.reading.encoding)
+        text, remark = decode_text(self.read(name), name, self.reading.encoding)
         if remark:
             self.remarks[name] = remark
         return text

@@ -141,11 +141,6 @@ def decode_pixels(data: bytes) -> np.ndarray:
     return decode_first_picture(data)
 
 
-def decode_image(data: bytes) -> np.ndarray:
-    """As `decode_pixels`, in 8 bits."""
-    return as_bytes(decode_pixels(data))
-
-
 def _is_deep(data: bytes) -> bool:
     """Whether it may have more than 8 bits. A file of several pictures is refused."""
     if tiff.is_tiff(data):

@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-
-def as_today(step: Callable[..., Any]) -> Callable[..., Any]:
-    return step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,5 +13,4 @@ class Reading:
     good_only: bool = False  # The model learns from good parts, so train/ needs no defect.
     classes: tuple[str, ...] = ()  # A trained run's, whose indices the samples must get.
     kinds: tuple[str, ...] | None = None  # Likewise, its kinds of defect.
-    # Every step that old runs took differently is called through this; see version_1.py.
-    rule: Callable[[Callable[..., Any]], Callable[..., Any]] = as_today
+    binary_masks: bool = False  # Every marked pixel is a defect: none has a kind, or is ignored.

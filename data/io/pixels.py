@@ -25,8 +25,14 @@ class PixelScale:
 
     value_range: Range | None = None
     takes_bytes: bool = True  # Whether the run was trained on 8-bit files.
+    top_bits: bool = False  # Whether it cuts every file to 8 bits, also where that loses detail.
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        if self.top_bits and pixels.dtype.kind == "f":
+            pixels = np.nan_to_num(pixels * (255 if np.nanmax(pixels) <= 1 else 1))
+            return pixels.clip(0, 255).round().astype(np.uint8)
+        if self.top_bits and pixels.dtype != np.uint8:
+            return (pixels.clip(0, None) >> 8).clip(0, 255).astype(np.uint8)
         if self.takes_bytes:
             pixels = as_bytes(pixels)
         if self.value_range is None:
@@ -39,7 +45,13 @@ class PixelScale:
         """For a file that no scan has looked at."""
         if not self.takes_bytes:
             self.check(pixels.dtype.name, span_of(pixels))
-        return self(pixels)
+        scaled = self(pixels)
+        if self.top_bits and pixels.dtype != np.uint8 and np.ptp(scaled) <= 1 and np.ptp(pixels):
+            raise UserError(
+                f"the image is {pixels.dtype}, and this run reads 8 bits, which leave nothing of "
+                "it. Train a new run on such files."
+            )
+        return scaled
 
     def check(self, pixel_type: str, span: Range | None) -> None:
         """Refuses an image that would reach the model as one flat shade."""

@@ -6,19 +6,34 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 from pycocotools import mask as coco
 
+from towers.data.io.images import decode_first_picture
 from towers.errors import UserError
 
 # pycocotools raises it for every mask, and its users can do nothing about it.
 warnings.filterwarnings("ignore", "__array__ implementation", module=r"pycocotools\.")
 
+
+class _AsLists:
+    """Tells pydantic, which only a stored manifest needs, how to write and read an array."""
+
+    @staticmethod
+    def __get_pydantic_core_schema__(*_: Any) -> Any:
+        from pydantic_core import core_schema
+
+        as_lists = core_schema.plain_serializer_function_ser_schema(np.ndarray.tolist)
+        return core_schema.no_info_plain_validator_function(np.array, serialization=as_lists)
+
+
 Size = tuple[int, int]
-Patch = tuple[Any, Any]
+Patch = tuple[Any, Any]  # A window of the image, and which of its pixels are inside.
+Numbers = Annotated[np.ndarray, _AsLists]
 
 MAX_POINTS = 100_000  # Of one shape.
 _FARTHEST = 4  # A point may lie this many image sizes from the origin.
@@ -27,12 +42,16 @@ _LINE_WIDTH, _POINT_RADIUS = 10, 5  # As LabelMe draws them.
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """`draw(numbers, size)` gives a window of the image, and which of its pixels are inside."""
+    """`form` names the function in FORMS that draws its `numbers`."""
 
     name: str
-    draw: Callable[[Any, Size], Patch]
-    numbers: Any
+    form: str
+    numbers: Numbers
     is_box: bool = False
+
+    @property
+    def is_in_pixels(self) -> bool:
+        return self.form in ("box", "polygon") or self.form.startswith("outlined")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +64,7 @@ class Drawing:
     def mask(self, size: Size, values: dict[str, int]) -> np.ndarray:
         mask = np.zeros(size, np.uint8)
         for shape in self.shapes:
-            window, inside = shape.draw(shape.numbers, size)
+            window, inside = FORMS[shape.form](shape.numbers, size)
             mask[window][inside] = values[shape.name]
         return mask
 
@@ -98,9 +117,9 @@ def relative(draw: Callable[[np.ndarray, Size], Patch], points: np.ndarray, size
     return draw(points * size[::-1], size)
 
 
-def runs(numbers: tuple[Size, np.ndarray], size: Size) -> Patch:
-    """COCO's run-length encoding: down the columns, and the background first."""
-    stated, lengths = numbers
+def runs(numbers: np.ndarray, size: Size) -> Patch:
+    """COCO's run-length encoding, after its size: down the columns, and the background first."""
+    stated, lengths = tuple(numbers[:2].tolist()), numbers[2:].astype(np.int64)
     if stated != size or lengths.sum() != math.prod(size):
         raise UserError("a run-length mask does not fill its image. Export it again.")
     return ..., np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(size[::-1]).T
@@ -162,3 +181,28 @@ def outlined(form: str, points: np.ndarray, size: Size) -> Patch:
     else:
         pen.polygon(points.ravel().tolist(), 1, 1)
     return ..., np.asarray(image) > 0
+
+
+def pasted(numbers: np.ndarray, size: Size) -> Patch:
+    """Takes a corner, and then the bytes of a small picture that is pasted there."""
+    (left, top), patch = (
+        numbers[:2].tolist(),
+        decode_first_picture(bytes(numbers[2:].tolist())).max(axis=2) > 0,
+    )
+    mask = np.zeros(size, bool)
+    patch = patch[max(-top, 0) :, max(-left, 0) :]
+    window = mask[max(top, 0) :, max(left, 0) :][: patch.shape[0], : patch.shape[1]]
+    window[...] = patch[: window.shape[0], : window.shape[1]]
+    return ..., mask
+
+
+OUTLINES = {  # LabelMe's types of shape, with the least number of points of each.
+    **{"polygon": 3, "rectangle": 2, "oriented_rectangle": 4, "rotation": 4, "circle": 2},
+    **{"line": 2, "linestrip": 2, "point": 1, "points": 1},
+}
+# A run's manifest stores these names.
+FORMS: dict[str, Callable[[np.ndarray, Size], Patch]] = {
+    **{draw.__name__: draw for draw in (box, polygon, runs, placed_runs, pasted)},
+    **{f"relative {draw.__name__}": partial(relative, draw) for draw in (box, polygon)},
+    **{f"outlined {form}": partial(outlined, form) for form in OUTLINES},
+}

@@ -20,6 +20,7 @@ from typing import IO, Any
 import fsspec
 
 from towers.errors import UserError
+from towers.internals.other_names import as_listed
 
 PARTIAL = ".partial"
 _BLOCK_BYTES = 1 << 20  # What a read of an open file fetches ahead.
@@ -60,7 +61,7 @@ def children(folder: str) -> list[str]:
     except OSError as error:
         raise UserError(f"{folder} cannot be listed: {error.strerror or 'it is gone'}.") from error
     # Some tools mark a bucket's folder with an empty file of its name.
-    own = system._strip_protocol(folder).rstrip("/")
+    own = as_listed(system, folder)
     names = (path.rstrip("/").rpartition("/")[2] for path in paths if path.rstrip("/") != own)
     return list(dict.fromkeys(names))
 
@@ -71,7 +72,7 @@ def walk(folder: str) -> Iterator[str]:
         yield from _walk_links(folder, ())
         return
     with _reaching(folder) as system:
-        top, paths = system._strip_protocol(folder).rstrip("/"), system.find(folder)
+        top, paths = as_listed(system, folder), system.find(folder)
     for name in (path[len(top) + 1 :] for path in paths):
         *above, last = name.split("/")
         if last and not any(part.startswith(".") for part in above):

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Protocol
 
 from towers.config.fields import refuse_unknown
 from towers.config.references import find
@@ -36,6 +37,7 @@ from towers.data.layouts import (
 from towers.data.layouts.folders import verdict_of
 from towers.data.layouts.layout import FOLDERS, KINDS, LAST_RESORT, WRITTEN, Layout
 from towers.data.layouts.pairing import pair_masks
+from towers.data.manifest import Manifest
 from towers.data.scan.class_lists import read_classes
 from towers.data.scan.comparing import difference_of
 from towers.data.scan.listing import Listing
@@ -66,22 +68,33 @@ LAYOUTS = (
 Fit = tuple[Layout, str]  # With the reason why it fits.
 
 
+class Remembered(Protocol):
+    """What a run knows of how its files were read."""
+
+    def open(self, files: Files) -> Dataset | None:
+        """Returns None if these are other files."""
+
+
 def open_dataset(
     path: str | os.PathLike[str],
     kind: str,
     classes: Sequence[str] | None = None,
     reading: Reading | None = None,
+    manifest: Remembered | None = None,
 ) -> Dataset:
     """Reads a folder or zip as data of one of the KINDS, and checks every file in it.
 
     `classes` are a trained run's class names, for data that the run is evaluated on. The data
-    may lack some or order them otherwise; its samples get the run's indices.
+    may lack some or order them otherwise; its samples get the run's indices. Files that the run's
+    `manifest` describes are read as it says.
     """
     if kind not in KINDS:
         raise UserError(f"No reader knows {kind!r} data. The kinds are {', '.join(KINDS)}.")
     reading = replace(reading or Reading(), classes=tuple(classes or ()))
     files = _open_files(path, [kind], reading)
-    fitting = [_named(files, kind)] if reading.layout else files.rule(detect)(files, kind)
+    if known := manifest and manifest.open(files):
+        return replace(known, name=data_name(files.path), reading=reading)
+    fitting = [_named(files, kind)] if reading.layout else detect(files, kind)
     if not fitting:
         found = _contents(files)
         if guess := _guess(files):
@@ -158,9 +171,9 @@ def _named(files: Files, kind: str) -> Fit:
 def _read_agreed(files: Files, kind: str, chosen: Fit, rivals: Sequence[Fit]) -> Dataset:
     """The data in the chosen layout, if all others of its rank read it alike."""
     if not rivals:
-        return _read(files, kind, *chosen)
+        return read_as(files, kind, *chosen)
     try:
-        dataset, *others = (_read(files, kind, *fit) for fit in (chosen, *rivals))
+        dataset, *others = (read_as(files, kind, *fit) for fit in (chosen, *rivals))
         difference = next(filter(None, (difference_of(dataset, other) for other in others)), "")
     except UserError as error:
         difference = f"One of them cannot be read: {error}"
@@ -172,7 +185,7 @@ def _read_agreed(files: Files, kind: str, chosen: Fit, rivals: Sequence[Fit]) ->
     return replace(dataset, notes=(*dataset.notes, note))
 
 
-def _read(files: Files, kind: str, layout: Layout, reason: str) -> Dataset:
+def read_as(files: Files, kind: str, layout: Layout, reason: str) -> Dataset:
     files.opened.clear()  # Recognising a layout reads files that it may not use.
     classes = replace(read_classes(files, kind), expected=files.reading.classes)
     listing = Listing(kind, files, classes, Problems(files.path, files.reading.skip_bad))
@@ -181,13 +194,18 @@ def _read(files: Files, kind: str, layout: Layout, reason: str) -> Dataset:
     notes = [remark for name, remark in files.remarks.items() if name in files.opened]
     notes += [*dataset.notes, *_on_unused(unused), *listing.problems.notes()]
     notes += listed.on_unused_splits(files, unused)
-    return replace(
+    dataset = replace(
         dataset,
         name=data_name(files.path),
         layout=layout.title,
         notes=tuple(dict.fromkeys(notes)),
         reading=files.reading,
         findings=Findings(layout.name, reason, tuple(unused), tuple(listing.problems.skipped)),
+    )
+    return (
+        replace(dataset, manifest=Manifest.of(files, dataset))
+        if listing.store is files
+        else dataset
     )
 
 

@@ -200,8 +200,8 @@ def judge_blanks(files: Files, listing: Listing) -> None:
 
 def refuse_shares(listing: Listing) -> None:
     """For formats that count pixels. Shares of the image would each mark its corner pixel."""
-    drawn = [(e, shape.numbers) for e in listing.entries if e.drawing for shape in e.drawing.shapes]
-    points = [(entry, numbers) for entry, numbers in drawn if isinstance(numbers, np.ndarray)]
+    drawn = [(e, shape) for e in listing.entries if e.drawing for shape in e.drawing.shapes]
+    points = [(entry, shape.numbers) for entry, shape in drawn if shape.is_in_pixels]
     tiny = [entry.where for entry, xy in points if np.abs(xy).max() < 2 and (xy % 1).any()]
     if 2 * len(tiny) > len(points):
         raise UserError(

@@ -12,7 +12,6 @@ from towers.data.layouts.folders import place_of, split_named
 from towers.data.layouts.layout import FOLDERS, LAST_RESORT, Layout
 from towers.data.layouts.pairing import is_photo, pair_masks
 from towers.data.layouts.places import splits_among
-from towers.data.scan.classes import Classes
 from towers.data.scan.listing import Entry, Listing
 from towers.errors import UserError
 
@@ -26,7 +25,7 @@ def _fits(files: Files, kind: str) -> str:
     labels = [label for name, (_, label) in _filed(files).items() if is_image(name)]
     if all(_wraps(label, "") for label in set(labels)):
         return ""
-    if not files.reading.layout and files.rule(are_images_and_masks)(set(labels)):
+    if not files.reading.layout and are_images_and_masks(set(labels)):
         return ""
     fits = 20 * len(masks) < len(labels) or is_photo(files, masks[0])
     return f"the images lie in the folders {some(sorted(set(labels)))}" * fits
@@ -70,7 +69,7 @@ def _read(files: Files, filed: dict[str, tuple[str, str]], listing: Listing) -> 
     _refuse_parallel_folders(files, filed)
     train = [label for split, label in filed.values() if split == "train"]
     every = {label for _, label in filed.values()}
-    files.rule(Classes.refuse_title)(listing.classes, *listing.classes.used_by(every))
+    listing.classes.refuse_title(*listing.classes.used_by(every))
     classes = listing.classes = listing.classes.or_named_by(train or every)
     indices = {}
     for split, label in dict.fromkeys(filed.values()):

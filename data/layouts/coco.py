@@ -111,20 +111,20 @@ def _shapes(annotation: dict[str, Any], name: str) -> list[Shape]:
     outline = field(annotation, "segmentation", list | dict, [])
     if outline and isinstance(outline, dict):
         size = numbers_of(outline.get("size"), 1, "a mask's size")[0].tolist()
-        return [Shape(name, shapes.runs, (tuple(size), shapes.run_lengths(outline.get("counts"))))]
+        return [Shape(name, "runs", np.append(size, shapes.run_lengths(outline.get("counts"))))]
     parts = outline if all(isinstance(part, list) for part in outline) else [outline]
     polygons = [numbers_of(part, 1, "a polygon") for part in parts if part]
     if polygons := [points for points in polygons if len(points) > 2]:
-        return [Shape(name, shapes.polygon, points) for points in polygons]
+        return [Shape(name, "polygon", points) for points in polygons]
     corner, sides = numbers_of(annotation.get("bbox"), 2, "without a polygon, its bbox")[:2]
     corners = np.array([corner, corner + sides])
     degrees = field(field(annotation, "attributes", dict, {}), "rotation", int | float, 0)
     if not degrees:
-        return [Shape(name, shapes.box, corners, is_box=True)]
+        return [Shape(name, "box", corners, is_box=True)]
     turn = np.radians(numbers_of([degrees, 0], 1, "a rotation")[0, 0])  # CVAT's, clockwise.
     offsets = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * sides / 2
     turned = offsets @ [[np.cos(turn), np.sin(turn)], [-np.sin(turn), np.cos(turn)]]
-    return [Shape(name, shapes.polygon, corners.mean(axis=0) + turned, is_box=True)]
+    return [Shape(name, "polygon", corners.mean(axis=0) + turned, is_box=True)]
 
 
 LAYOUT = Layout(

@@ -11,19 +11,15 @@ import numpy as np
 
 from towers.data.io.documents import field, parse_json
 from towers.data.io.files import Files
-from towers.data.io.images import decode_first_picture
 from towers.data.io.problems import BadFile, naming, some
-from towers.data.io.shapes import Drawing, Patch, Shape, Size, numbers_of, outlined
+from towers.data.io.shapes import OUTLINES, Drawing, Shape, numbers_of
 from towers.data.layouts import annotated
 from towers.data.layouts.columns import verdict_headed
 from towers.data.layouts.layout import WRITTEN, Layout
 from towers.data.scan.listing import Listing
 from towers.errors import UserError
 
-_LEAST_POINTS = {
-    **{"polygon": 3, "rectangle": 2, "oriented_rectangle": 4, "rotation": 4, "circle": 2},
-    **{"line": 2, "linestrip": 2, "point": 1, "points": 1, "mask": 2},
-}
+_LEAST_POINTS = OUTLINES | {"mask": 2}
 _BOXES = ("rectangle", "oriented_rectangle", "rotation")
 
 
@@ -47,9 +43,10 @@ def _fits(files: Files, kind: str) -> str:
 
 def _read(files: Files, listing: Listing) -> None:
     names = annotated.files_for_images(files, ".json", b'"shapes"')
-    listing.store = _Images(files)
     flags: dict[str, list[str]] = {}
     failed = annotated.read_each(files, listing, names, partial(_annotation, files, flags))
+    if any(entry.image == entry.where for entry in listing.entries):
+        listing.store = _Images(files)
     _label_by_flags(listing, flags)
     annotated.add_unannotated(files, listing, failed)
     annotated.refuse_shares(listing)
@@ -104,18 +101,10 @@ def _shape(shape: Any) -> Shape:
         raise UserError(f"the type {form!r:.30} is unknown. Known: {', '.join(_LEAST_POINTS)}.")
     points = numbers_of(shape.get("points"), _LEAST_POINTS[form], f"the points of a {form}")
     if form == "mask":
-        return Shape(name, _pasted, (points[0], _decoded(field(shape, "mask", str))))
-    return Shape(name, partial(outlined, form), points, form in _BOXES)
-
-
-def _pasted(numbers: tuple[np.ndarray, bytes], size: Size) -> Patch:
-    """A small picture, at its corner."""
-    (left, top), patch = map(int, numbers[0]), decode_first_picture(numbers[1]).max(axis=2) > 0
-    mask = np.zeros(size, bool)
-    patch = patch[max(-top, 0) :, max(-left, 0) :]
-    window = mask[max(top, 0) :, max(left, 0) :][: patch.shape[0], : patch.shape[1]]
-    window[...] = patch[: window.shape[0], : window.shape[1]]
-    return ..., mask
+        return Shape(
+            name, "pasted", np.array([*map(int, points[0]), *_decoded(field(shape, "mask", str))])
+        )
+    return Shape(name, f"outlined {form}", points, form in _BOXES)
 
 
 def _decoded(text: str) -> bytes:

@@ -104,9 +104,9 @@ def _read(per_split: bool, files: Files, listing: Listing) -> None:
     first_seen: dict[str, Entry] = {}
     for one in lists:
         listing.notes += columns.remarks(one.table, one.rows, listing.kind)
-        faults = files.rule(columns.gaps)(one.rows, bool(one.split))
+        faults = columns.gaps(one.rows, bool(one.split))
         if listing.kind == "defect":
-            faults += files.rule(columns.doubts)(one.table, one.rows)
+            faults += columns.doubts(one.table, one.rows)
         for where, what in faults:
             listing.problems.add(where, what)
         for row, cells in one.rows:
@@ -120,7 +120,7 @@ def _read(per_split: bool, files: Files, listing: Listing) -> None:
                 listing.entries.append(entry)
     listing.entries = _with_masks_joined(listing.entries)
     if listing.kind == "defect" and not any(one.column("mask") for one in lists):
-        listing.entries = files.rule(with_paired_masks)(files, listing.entries)
+        listing.entries = with_paired_masks(files, listing.entries)
 
 
 def with_paired_masks(files: Files, entries: list[Entry]) -> list[Entry]:
@@ -146,7 +146,7 @@ def _with_masks_joined(entries: list[Entry]) -> list[Entry]:
 
 
 def _without_voids(files: Files, one: _List, classes: Classes) -> _List:
-    is_void = files.rule(columns.has_no_value)
+    is_void = columns.has_no_value
     cells = {cell for _, row in one.rows for cell in row.values()}
     voids = set(filter(is_void, cells)) - {*classes.names, *classes.expected}
     rows = [(row, {k: v for k, v in cells.items() if v not in voids}) for row, cells in one.rows]
@@ -162,7 +162,7 @@ def _classes(files: Files, lists: list[_List], listed: Classes) -> Classes:
     ]
     train = {label for label, split in labels if split == "train"}
     every = {label for label, _ in labels}
-    files.rule(Classes.refuse_title)(listed, *listed.used_by(every))
+    listed.refuse_title(*listed.used_by(every))
     return listed.or_named_by(train or every)
 
 
@@ -251,12 +251,12 @@ def _lists_at_the_root(files: Files) -> list[_List]:
 
 
 def _labelling(files: Files, names: list[str]) -> list[_List]:
-    lists = [_read_list(files, name) for name in names if not files.rule(holds_runs)(files, name)]
+    lists = [_read_list(files, name) for name in names if not holds_runs(files, name)]
     return [one for one in lists if any(map(one.suits, ("classification", "defect")))]
 
 
 def _read_list(files: Files, name: str) -> _List:
-    text, split, headings = files.text(name), _split_of(name), files.rule(columns.headings)()
+    text, split, headings = files.text(name), _split_of(name), columns.headings()
     table = read_table(text, name, headings, lambda cells: any(map(is_image, cells)))
     headed = table.columns.keys()
     if not any(is_image(cell) for row in table.rows for cell in row.cells):

@@ -9,7 +9,7 @@ from functools import lru_cache
 from towers.data.io.files import Files
 from towers.data.io.images import is_image
 from towers.data.io.problems import some
-from towers.data.layouts.folders import place_of, split_within
+from towers.data.layouts.folders import place_of, split_within, stem_of
 from towers.errors import UserError
 
 
@@ -53,7 +53,7 @@ def _with_stem(files: Files, stem: str, split: str | None, mask: bool) -> list[s
 def _by_stem(files: Files) -> dict[str, list[str]]:
     names = defaultdict(list)
     for name in filter(is_image, files.names):
-        names[posixpath.splitext(posixpath.basename(name))[0].lower()].append(name)
+        names[stem_of(name)].append(name)
     return names
 
 

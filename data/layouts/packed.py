@@ -138,7 +138,7 @@ def _dataset(
             found[split, "labels"],
         )
         with naming(image_place):
-            images = files.rule(as_stored)(_as_images(images))
+            images = as_stored(_as_images(images))
         with problems.at(label_place):
             texts, codes = _as_labels(labels, len(images))
             classes = classes if sources else classes.or_named_by(texts)

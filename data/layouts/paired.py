@@ -49,7 +49,7 @@ def read(files: Files, listing: Listing) -> None:
 
 def listed_splits(files: Files, images: Sequence[str], problems: Problems) -> dict[str, str]:
     """Each image's split, where train.txt and val.txt hold bare names, as in Pascal VOC."""
-    lists = files.rule(lists_of_names)(files)
+    lists = lists_of_names(files)
     by_stem = {_stem(image): image for image in images}
     if "train" not in lists.values() or len(by_stem) < len(images):
         return {}
@@ -74,16 +74,12 @@ def listed_splits(files: Files, images: Sequence[str], problems: Problems) -> di
 
 def lists_of_names(files: Files) -> dict[str, str]:
     """Failing a train.txt, training takes what val.txt leaves of trainval.txt."""
-    lists = named_lists(files)
+    lists = {n: s for n in files.names if n.endswith(".txt") and (s := split_named(_stem(n)))}
+    lists = {n: s for n, s in lists.items() if "segmentation" in n.lower()} or lists
     joint = [name for name in files.names if name.endswith(".txt") and _is_trainval(name)]
     folders = set(map(posixpath.dirname, lists))
     joint = [name for name in joint if posixpath.dirname(name) in folders]
     return lists if "train" in lists.values() else lists | dict.fromkeys(joint, "train")
-
-
-def named_lists(files: Files) -> dict[str, str]:
-    lists = {n: s for n in files.names if n.endswith(".txt") and (s := split_named(_stem(n)))}
-    return {n: s for n, s in lists.items() if "segmentation" in n.lower()} or lists
 
 
 def _is_trainval(name: str) -> bool:

@@ -55,7 +55,7 @@ def pair_masks(files: Files) -> Pairs:
 
 def _pair(files: Files) -> Pairs:
     """A mask lies in a mask folder, has a mask suffix, or is a PNG beside its namesake."""
-    usual = files.rule(usual_names)(files)
+    usual = usual_names(files)
     names = {n: usual.get(n, n) for n in files.names if is_image(n) and usual.get(n, n)}
     not_png = {posixpath.splitext(n)[0] for n in names if not n.lower().endswith(".png")}
     masks = {}
@@ -73,7 +73,7 @@ def _pair(files: Files) -> Pairs:
 
     strays, apart = {}, False
     for mask, meant in masks.items():
-        keys = chain(_owner_keys(meant), files.rule(looser_keys)(meant))
+        keys = chain(_owner_keys(meant), looser_keys(meant))
         found = (index[key] for key in keys if key in index)
         owners = _closest(meant, next(found, []))
         if not owners:

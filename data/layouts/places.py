@@ -14,12 +14,12 @@ from towers.data.layouts.folders import Place, loose_split, place_of, split_name
 
 
 def place_in(files: Files, name: str) -> Place:
-    return files.once(files.rule(settled)).get(posixpath.dirname(name)) or place_of(name)
+    return files.once(settled).get(posixpath.dirname(name)) or place_of(name)
 
 
 def splits_among(files: Files, folders: Collection[str]) -> dict[str, str | None]:
     """The split of each folder. "seg_train" is one beside "val2017"; "toy_train" alone is not."""
-    within = {folder: files.rule(loose_split)(folder) or split_named(folder) for folder in folders}
+    within = {folder: loose_split(folder) or split_named(folder) for folder in folders}
     named = [split for split in within.values() if split]
     if len(set(named)) > 1 and 2 * len(named) > len(folders):
         return within

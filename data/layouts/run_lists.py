@@ -88,7 +88,7 @@ def _row(files: Files, table: Table, row: Row, split: str | None) -> tuple[str, 
     if (runs := cells.get("runs", "")).lower() in ("", "-1", "nan"):
         return image, []
     name = name if (number := whole_number(name)) is None else f"class_{number}"
-    return image, [Shape(name, shapes.placed_runs, shapes.starts_and_lengths(runs))]
+    return image, [Shape(name, "placed_runs", shapes.starts_and_lengths(runs))]
 
 
 LAYOUT = Layout(

@@ -48,7 +48,7 @@ def _read(files: Files, listing: Listing) -> None:
         if verdict is None and not masks:
             if place.split == "test" and not place.rest and image.split("/")[0] not in labelled:
                 continue  # Test images whose labels are not public.
-            if files.rule(sounds_good)(place.folder):
+            if sounds_good(place.folder):
                 doubts[posixpath.dirname(image)] = (
                     "its name may mean good or a kind of defect. Move its images into good/, or "
                     "rename it."
@@ -94,7 +94,7 @@ def _verdicts(files: Files) -> dict[str, int | None]:
     if set(verdicts.values()) == {None}:
         return verdicts
     unsaid = [image for image, v in verdicts.items() if v is None and not pairs.masks_of[image]]
-    return verdicts | {image: 0 for image in unsaid if files.rule(means_good)(places[image].folder)}
+    return verdicts | {image: 0 for image in unsaid if means_good(places[image].folder)}
 
 
 @lru_cache(maxsize=4096)

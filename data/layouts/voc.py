@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 from towers.data.io.documents import parse_xml
 from towers.data.io.files import Files
 from towers.data.io.problems import naming
-from towers.data.io.shapes import Drawing, Shape, box, numbers_of
+from towers.data.io.shapes import Drawing, Shape, numbers_of
 from towers.data.layouts import annotated
 from towers.data.layouts.layout import WRITTEN, Layout
 from towers.data.layouts.paired import listed_splits
@@ -58,7 +58,7 @@ def _shape(element: Element) -> Shape:
     corners = numbers_of([side.replace(",", ".") for side in sides], 2, "its <bndbox>")
     corners.sort(axis=0)
     corners[0] -= 1  # Pixels count from 1, and both ends belong to the box.
-    return Shape(name, box, corners, is_box=True)
+    return Shape(name, "box", corners, is_box=True)
 
 
 LAYOUT = Layout(

@@ -7,12 +7,10 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from towers.data.io import shapes
 from towers.data.io.documents import parse_yaml
 from towers.data.io.files import Files
 from towers.data.io.images import is_image
@@ -27,7 +25,6 @@ from towers.errors import UserError
 
 _ROW = re.compile(r"\d+(\.0*)?([\s,;]+-?[\d.][\d.,]*+(e-?\d+)?){4}", re.IGNORECASE)
 _MOST_SNIFFED = 200
-_BOX, _POLYGON = (partial(shapes.relative, draw) for draw in (shapes.box, shapes.polygon))
 
 
 def _fits(files: Files, kind: str) -> str:
@@ -123,8 +120,8 @@ def _shape(line: str, names: Mapping[int, str], has_keypoints: bool) -> Shape:
     if np.abs(points).max() > 1.5:
         raise UserError("its numbers look like pixels. YOLO gives shares of the image, 0 to 1.")
     if not is_box:
-        return Shape(name, _POLYGON, points)
-    return Shape(name, _BOX, points[0] + np.outer([-0.5, 0.5], points[1]), is_box=True)
+        return Shape(name, "relative polygon", points)
+    return Shape(name, "relative box", points[0] + np.outer([-0.5, 0.5], points[1]), is_box=True)
 
 
 def _splits(

@@ -63,7 +63,7 @@ def read_classes(files: Files, kind: str) -> Classes:
     masked = kind == "segmentation"
     classes = _read(files, _NAME_FILES, masked)
     if masked and not classes.names:
-        classes = _read(files, files.rule(pixel_value_files)(files), masked)
+        classes = _read(files, pixel_value_files(files), masked)
     dictionary = _read(files, _DICTIONARY_FILES, masked)
     # A plain list of names often leaves out the background that the dictionary has.
     if set(classes.names) < set(dictionary.names):

@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from towers.data.io.files import Files
-from towers.data.io.masks import decode_class_mask
 from towers.data.io.problems import BadFile, some
 from towers.data.scan.classes import Classes, is_background
 from towers.data.scan.defect_values import ANY_KIND, DefectValues, interpret_codes
 from towers.data.scan.listing import Entry, Listing
 from towers.data.scan.mask_doubts import doubt_masks
-from towers.data.scan.mask_values import MaskSurvey, decoder_of, interpret_masks
+from towers.data.scan.mask_values import MaskSurvey, interpret_masks
 from towers.data.scan.stored import Checked, Decoding
 from towers.data.source import IGNORE_INDEX, NO_KIND, NO_LABEL
 from towers.errors import UserError
@@ -35,18 +34,18 @@ class Surveyed:
 
 
 def label_classes(
-    files: Files, listing: Listing, surveyed: Sequence[Surveyed]
+    listing: Listing, surveyed: Sequence[Surveyed]
 ) -> tuple[list[Checked], Decoding, Classes]:
     """For classification, where nothing is left to do, and for segmentation."""
     classes, samples = listing.classes, [one.sample for one in surveyed]
     if listing.kind != "segmentation":
-        return samples, Decoding(listing.kind, decode_class_mask), classes
+        return samples, Decoding(listing.kind), classes
     survey = MaskSurvey()
     for one in surveyed:
         entry = one.sample.entry
         for name, found in zip(entry.masks or (entry.image,), one.masks, strict=False):
             survey.add(f"{entry.where}: {name}" if entry.where else name, *found)
-    files.rule(Classes.refuse_title)(classes, np.flatnonzero(survey.counts[:-1]).tolist(), True)
+    classes.refuse_title(np.flatnonzero(survey.counts[:-1]).tolist(), True)
     named, table = interpret_masks(classes, survey, listing.problems)
     present = [
         {int(index) for counts, _ in one.masks for index in table[counts > 0]} - {IGNORE_INDEX}
@@ -56,27 +55,32 @@ def label_classes(
         replace(one, known=replace(one.known, classes=tuple(sorted(indices))))
         for one, indices in zip(samples, present, strict=True)
     ]
-    samples = _grouped(files, listing, samples, present)
+    samples = _grouped(listing, samples, present)
     drawn = {name: int(table[value]) for name, value in classes.drawn.items()}
-    return samples, Decoding(listing.kind, decoder_of(table, classes.palette), drawn), named
+    return (
+        samples,
+        Decoding(listing.kind, drawn, classes=tuple(table.tolist()), palette=classes.palette),
+        named,
+    )
 
 
 def label_defects(
     files: Files, listing: Listing, surveyed: Sequence[Surveyed]
 ) -> tuple[list[Checked], Decoding, tuple[str, ...]]:
     codes = [codes for one in surveyed for codes in one.masks]
-    values = files.rule(interpret_codes)(codes, listing.classes)
-    if not listing.masks_are_ours:
+    is_binary = files.reading.binary_masks
+    values = DefectValues() if is_binary else interpret_codes(codes, listing.classes)
+    if not (listing.masks_are_ours or is_binary):
         pairs = (zip(one.sample.entry.masks, one.masks, strict=False) for one in surveyed)
         masks = dict(chain.from_iterable(pairs))
-        listing.notes += files.rule(doubt_masks)(masks, values, listing.classes.ignores)
+        listing.notes += doubt_masks(masks, values, listing.classes.ignores)
     if values.ignores:
         listing.notes.append(f"Mask pixels with the value {IGNORE_INDEX} are ignored.")
     samples, areas = _with_verdicts(listing, surveyed, values)
     if masked := [one.known.has_mask for one in samples if one.entry.label == 1]:
         rest = "" if all(masked) else "; the others teach less"
         listing.notes.append(f"{sum(masked)} of {len(masked)} defective images have a mask{rest}.")
-    samples = _grouped(files, listing, samples, [{one.entry.label} for one in samples])
+    samples = _grouped(listing, samples, [{one.entry.label} for one in samples])
 
     origin, kinds, of_marks = _kinds(samples, areas, values)
     found = tuple(of_marks.values()) or tuple(sorted(set(kinds) - {""}))
@@ -100,7 +104,7 @@ def label_defects(
         for one, kind in zip(samples, kinds, strict=True)
     ]
     drawn = {name: values.table.get(value, 0) for name, value in listing.classes.drawn.items()}
-    decoding = Decoding("defect", values.marks, drawn, table if names else None, values.ignores)
+    decoding = Decoding("defect", drawn, values, tuple(table.tolist()) if names else ())
     return samples, decoding, names or ()
 
 
@@ -149,14 +153,14 @@ def _verdict(is_marked: bool, entry: Entry) -> int:
 
 
 def _grouped(
-    files: Files, listing: Listing, samples: list[Checked], classes: Sequence[Collection[int]]
+    listing: Listing, samples: list[Checked], classes: Sequence[Collection[int]]
 ) -> list[Checked]:
     """With each folder as a group, if the folders are parts."""
     folders = [one.entry.folder for one in samples]
     names = sorted(set(folders) - {""})
     if len(names) < _LEAST_PARTS or not listing.folders_may_be_parts:
         return samples
-    if not files.rule(can_be_parts)(folders, classes):
+    if not can_be_parts(folders, classes):
         listing.notes.append(
             f"The folders ({some(names, 2)}) are not taken as parts, since some split would then "
             "lack a class. To keep the pictures of a part together, give a CSV with a group column."

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 
-from towers.data.io.masks import SHADE_GAP, Colour, decode_class_mask
+from towers.data.io.masks import SHADE_GAP
 from towers.data.io.problems import Problems, some
 from towers.data.scan.classes import Classes
 from towers.data.source import IGNORE_INDEX
 from towers.errors import UserError
-
-MaskDecoder = Callable[[bytes], np.ndarray]
 
 _VALUE_NAME = re.compile(r"value_(1?\d?\d|2[0-4]\d|25[0-5])")
 
@@ -71,10 +67,6 @@ def interpret_masks(
     renumbered = np.full(256, IGNORE_INDEX, np.uint8)
     renumbered[present] = indices[present]
     return classes, renumbered[table]
-
-
-def decoder_of(table: np.ndarray, palette: tuple[Colour, ...]) -> MaskDecoder:
-    return partial(_decode, palette, table)
 
 
 def _value_table(counts: np.ndarray, classes: Classes) -> tuple[np.ndarray, Classes]:
@@ -155,7 +147,3 @@ def _check_range(
                 f"the mask holds class {some(wrong)}, but {known}; "
                 f"{IGNORE_INDEX} marks pixels to ignore.",
             )
-
-
-def _decode(palette: tuple[Colour, ...], table: np.ndarray, data: bytes) -> np.ndarray:
-    return table[decode_class_mask(data, palette)]

@@ -8,14 +8,13 @@ import zlib
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, TypeVar
 
 import cv2
 import numpy as np
 
 from towers.data.io.files import Files
-from towers.data.io.images import Header, decode_pixels, inspect_image
+from towers.data.io.images import inspect_image
 from towers.data.io.masks import align, decode_class_mask, decode_defect_mask
 from towers.data.io.problems import BadFile, naming, some
 from towers.data.io.storage import Unreachable
@@ -24,7 +23,7 @@ from towers.data.scan.defect_values import Codes, survey_codes
 from towers.data.scan.labelling import Surveyed, label_classes, label_defects
 from towers.data.scan.listing import Entry, Listing, Store
 from towers.data.scan.stored import Checked, Decoding, StoredSource, read_marks
-from towers.data.source import SPLITS, Dataset, Known, Source, Subset
+from towers.data.source import SPLITS, Dataset, Source, Subset
 from towers.errors import UserError
 
 Item = TypeVar("Item")
@@ -36,7 +35,7 @@ _CHUNK = 16  # Items a task. A small file costs less than handing it to a thread
 def scan(files: Files, listing: Listing) -> Dataset:
     """The entries as a data set, or one error with their problems and those found earlier."""
     entries = sorted(listing.entries, key=lambda entry: entry.image)
-    inspector = _Inspector(listing.store, listing.kind, listing.classes, files.rule(inspect_image))
+    inspector = _Inspector(listing.store, listing.kind, listing.classes)
     surveyed = []
     for entry, result in zip(entries, in_threads(inspector, entries), strict=True):
         if isinstance(result, UserError):
@@ -48,7 +47,7 @@ def scan(files: Files, listing: Listing) -> Dataset:
         classes = Classes(DEFECT_CLASSES)
         samples, decoding, kinds = label_defects(files, listing, surveyed)
     else:
-        samples, decoding, classes = label_classes(files, listing, surveyed)
+        samples, decoding, classes = label_classes(listing, surveyed)
     listing.problems.raise_if_any()
     if resized := [one.sample.entry.image for one in surveyed if one.is_resized]:
         listing.notes.append(
@@ -57,7 +56,6 @@ def scan(files: Files, listing: Listing) -> Dataset:
         )
     if several := [one.entry.image for one in samples if len(one.entry.masks) > 1]:
         listing.notes.append(f"Several masks of one image are joined: {some(several, 2)}.")
-    decoding = replace(decoding, decode_image=files.rule(decode_pixels))
     parts = {split: [one for one in samples if one.entry.split == split] for split in SPLITS}
     sources = {s: StoredSource(listing.store, part, decoding) for s, part in parts.items() if part}
     if not sources and listing.problems.skipped:
@@ -89,7 +87,6 @@ class _Inspector:
     store: Store
     kind: str
     classes: Classes
-    inspect: Callable[[bytes], tuple[Header, Known]]
 
     def __call__(self, entry: Entry) -> Surveyed:
         try:
@@ -102,7 +99,7 @@ class _Inspector:
     def _survey(self, entry: Entry) -> Surveyed:
         image = self.store.read(entry.image)
         with naming(entry.image):
-            header, known = self.inspect(image)
+            header, known = inspect_image(image)
         known = replace(known, has_mask=bool(entry.masks or entry.drawing))
         key = hashlib.sha256(image).hexdigest()[:16]
         sample = Checked(entry, key, header.channels, header.orientation, known)
@@ -126,7 +123,7 @@ class _Inspector:
 
     def _drawn(self, sample: Checked) -> Surveyed:
         """A drawing is surveyed as the mask of class indices that it gives."""
-        drawing, decoding = sample.entry.drawing, self._decoding
+        drawing, decoding = sample.entry.drawing, Decoding(self.kind, self.classes.drawn)
         with naming(sample.entry.image):
             mask = read_marks(self.store, sample, decoding)
             assert drawing and mask is not None
@@ -138,10 +135,6 @@ class _Inspector:
         key = f"{sample.key}:{zlib.crc32(np.ascontiguousarray(mask).data):08x}"
         is_resized = sorted(drawing.size or mask.shape) != sorted(mask.shape)
         return Surveyed(replace(sample, key=key), (found,), bool(areas), is_resized)
-
-    @property
-    def _decoding(self) -> Decoding:
-        return Decoding(self.kind, partial(decode_class_mask, palette=()), self.classes.drawn)
 
 
 def _counts(mask: np.ndarray) -> np.ndarray:

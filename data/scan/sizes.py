@@ -7,10 +7,13 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from towers.data.feeding.sampler import evenly_spaced
+from towers.data.geometry.resizing import Size
 from towers.data.scan.scanner import in_threads
 from towers.data.source import IGNORE_INDEX, Source
 from towers.errors import UserError
 
+_OUTLIER = 1.5  # A side this far beyond those of nearly all images is no usual one.
 _CRUMB = 4  # Pixels. Soft-edged masks shed such crumbs around a real defect.
 
 
@@ -24,27 +27,40 @@ class Sizes:
     widths: np.ndarray  # [defects]: the diameter of the largest disc inside each.
     hosts: np.ndarray  # [defects, 2]: the height and width of each one's image.
 
+    @property
+    def typical(self) -> Size:
+        height, width = np.median(self.images, axis=0).astype(int).tolist()
+        return height, width
+
 
 def measure_sizes(source: Source, most: int = 200) -> Sizes:
     """Reads at most `most` defective samples, and as many others whose size is not known."""
-    sizes = [source.known(index).size for index in range(len(source))]
-    if None in sizes:
-        picks = _spread(np.arange(len(source)), most)
-        sizes = [source.get(index)["image"].shape[:2] for index in picks]
     marked = [i for i in np.flatnonzero(source.labels != 0).tolist() if not source.lacks_mask(i)]
     rows = []
-    for found in in_threads(lambda i: _defects(source, i), _spread(np.array(marked), most), 4):
+    for found in in_threads(
+        lambda i: _defects(source, i), [marked[i] for i in evenly_spaced(len(marked), most)], 4
+    ):
         if isinstance(found, UserError):
             raise found
         rows += found
     table = np.array(rows, float).reshape(-1, 5)
     areas, lengths, widths = table.T[:3]
-    return Sizes(np.array(sizes, int).reshape(-1, 2), areas, lengths, widths, table[:, 3:])
+    return Sizes(image_sizes(source, most), areas, lengths, widths, table[:, 3:])
 
 
-def _spread(indices: np.ndarray, most: int) -> list[int]:
-    places = np.linspace(0, len(indices) - 1, min(most, len(indices))).astype(int)
-    return [int(index) for index in indices[places]]
+def image_sizes(source: Source, most: int = 200) -> np.ndarray:
+    """Returns [images, 2]. Where they are not known, it reads at most `most` images."""
+    sizes = [source.known(index).size for index in range(len(source))]
+    if None in sizes:
+        sizes = [source.get(i)["image"].shape[:2] for i in evenly_spaced(len(source), most)]
+    return np.array(sizes, int).reshape(-1, 2)
+
+
+def usual_sizes(sizes: np.ndarray) -> tuple[Size, Size]:
+    """Returns the least and the most height and width, without a few that are far larger."""
+    usual = np.quantile(sizes, 0.95, axis=0, method="higher")
+    least, most = sizes.min(axis=0), np.where(sizes <= _OUTLIER * usual, sizes, 0).max(axis=0)
+    return tuple(least.tolist()), tuple(most.tolist())
 
 
 def _defects(source: Source, index: int) -> list[tuple[float, ...]]:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from towers.data.io.images import decode_pixels
-from towers.data.io.masks import align
+from towers.data.io.masks import Colour, align, decode_class_mask
 from towers.data.io.problems import naming
-from towers.data.scan.defect_values import ANY_KIND
+from towers.data.scan.defect_values import ANY_KIND, DefectValues
 from towers.data.scan.listing import Entry, Store
-from towers.data.scan.mask_values import MaskDecoder
 from towers.data.source import IGNORE_INDEX, Known, Sample, Source
 from towers.errors import UserError
 
@@ -33,11 +32,16 @@ class Decoding:
     """How all masks of one data set are read."""
 
     kind: str
-    decode_mask: MaskDecoder
     drawn: Mapping[str, int] = field(default_factory=dict)  # The value of each shape's name.
-    kinds: np.ndarray | None = None  # Turns marks into those of the data set's kinds.
-    ignores: bool = False
-    decode_image: Callable[[bytes], np.ndarray] = decode_pixels
+    defects: DefectValues = field(default_factory=DefectValues)
+    kinds: tuple[int, ...] = ()  # Turns the marks of defects into those of the data set's kinds.
+    classes: tuple[int, ...] = ()  # Turns the values of a segmentation mask into classes.
+    palette: tuple[Colour, ...] = ()
+
+    def decode_mask(self, data: bytes) -> np.ndarray:
+        if self.kind == "defect":
+            return self.defects.marks(data)
+        return np.array(self.classes, np.uint8)[decode_class_mask(data, self.palette)]
 
 
 def read_marks(store: Store, one: Checked, decoding: Decoding) -> np.ndarray | None:
@@ -70,41 +74,41 @@ class StoredSource(Source):
             [entry.image for entry in entries],
             [entry.group or entry.image for entry in entries],
         )
-        self._store, self._samples, self._decoding = store, samples, decoding
+        self._store, self.samples, self.decoding = store, samples, decoding
         self.channels = max((one.channels for one in samples), default=0) or None
 
     def encoded_image(self, index: int) -> bytes:
         return self._store.read(self.names[index])
 
     def get(self, index: int) -> Sample:
-        image, one, decoding = self.encoded_image(index), self._samples[index], self._decoding
+        image, one, decoding = self.encoded_image(index), self.samples[index], self.decoding
         with naming(self.names[index]):
-            sample = {"image": decoding.decode_image(image)}
+            sample = {"image": decode_pixels(image)}
             if decoding.kind != "defect":
                 marks = read_marks(self._store, one, decoding)
                 return sample if marks is None else sample | {"mask": marks}
-            is_blank = self.labels[index] == 0 and not decoding.ignores
+            is_blank = self.labels[index] == 0 and not decoding.defects.ignores
             marks = None if is_blank else read_marks(self._store, one, decoding)
         if marks is None:
             marks = np.zeros(sample["image"].shape[:2], np.uint8)
         defects = (marks > 0) & (marks != IGNORE_INDEX)
         if not self.lacks_mask(index):
             sample["mask"] = defects.view(np.uint8)
-        if decoding.kinds is not None:
-            table = decoding.kinds.copy()
+        if decoding.kinds:
+            table = np.array(decoding.kinds, np.uint8)
             table[table == ANY_KIND] = one.known.kind + 1
             sample |= {"kind": np.array(one.known.kind, np.int64), "kind_mask": table[marks]}
-        if decoding.ignores:
+        if decoding.defects.ignores:
             sample["ignored"] = (marks == IGNORE_INDEX).view(np.uint8)
         return sample
 
     def content_key(self, index: int) -> str:
         """Checksums as "image:mask", so that copies of an image can be found by the first."""
-        return self._samples[index].key
+        return self.samples[index].key
 
     def lacks_mask(self, index: int) -> bool:
-        is_defect = self._decoding.kind == "defect" and self.labels[index] == 1
-        return bool(is_defect and not self._samples[index].known.has_mask)
+        is_defect = self.decoding.kind == "defect" and self.labels[index] == 1
+        return bool(is_defect and not self.samples[index].known.has_mask)
 
     def known(self, index: int) -> Known:
-        return self._samples[index].known
+        return self.samples[index].known

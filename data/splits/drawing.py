@@ -23,8 +23,6 @@ from towers.data.splits.folds import read_folds
 from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 
-__all__ = ["make_folds", "pooled", "read_folds", "split_dataset"]
-
 TEST_FRACTION = 0.2
 UNSEEN, VALIDATED, TRAINED = range(3)  # What the weights that a run starts from made of a sample.
 
@@ -40,10 +38,12 @@ def split_dataset(
     fold: int | None = None,
     test_fraction: float = TEST_FRACTION,
     uses: Uses | None = None,
+    evens: bool = True,
 ) -> Dataset:
     """Completes the data's splits. `folds_file` may also be the result of `make_folds`.
 
     By their `uses`, only unseen samples may test, and none that was trained on may validate.
+    If it `evens`, a split that is drawn is mended to hold every class.
     """
     if not 0 <= val_fraction < 1:
         raise UserError(f"--val_fraction must be at least 0 and below 1, not {val_fraction}.")
@@ -51,7 +51,7 @@ def split_dataset(
         raise UserError("--folds_file and --fold go together. Give both or neither.")
     reading, train, notes = dataset.reading, dataset.train, list(dataset.notes)
     val, test = dataset.splits.get("val"), dataset.splits.get("test")
-    draw = partial(_drawn, reading.rule(balanced), dataset.class_names)
+    draw = partial(_drawn, evens, dataset.class_names)
     too_few = f"The data has too few {'unseen ' if uses else ''}samples or groups to set a"
     if folds_file is not None and fold is not None:
         folds = folds_file if isinstance(folds_file, Mapping) else read_folds(folds_file, reading)
@@ -115,6 +115,17 @@ def make_folds(dataset: Dataset, count: int, seed: int) -> dict[str, int]:
             sizes[fold] += len(unit)
             folds.update({source.groups[index]: fold for index in unit})
     return dict(sorted(folds.items()))
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Differs if a sample, its label or its split does; the data's path plays no part."""
+    digest = hashlib.sha256()
+    for split, source in dataset.splits.items():
+        # A stream's head may be another each time.
+        for index, name in enumerate(() if source.is_stream else source.names):
+            entry = split, name, int(source.labels[index]), source.content_key(index)
+            digest.update(ascii(entry).encode())
+    return digest.hexdigest()[:16]
 
 
 def image_keys(source: Source) -> list[str]:
@@ -194,7 +205,7 @@ def _hold_out(
 
 
 def _drawn(
-    balance: Callable[..., np.ndarray],
+    evens: bool,
     class_names: Sequence[str],
     salt: str,
     another_follows: bool,
@@ -219,8 +230,8 @@ def _drawn(
     if takes_all_defects:  # Training has no use for them.
         for unit in (unit for unit in units if (source.labels[unit] > 0).all()):
             held[unit] = True
-    else:
-        held = balance(source, held, units, 1 + another_follows, class_names)
+    elif evens:
+        held = balanced(source, held, units, 1 + another_follows, class_names)
     return held
 
 

@@ -25,7 +25,7 @@ def read_folds(path: str | os.PathLike[str], reading: Reading | None = None) -> 
     if not storage.exists(path) or storage.is_folder(path):
         raise UserError(f"There is no folds file at {path}. Give a CSV with rows of group,fold.")
     with storage.open_file(path) as file:
-        text, remark = reading.rule(decode_text)(file.read(), path, reading.encoding)
+        text, remark = decode_text(file.read(), path, reading.encoding)
     if remark:
         log.info(remark)
     table = read_table(text, path, _HEADINGS, _is_data)

@@ -2,37 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from towers.data.source import Dataset, Known, Sample, Source
-
-Place = tuple[Source, int]
-
-
-class Pool(Source):
-    def __init__(
-        self, places: Sequence[Place], names: Sequence[str], groups: Sequence[str]
-    ) -> None:
-        super().__init__([source.labels[index] for source, index in places], names, groups)
-        self._places = places
-        channels = {source.channels or 0 for source, _ in places}
-        self.channels = max(channels) if channels and all(channels) else None
-
-    def get(self, index: int) -> Sample:
-        source, position = self._places[index]
-        return source.get(position)
-
-    def content_key(self, index: int) -> str:
-        source, position = self._places[index]
-        return source.content_key(position)
-
-    def lacks_mask(self, index: int) -> bool:
-        source, position = self._places[index]
-        return source.lacks_mask(position)
-
-    def known(self, index: int) -> Known:
-        source, position = self._places[index]
-        return source.known(position)
+from towers.data.source import Dataset, Pool, Source
 
 
 def pooled(dataset: Dataset) -> Source:

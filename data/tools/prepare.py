@@ -22,7 +22,7 @@ from towers.data.layouts import guess_kind, open_dataset, records
 from towers.data.scan.scanner import in_threads
 from towers.data.scan.stored import StoredSource
 from towers.data.source import IGNORE_INDEX, NO_LABEL, Dataset, Sample, Source
-from towers.errors import UserError
+from towers.errors import UserError, needing_extra
 
 _FORMATS = {b"\x89P": "PNG", b"\xff\xd8": "JPEG"}
 _PREFIXES = {"train": "train", "val": "validation", "test": "test"}
@@ -186,13 +186,9 @@ def _run_on_threads(write: Callable[[_Shard], None], shards: Sequence[_Shard]) -
 
 
 def _beam_runner(runner: str, beam_args: Sequence[str]) -> Runner:
-    try:
+    with needing_extra("beam", "--runner"):
         import apache_beam as beam
         from apache_beam.options.pipeline_options import PipelineOptions
-    except ImportError as error:
-        raise UserError(
-            '--runner needs Apache Beam. In the checkout, run: pip install ".[beam]"'
-        ) from error
     try:
         pipeline = beam.Pipeline(options=PipelineOptions([f"--runner={runner}", *beam_args]))
     except ValueError as error:

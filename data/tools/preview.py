@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw
 
 from towers.data.geometry.resizing import resize_classes, resize_defects, resize_image
 from towers.data.io import storage
+from towers.data.io.writing import write_whole
 from towers.data.source import IGNORE_INDEX, Dataset, Sample, Source
 from towers.errors import UserError
 
@@ -46,12 +47,7 @@ def write_preview(dataset: Dataset, path: str, prepared: Callable[[Source, int],
     file, exif = io.BytesIO(), Image.Exif()
     exif[_SOFTWARE] = _MARK
     sheet.save(file, _FORMATS[os.path.splitext(path)[1].lower()], exif=exif, quality=95)
-    try:
-        storage.make_folder(os.path.dirname(path) or ".")
-        with storage.open_file(path, "wb") as target:
-            target.write(file.getvalue())
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Name another place.") from None
+    write_whole(path, file.getvalue())
 
 
 def _is_a_sheet(path: str) -> bool:

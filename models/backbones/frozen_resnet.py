@@ -46,7 +46,7 @@ def frozen_features(
 ) -> list[tf.Tensor]:
     """Those of `layer2` and `layer3`, at an 8th and a 16th of the size of an image in [0, 1]."""
     with tf.compat.v1.variable_scope(_SCOPE, reuse=tf.compat.v1.AUTO_REUSE):
-        frozen = dataclasses.replace(context, training=False)
+        frozen = dataclasses.replace(context, training=False, outer_norms=False)
         outputs = _net(layout).trunk_layers(standardize(image), frozen, clear)
     return [tf.stop_gradient(each) for each in outputs[1:]]
 

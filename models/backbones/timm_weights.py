@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import json
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 
 from towers import UserError
+from towers.errors import needing_extra
 
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
@@ -22,9 +21,12 @@ def read_timm_weights(source: str) -> dict[str, np.ndarray]:
 
     The input scaling comes along as `input/mean` and `input/std`, if a config.json gives it.
     """
-    safetensors, path = _from_extra("safetensors"), _locate(source)
+    with needing_extra("pretrained", "--pretrained"):
+        import safetensors.numpy
+
+        path = _locate(source)
     try:
-        tensors = _from_extra("safetensors.numpy").load_file(path)
+        tensors = safetensors.numpy.load_file(path)
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(
             f"{path} is not a readable safetensors file ({error}). Download it again, or, if it "
@@ -70,7 +72,8 @@ def _locate(source: str) -> Path:
         return path
     if path.suffix in _FILE_SUFFIXES or source.startswith(("/", ".", "~")):
         raise UserError(f"There is no weights file {path}. Check the path after --pretrained.")
-    hub = _from_extra("huggingface_hub")
+    import huggingface_hub as hub
+
     try:
         weights = hub.hf_hub_download(source, _WEIGHTS)
         hub.hf_hub_download(source, _CONFIG)
@@ -85,12 +88,3 @@ def _locate(source: str) -> Path:
             "like timm/resnet18.a1_in1k, or give --pretrained a local safetensors file."
         ) from None
     return Path(weights)
-
-
-def _from_extra(module: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise UserError(
-            f'--pretrained needs {module}. In the checkout, run: pip install ".[pretrained]"'
-        ) from None

@@ -46,7 +46,7 @@ class PatchCore(Model):
         if not 1 <= self.memory <= _MOST_MEMORY:
             raise UserError(f"memory must be from 1 to {_MOST_MEMORY}, not {self.memory}.")
         self.resnet = self._resnet = self.resnet or layout_of(self.pretrained)
-        self._offered = 1
+        self._offered = 0  # Patches of each image, to choose from. A trained run needs none.
 
     def stages(self) -> Sequence[Stage]:
         collect = Collect(self._fit, gathers="patches")
@@ -83,16 +83,12 @@ class PatchCore(Model):
         distances = slim.avg_pool2d(distances, 4, stride=1, padding="SAME")
         mask = 1 - 1 / (1 + distances[..., 0] ** _STEEPNESS)
 
-        lots = context.random_uniform([height * width])
-        offered = tf.math.top_k(lots, min(self._offered, height * width)).indices
-        return Outputs(
-            losses={"distance": distances},
-            predictions={
-                "score": tf.reduce_max(mask, [1, 2]),
-                "mask": mask,
-                "patches": tf.gather(rows, offered, batch_dims=1),
-            },
-        )
+        predictions = {"score": tf.reduce_max(mask, [1, 2]), "mask": mask}
+        if self._offered:
+            lots = context.random_uniform([height * width])
+            offered = tf.math.top_k(lots, min(self._offered, height * width)).indices
+            predictions["patches"] = tf.gather(rows, offered, batch_dims=1)
+        return Outputs({"distance": distances}, predictions)
 
     def _patches(self, image: tf.Tensor, context: Context) -> tf.Tensor:
         """Each cell's features from two layers, averaged over its neighbours."""

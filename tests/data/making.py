@@ -6,6 +6,9 @@ import zipfile
 import numpy as np
 from PIL import Image
 
+from towers.data.io.images import decode_pixels
+from towers.data.io.pixels import as_bytes
+
 
 def encode(pixels, format="PNG", **options):
     image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
@@ -53,3 +56,8 @@ def labelled(dataset):
         split: {n: dataset.class_names[k] for n, k in zip(one.names, one.labels, strict=True)}
         for split, one in dataset.splits.items()
     }
+
+
+def decode_image(data):
+    """As a run of 8 bits sees the file."""
+    return as_bytes(decode_pixels(data))

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from towers.models import cells
 from towers.models.segdecnet import outline
+from towers.models.segdecnet.losses import hardest_cells
 
 
 def grid(*rows):
@@ -13,19 +14,19 @@ def grid(*rows):
 def test_the_hardest_cells_leave_out_a_defects_neighbours_and_ignored_cells():
     losses = grid([3, 3, 100, 7, 5, 1, 50, 0])
     target, known = grid([1, 1, 0, 0, 0, 0, 0, 0]), grid([1, 1, 1, 1, 1, 1, 0, 1])
-    assert float(cells.hardest_cells(losses, target, known, 2)[0]) == pytest.approx((7 + 5) / 2 + 3)
-    assert cells.hardest_cells(losses, 0 * target, known, 2)[0] == (100 + 7) / 2
+    assert float(hardest_cells(losses, target, known, 2)[0]) == pytest.approx((7 + 5) / 2 + 3)
+    assert hardest_cells(losses, 0 * target, known, 2)[0] == (100 + 7) / 2
 
 
 def test_a_defect_that_fills_the_image_has_a_finite_loss():
     ones = grid([1, 1])
-    assert cells.hardest_cells(grid([2, 4]), ones, ones, 10)[0] == 2.5
+    assert hardest_cells(grid([2, 4]), ones, ones, 10)[0] == 2.5
 
 
 def test_a_small_defect_counts_and_scores_although_its_cells_are_few():
     target, small = np.zeros((2, 1, 40, 40, 1), np.float32)
     target[0, 2:22, 2:22] = target[0, 32:34, 32:34] = small[0, 32:34, 32:34] = 1
-    loss = cells.hardest_cells(tf.constant(small), tf.constant(target), 1 + 0 * target, 10)[0]
+    loss = hardest_cells(tf.constant(small), tf.constant(target), 1 + 0 * target, 10)[0]
     assert 2 * loss > 10 * small.sum() / target.sum()
     assert 2 < cells.peak_of(tf.constant(16 * small - 8), 64)[0] < 8
 

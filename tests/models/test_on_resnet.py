@@ -1,7 +1,6 @@
 """SegDecNet with --pretrained and PatchCore, on a tiny ResNet of random weights."""
 
 import csv
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -13,11 +12,10 @@ from tests.engine_kit import assert_close, run_steps
 from tests.models import timm_layouts
 from towers import UserError
 from towers.data.geometry.resizing import mirror_to
-from towers.exporting.saved_model import LoadedModel
 from towers.models.backbones.frozen_resnet import frozen_features, frozen_weights
 from towers.models.patchcore import coreset
 from towers.models.segdecnet import SegDecNet
-from towers.models.segdecnet.pretrained_features import clearing
+from towers.models.segdecnet.on_resnet import clearing
 from towers.runs.folder import RunFolder
 
 save_file = pytest.importorskip("safetensors.numpy").save_file
@@ -49,19 +47,18 @@ def test_the_weights_tell_which_resnet_it_is(depths, bottleneck, layout, tmp_pat
     assert SegDecNet(pretrained=path).options["resnet"] == layout
 
 
-def test_other_weights_and_a_second_backbone_are_refused(tmp_path):
+def test_other_weights_are_refused_unless_a_subclass_loads_them_itself(tmp_path):
     class Own(SegDecNet):
         def backbone(self, image, context):
             return image
 
     class LoadsItsOwn(Own):
         pretrained: str = "its own business"
+        resnet: str | None = ""
 
     save_file(timm_layouts.vgg16(width=1), tmp_path / "vgg.safetensors")
     with pytest.raises(UserError, match="does not hold a ResNet"):
         SegDecNet(pretrained=str(tmp_path / "vgg.safetensors"))
-    with pytest.raises(UserError, match="Own has its own"):
-        Own(pretrained="any")
     assert LoadsItsOwn().stages() == SegDecNet().stages()
 
 
@@ -152,29 +149,6 @@ def test_patchcore_learns_from_good_parts_the_same_on_any_towers(tmp_path):
     towers.train("patchcore", good, model_dir=tmp_path / "1", false_alarm_rate=0.5)
     looser = RunFolder(str(tmp_path / "1")).checkpoints.load()[0].record.calibration
     assert looser["threshold"] < marker.record.calibration["threshold"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("model", ["patchcore", "segdecnet"])
-def test_exports_score_mixed_shapes_as_the_run_does(model, tmp_path):
-    runtime, _ = pytest.importorskip("onnxruntime"), pytest.importorskip("tf2onnx")
-    data = write_parts(tmp_path / "parts", {"good": 0, "bright": 90, "dark": -90}, 6)
-    run, path = tmp_path / "run", timm_layouts.resnet_file(tmp_path)
-    short = {"set": {"memory": 99}} if model == "patchcore" else {"stage": "seg", "train_steps": 9}
-    towers.train(model, data, model_dir=run, pretrained=path, val_fraction=0, **short)
-    files = [data / name for name in ("good/good0.png", "dark/dark1.png", "bright/bright2.png")]
-    images = [cv2.imread(str(file), cv2.IMREAD_GRAYSCALE)[..., None] for file in files]
-    expected = towers.predict(run, images)["score"]
-    assert np.ptp(expected) > 3e-3
-
-    saved = LoadedModel(Path(towers.export(run, tmp_path / "saved", force=True)["path"]))
-    encoded = {"image_bytes": np.array([file.read_bytes() for file in files], object)}
-    assert saved.run("serving_default", encoded)["score"] == pytest.approx(expected, abs=1e-3)
-    version = towers.export(run, tmp_path / "onnx", format="onnx", force=True)["path"]
-    session = runtime.InferenceSession(f"{version}/model.onnx")
-    tensor = np.stack([mirror_to(image, (80, 80)) for image in images])
-    inputs = {"image": tensor, "original_size": np.int32([image.shape[:2] for image in images])}
-    assert session.run(["score"], inputs)[0] == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_memory_keeps_rare_patches_and_bears_identical_images():

@@ -149,7 +149,7 @@ def test_a_name_is_asked_of_the_hub_and_a_refusing_proxy_leaves_the_cache_and_ad
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "safetensors", None)
+    monkeypatch.setitem(sys.modules, "safetensors.numpy", None)
     with pytest.raises(UserError, match=r'pip install "\.\[pretrained\]"'):
         read_timm_weights("timm/resnet18.a1_in1k")
 

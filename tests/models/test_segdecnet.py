@@ -5,7 +5,6 @@ import pytest
 import tensorflow as tf
 
 from tests.engine_kit import assert_close, plan_for, run_steps, step_with_gradients
-from towers import UserError
 from towers.engine.graph import TowerGraph
 from towers.engine.sessions import PredictEngine, TrainEngine
 from towers.models.segdecnet import SegDecNet
@@ -105,9 +104,9 @@ def test_a_score_does_not_depend_on_its_batch():
     assert alone[0] == pytest.approx(scores(batch)[4], abs=1e-5)
 
 
-def test_a_size_that_leaves_one_pixel_to_normalise_is_refused():
-    with pytest.raises(UserError, match="side above 64"):
-        TowerGraph(plan_for(SLIM, defects(1, (64, 64))), True)
+def test_a_size_that_leaves_one_pixel_does_not_normalise_it_to_a_constant():
+    names = TowerGraph(plan_for(SLIM, defects(1, (64, 64))), False).variables.specs
+    assert "decision/conv3/biases" in names and "decision/conv2/biases" not in names
 
 
 @pytest.mark.parametrize(

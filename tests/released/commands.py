@@ -5,7 +5,6 @@ import io
 import json
 from pathlib import Path
 
-from tests.released.surface import keys_of
 from towers.cli.main import main
 
 MODEL = "tests.released.model:Released"
@@ -17,6 +16,16 @@ def run(*words):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         assert main([*words, *hardware, "--json"]) == 0
     return json.loads(output.getvalue())
+
+
+def keys_of(value, path):
+    """The paths of a JSON value's keys."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield f"{path}.{key}"
+            yield from keys_of(inner, f"{path}.{key}")
+    elif isinstance(value, list) and value:
+        yield from keys_of(value[0], f"{path}[]")
 
 
 def outputs():

@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import towers
+from tests import inspection_kit as kit
 from tests import serving_kit
 from tests.processes import read_tensors
 from tests.released.commands import MODEL, TRAIN, outputs, run
-from tests.released.surface import required, surface
 from towers.config.trust import trust
 from towers.exporting.saved_model import LoadedModel
 from towers.runs.folder import RunFolder
@@ -39,12 +40,6 @@ def assert_scores(figures):
         assert figures[name] == (pytest.approx(value, 1e-3) if type(value) is float else value), (
             name
         )
-
-
-def test_names_signatures_and_flags_remain():
-    now, then = set(surface()), released("surface.txt")
-    assert then - required(then) <= now
-    assert {line for line in required(now) - then if line.partition("(")[0] in then} == set()
 
 
 @pytest.mark.slow
@@ -78,6 +73,8 @@ def test_an_export_is_served():
         status, answer = serving_kit.ask(url, "/v1/models/Released:predict", request)
     assert status == 200
     assert answer["predictions"][0]["score"] == pytest.approx(EXPECTED["served_score"], 1e-4)
+    loaded = towers.load("export").predict([kit.load("parts/part0/1.png")])
+    assert loaded["score"] == pytest.approx([EXPECTED["served_score"]], 1e-4)
 
 
 def test_an_export_with_regions_joins_the_folder():

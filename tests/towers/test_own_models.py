@@ -18,8 +18,9 @@ from towers.config.resolution import given_layers, new_job
 from towers.engine.train_graph import TrainGraph
 from towers.models.resnet import ResNet18
 from towers.models.segdecnet import SegDecNet
-from towers.runs.checkpoints import Metadata
+from towers.runs.facts import Conventions
 from towers.runs.folder import RunFolder
+from towers.runs.migrations import migrated_facts
 from towers.tasks.scores import fit_threshold, flagged_at
 
 QUICK = {"device": "cpu", "train_steps": 1, "window": "none"}
@@ -38,7 +39,7 @@ def test_a_trunk_gains_no_norms_as_a_backbone_but_plain_layers_keep_theirs():
 
     norms = {name for name in variables_of(OnResNet()) if "Instance" in name and "segment" in name}
     assert norms == {"segment/own/InstanceNorm/gamma", "segment/own/InstanceNorm/beta"}
-    assert "segment/conv1/InstanceNorm/gamma" in variables_of(OnResNet(), run_version=1)
+    assert "segment/conv1/InstanceNorm/gamma" in variables_of(OnResNet(), outer_norms=True)
 
 
 def test_the_score_comes_from_what_has_been_trained(tmp_path):
@@ -67,19 +68,21 @@ def test_a_stage_goes_stale_only_by_needs_or_shared_variables(tmp_path):
     assert {name for name, record in records.items() if record.stale} == {"whole", "after"}
 
 
-@pytest.mark.parametrize(("casts", "wanted"), [(True, 2019), (False, 2016)])
-def test_a_target_keeps_its_digits_under_bfloat16(casts, wanted, tmp_path, monkeypatch, capsys):
+def test_a_target_keeps_its_digits_under_bfloat16(tmp_path, monkeypatch):
     class Year(Line):
+        casts: bool = True
+
         def tower(self, batch, context):
             guess = batch["features"] * get_variable("w", [], initializer=tf.zeros_initializer())
-            guess = tf.cast(guess, tf.float32) if casts else guess
+            guess = tf.cast(guess, tf.float32) if self.casts else guess
             return Outputs({"gap": tf.abs(guess - batch["label"])})
 
     monkeypatch.setattr(hardware.cpu, "has_bfloat16", lambda: True)
     steps, data = [], (np.ones(5, "f"), np.full(5, 2019.0))
-    train(tmp_path, Year, data, precision="bfloat16", train_steps=1, hooks=steps.append)
-    assert steps[0].losses["gap"] == wanted
-    assert ("mixes label with bfloat16" in capsys.readouterr().err) != casts
+    train(tmp_path / "a", Year, data, precision="bfloat16", train_steps=1, hooks=steps.append)
+    assert steps[0].losses["gap"] == 2019
+    with pytest.raises(towers.UserError, match=r"Cast it to context\.dtype"):
+        train(tmp_path / "b", Year(casts=False), data, precision="bfloat16", train_steps=1)
 
 
 def test_a_depth_map_is_resized_and_cropped_with_its_image(tmp_path):
@@ -98,8 +101,9 @@ def test_a_run_of_version_1_leaves_other_arrays_where_they_were(tmp_path):
     depth = np.random.default_rng(0).random((1, 6, 6), np.float32)
     given = given_layers(Line, None, {"model_dir": tmp_path, "augment": "flip,crop"})
     job, dataset = new_job(Line, given, {"image": depth, "depth": depth})
-    marker = Metadata(began_in=1)
-    batch = job.batches(dataset.train, job.plan(job.stages["train"], True, marker))(0)
+    moving = migrated_facts({}, 1, lambda: 1, tuple)["conventions"]["moving"]
+    job = replace(job, facts=replace(job.facts, conventions=Conventions(moving=moving)))
+    batch = job.batches(dataset.train, job.plan(job.stages["train"], True))(0)
     assert (batch["depth"] == depth).all() and (batch["image"][..., 0] != depth).any()
 
 

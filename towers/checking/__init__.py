@@ -9,7 +9,8 @@ from towers.checking.report import Report
 from towers.checking.stages import check_stage
 from towers.cluster.failures import explained
 from towers.cluster.hardware import cluster_hosts
-from towers.config.model_classes import refuse_work_on_import, short_name
+from towers.config.model_classes import short_name
+from towers.config.references import refuse_work_on_import
 from towers.config.resolution import ModelLike, given_layers, new_job
 from towers.config.settings import Layer, merge_settings
 from towers.errors import UserError

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from towers.checking.probes import UPDATE
-from towers.checking.report import Comparison, listed
+from towers.checking.report import Comparison
 from towers.context import TowerDependence
+from towers.data.io.problems import some
 from towers.engine.graph import TowerGraph
 
 
@@ -27,7 +28,7 @@ def _draws(graph: TowerGraph) -> list[str]:
     if not (draws := graph.random_ops()):
         return []
     return [
-        f"tf.random or slim.dropout draws other numbers on each tower ({listed(draws)}). "
+        f"tf.random or slim.dropout draws other numbers on each tower ({some(draws)}). "
         "Use towers.layers.dropout or context.random_uniform, which follow the sample."
     ]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import tensorflow as tf
 
-from towers.checking.report import listed
+from towers.data.io.problems import some
 from towers.engine import readings
 from towers.engine.graph import Plan, TowerGraph
 from towers.engine.sessions import PredictEngine, TrainEngine
@@ -72,7 +72,7 @@ def take_step(plan: Plan, state: State, batch: Batch, turn: int = 0) -> Reading:
         if graph.random_ops():
             # They may agree here, but not on several hosts, nor after resuming.
             reading.faults.append(
-                f"These ops draw numbers that no run can repeat: {listed(graph.random_ops())}. "
+                f"These ops draw numbers that no run can repeat: {some(graph.random_ops())}. "
                 "Use towers.layers.dropout or context.random_uniform."
             )
 
@@ -84,9 +84,9 @@ def take_step(plan: Plan, state: State, batch: Batch, turn: int = 0) -> Reading:
         )
     frozen = [name for name in before if name not in {*gradients, *updated}]
     if changed := _unequal(before, after, frozen):
-        reading.faults.append(f"The step changed frozen variables: {listed(changed)}.")
+        reading.faults.append(f"The step changed frozen variables: {some(changed)}.")
     if apart := sorted({name for copy in copies for name in _unequal(after, copy, list(after))}):
-        reading.faults.append(f"The towers' copies differ after the step: {listed(apart)}.")
+        reading.faults.append(f"The towers' copies differ after the step: {some(apart)}.")
     _inspect_devices(reading, result.tensors[readings.TRACE])
     return reading
 
@@ -151,7 +151,7 @@ def _inspect_devices(reading: Reading, metadata: tf.compat.v1.RunMetadata) -> No
         if not devices.get(graph.variables.get(spec, home).op.name, device).endswith(device)
     ]
     if astray:
-        reading.faults.append(f"Variables are not where the placement says: {listed(astray)}.")
+        reading.faults.append(f"Variables are not where the placement says: {some(astray)}.")
     for tower, device in enumerate(placement.tower_devices):
         ran = [op for op in graph.ops_of(tower) if op.name in devices]
         away = [op for op in ran if not devices[op.name].endswith(device)]
@@ -160,9 +160,9 @@ def _inspect_devices(reading: Reading, metadata: tf.compat.v1.RunMetadata) -> No
             reading.faults.append(f"Nothing of tower {tower} ran on {device}.")
         elif strays := [op.name for op in away if op not in on_cpu]:
             reading.faults.append(
-                f"Ops of tower {tower} ran on another tower's device: {listed(strays)}. "
+                f"Ops of tower {tower} ran on another tower's device: {some(strays)}. "
                 "Remove tf.device from the model."
             )
         if on_cpu:
-            types = listed(sorted({op.type for op in on_cpu}))
+            types = some(sorted({op.type for op in on_cpu}))
             reading.notes.append(f"These ops run on {placement.cpu}, not on their tower: {types}.")

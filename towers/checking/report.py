@@ -99,8 +99,3 @@ class Report:
         if shards := self.placement.shards:
             return "\n".join([*lines, f"{verdict}, with {shards} shards and bit for bit."])
         return "\n".join([*lines, f"{verdict}, at a relative tolerance of {TOLERANCE:.0e}."])
-
-
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(names[:_SHOWN]) + more

@@ -20,8 +20,9 @@ from towers.checking.probes import (
     predict,
     take_step,
 )
-from towers.checking.report import TOLERANCE, Comparison, listed
+from towers.checking.report import TOLERANCE, Comparison
 from towers.data.feeding.pipeline import EvaluationBatches
+from towers.data.io.problems import some
 from towers.data.source import Source, Subset
 from towers.engine.graph import Plan, TowerGraph
 from towers.engine.slicing import Batch
@@ -123,7 +124,7 @@ def _compare(case: str, probe: Probe, plan: Plan, earlier: list[Comparison]) -> 
         passed = [other.case for other in earlier if other.passed]
         comparison.causes = comparison.causes or likely_causes(comparison, many.graph, passed)
     if zero:
-        names = listed(sorted(name.removeprefix(GRADIENT) for name in zero))
+        names = some(sorted(name.removeprefix(GRADIENT) for name in zero))
         comparison.notes.append(
             f"In stage {plan.stage.name} these gradients are zero up to rounding, as that of a "
             f"bias before a norm is, and so prove nothing: {names}."

@@ -13,7 +13,7 @@ from towers.cli.output import Result
 from towers.config.settings import Layer
 from towers.internals.quiet import import_quietly
 
-_SUBJECT = ("model", "data_dir", "stage", "image_size", "seed")
+_SUBJECT = ("model", "data_dir", "stage", "image_size", "scale", "tile", "seed")
 _HARDWARE = ("device", "placement", "shards", "accumulate", "precision", "tf32", "xla", "timeout")
 
 

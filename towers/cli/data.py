@@ -34,7 +34,9 @@ def add_flags(parser: Parser) -> None:
     )
     parser.add_argument("--model", help="show the data as this model gets it")
     parser.add_argument("--preview", metavar="FILE.png", help="draw samples with their masks")
-    parser.add_settings("as for training", (*READING, "value_range", "image_size", *_SPLITTING))
+    parser.add_settings(
+        "as for training", (*READING, "value_range", "image_size", "scale", *_SPLITTING)
+    )
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
@@ -113,7 +115,6 @@ def _on_training(dataset: Dataset, kind: str) -> list[str]:
 
 def _for_model(values: Mapping[str, Any], kind: str | None) -> tuple[Dataset, str, Prepare]:
     import_quietly("tensorflow")
-    import numpy as np
 
     from towers.config.resolution import given_layers, new_job
 
@@ -126,11 +127,12 @@ def _for_model(values: Mapping[str, Any], kind: str | None) -> tuple[Dataset, st
         raise UserError(
             f"{values['model']} takes no images, and this command describes only those."
         )
-    height, width, _ = job.facts.image_shape
-    note = f"{values['model']} gets the images at {height}x{width} (height x width)."
+    (height, width), how = job.facts.image_size, "in tiles of" if job.settings.tile else "at"
+    note = f"{values['model']} gets the images {how} {height}x{width} (height x width)."
 
     def prepare(source: Source, index: int) -> Sample:
-        return {name: rows[0] for name, rows in job.loader(source).take(np.array([index])).items()}
+        sample = {"label": source.labels[index], **source.get(index)}
+        return sample if job.settings.tile else job.preparation()(sample)
 
     return replace(dataset, notes=(*dataset.notes, note)), job.task.kind, prepare
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from towers.config.fields import settings_of, types_of, unknown
 from towers.config.settings import Settings
 from towers.errors import UserError
+from towers.internals.other_names import allow_negative_values, flags_of
 from towers.stage import Stage
 
 _METAVARS = {int: "N", int | None: "N", float: "X", float | None: "X"}
@@ -28,7 +28,7 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
-        self._negative_number_matcher = re.compile(r"-\.?\d")  # So that -5:5 is a value too.
+        allow_negative_values(self)
         self.add_argument(
             "--json", action="store_true", help="one JSON object on stdout, all else on stderr"
         )
@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
         namespace, others = self.parse_known_args(list(map(_with_underscores, arguments)))
         if self.passes_on:
             return vars(namespace) | {self.passes_on: [spelled[word] for word in others]}
-        flags = [flag for action in self._actions for flag in action.option_strings]
+        flags = [flag for _, action in flags_of(self) for flag in action.option_strings]
         for argument in others:
             text = unknown(argument.partition("=")[0], flags, "flag")
             raise UserError(f"{text} See {self.prog} --help.")

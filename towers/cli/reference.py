@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from towers.cli.main import COMMANDS, parser_of
+from towers.internals.other_names import flags_of
 
 _TOP = """\
 # Commands and flags
@@ -31,16 +32,13 @@ def page() -> str:
         parts += [f"## towers {command}", str(parser.description).strip()]
         shared: dict[str, list[str]] = {}
         tables: dict[str, list[str]] = {}
-        for group in parser._action_groups:
-            is_ours = group not in (parser._optionals, parser._positionals)
-            for action in group._group_actions:
-                if action.dest in ("help", "json"):
-                    continue
-                row = _row(action)
-                if first_in.setdefault(row, command) == command:
-                    tables.setdefault(f"for {group.title}" if is_ours else "flag", []).append(row)
-                else:
-                    shared.setdefault(first_in[row], []).append(f"`{action.option_strings[0]}`")
+        for group, action in flags_of(parser):
+            if action.dest in ("help", "json"):
+                continue
+            if first_in.setdefault(row := _row(action), command) == command:
+                tables.setdefault(f"for {group}" if group else "flag", []).append(row)
+            else:
+                shared.setdefault(first_in[row], []).append(f"`{action.option_strings[0]}`")
         for title, rows in tables.items():
             parts.append("\n".join([f"| {title} | meaning |", "| --- | --- |", *rows]))
         parts += [

@@ -6,11 +6,9 @@ import os
 import zlib
 
 import tensorflow as tf
-from tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver import (
-    expand_tasks_per_node,
-)
 
 from towers.errors import UserError
+from towers.internals.tensorflow_names import expand_tasks_per_node
 
 _PORTS = range(20000, 30000)  # Below those that Linux hands out by itself.
 _BINDING_GPUS = ("SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU")

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from towers.config.settings import DECISION, Settings
-from towers.data.adapters.tf_datasets import Stream
+from towers.config.settings import Settings
 from towers.data.feeding.windows import Windows
 from towers.data.geometry.roi import Roi
 from towers.data.geometry.tiles import ALIGNMENT, aligned
@@ -17,26 +16,10 @@ from towers.data.io.images import opened, upright
 from towers.data.io.problems import naming
 from towers.data.source import Dataset, Source
 from towers.errors import UserError
-from towers.inference.framing import Framing
 from towers.internals.console import log
 from towers.runs import documents
-from towers.tasks.base import Task
-from towers.tasks.defect.detection import DefectDetection
-from towers.tasks.segmentation import Segmentation
 
 _TILE_SIDES = range(2 * ALIGNMENT, 4096 + 1)
-
-
-def check_task_inspects(task: Task, settings: Settings) -> None:
-    given = [
-        name
-        for name in ("tile", "roi", *DECISION, "false_alarm_rate")
-        if getattr(settings, name) is not None
-    ]
-    if given and not isinstance(task, DefectDetection):
-        raise UserError(f"--{given[0]} applies only to models that detect defects. Leave it out.")
-    if settings.scale and isinstance(task, Segmentation):
-        raise UserError("--scale does not apply to segmentation. Give an --image_size instead.")
 
 
 def with_tile(settings: Settings, given: Mapping[str, Any]) -> Settings:
@@ -81,18 +64,20 @@ def check_roi_fits(roi: Roi, picture: Sequence[int]) -> None:
 
 def as_trained_on(source: Source, tile: tuple[int, int] | None, roi: Roi | None) -> Source:
     """The samples that training will draw from, for counting them."""
-    return Windows(source, tile, roi, 0) if tile and not isinstance(source, Stream) else source
+    return Windows(source, tile, roi, 0) if tile and not source.is_stream else source
 
 
-def with_windows(dataset: Dataset, framing: Framing, cache_gb: float) -> Dataset:
+def with_windows(
+    dataset: Dataset, tile: tuple[int, int] | None, roi: Roi | None, cache_gb: float
+) -> Dataset:
     """With tiles, the training split becomes windows. The other splits stay whole pictures."""
-    if framing.tile is None:
+    if tile is None:
         return dataset
-    if isinstance(dataset.train, Stream):
+    if dataset.train.is_stream:
         raise UserError("--tile picks its windows, which a streamed tf.data.Dataset cannot give.")
-    windows = Windows(dataset.train, framing.tile, framing.roi, cache_gb * 2**30)
+    windows = Windows(dataset.train, tile, roi, cache_gb * 2**30)
     log.info(
-        f"  Training sees {len(windows)} windows of {framing.tile[0]}x{framing.tile[1]}, "
+        f"  Training sees {len(windows)} windows of {tile[0]}x{tile[1]}, "
         f"{np.count_nonzero(windows.labels)} of them with a defect."
     )
     if windows.pictures_left_out:

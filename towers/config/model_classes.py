@@ -7,11 +7,9 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from towers.config.references import find, refuse_work_on_import
+from towers.config.references import find
 from towers.errors import UserError
 from towers.model import Model
-
-__all__ = ["find", "load_model_class", "reference_to", "refuse_work_on_import", "short_name"]
 
 
 def built_in_models() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import os
 import re
@@ -21,15 +22,15 @@ from towers.config.sizing import sized_for
 from towers.config.trust import CODE_SETTINGS, refuse_untrusted, trust
 from towers.data.geometry.roi import Roi
 from towers.data.io import storage
-from towers.data.layouts import data_name
 from towers.data.source import Dataset
 from towers.errors import UserError
 from towers.internals.console import log
 from towers.model import Model
 from towers.runs import documents, inputs
+from towers.runs.facts import DataFacts
 from towers.runs.folder import RUNS, RunFolder
 from towers.runs.job import Job, running_names
-from towers.runs.splitting import for_training
+from towers.runs.splitting import for_training, remembered
 from towers.stage import Stage
 from towers.tasks import task_of
 
@@ -64,73 +65,102 @@ def given_layers(model: ModelLike, config: Any, values: Mapping[str, Any]) -> li
     return layers
 
 
+@dataclasses.dataclass(frozen=True)
+class _Config:
+    """All that is settled before any file of the data is read."""
+
+    settings: Settings
+    model: Model
+    layers: list[Layer]
+    folder: RunFolder
+    known: DataFacts | None  # Of the run that is resumed.
+    data: Any  # From the caller or the model's own reader. None leaves it to the built-in ones.
+
+
 def new_job(
     model: ModelLike, given: Sequence[Layer], data: Any = None, val_data: Any = None
 ) -> tuple[Job, Dataset]:
-    """A job to train. If its folder holds a run, that run's settings fill in what is not given."""
-    model_dir = merge_settings(given).model_dir or _run_on_path(model, given, data)
-    saved = _saved_layers(RunFolder(model_dir), given, data) if model_dir else []
-    origin = [] if saved else _layers_of_origin(model, given)
-    settings, instance = model_for(model, [*origin, *saved, *given])
-    known = RunFolder(model_dir).facts() if model_dir and saved else None
-    reading = inputs.reading_of(instance, settings, known)
-    dataset = inputs.read_data(instance, settings.data_dir, data, val_data, reading=reading)
-    folder = RunFolder(model_dir or default_model_dir(settings, dataset.name))
-    saved = saved if model_dir else _saved_layers(folder, given, data)
-
-    defaults = [*([Layer.of(instance.demo)] if dataset.synthetic else []), *origin, *saved]
-    if _options(defaults, given) != _options(origin, given) and not isinstance(model, Model):
-        earlier, (settings, instance) = instance, model_for(model, [*defaults, *given])
-        has_reader = type(instance).read_data is not Model.read_data
-        if has_reader and instance.options != earlier.options:  # It may depend on them.
-            dataset = inputs.read_data(instance, settings.data_dir, data, val_data, reading=reading)
-    layers = [*(_for_stages_of(instance, layer) for layer in defaults), *given]
-    settings = dataclasses.replace(merge_settings(layers), model=settings.model)
-    inspection.check_task_inspects(task_of(instance), settings)
-    settings = inspection.with_tile(settings, {k: v for each in given for k, v in each.run.items()})
-    roi = _roi(settings, folder, saved)
-    known = folder.facts() if saved else None
-    dataset = dataclasses.replace(dataset, reading=inputs.reading_of(instance, settings, known))
-    dataset, is_stored = for_training(
-        dataset, settings, task_of(instance), data is not None, folder if saved else None
-    )
-    settings = settings if saved else sized_for(dataset.train, settings, instance)
-    facts = inputs.survey(
-        dataset, instance, settings.image_size, data is not None, known, settings.scale
-    )
-    if known and is_stored:  # Each sample has been compared, and --skip_bad may leave some out.
-        facts = dataclasses.replace(facts, fingerprint=known.fingerprint)
-    if roi and facts.picture_size:
-        inspection.check_roi_fits(roi, facts.picture_size)
-    paths: dict[str, Any] = {
-        name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))
-    }
-    file, _, name = (settings.layout or "").rpartition(":")
-    paths |= {"layout": f"{storage.absolute(file)}:{name}"} if file.endswith(".py") else {}
-    if not settings.value_range and facts.value_range:
-        settings = dataclasses.replace(settings, value_range=facts.pixel_scale.value_range)
-    size = facts.image_shape and facts.image_shape[:2]
-    settings = dataclasses.replace(settings, image_size=size, **paths)
+    """Makes a job to train, in four steps: its config, its data set, its inputs, its placement."""
+    config = _config(model, given, data)
+    dataset, is_stored = _dataset(config, val_data, from_python=data is not None)
+    settings, facts, roi = _inputs(config, dataset, from_python=data is not None)
+    if config.known and is_stored:  # Its samples were compared, and --skip_bad may leave some out.
+        facts = dataclasses.replace(facts, fingerprint=config.known.fingerprint)
     placement = join_cluster(local_placement(settings))
+
     seen = inspection.as_trained_on(dataset.train, settings.tile, roi)
-    stages = _stages(instance.stages_for(seen, size), settings, layers, placement.host.count)
+    defaults = config.model.stages_for(seen, settings.image_size)
+    stages = _stages(defaults, settings, config.layers, placement.host.count)
     if unmet := list(_missing_objects(settings, stages, given)):
         raise UserError("\n".join(unmet))
-    for text in _missing_objects(settings, stages, layers):  # A stage that has begun refuses it.
-        log.warning(text)
-    job = Job(
-        settings=settings,
-        model=instance,
-        stages=stages,
-        facts=facts,
-        folder=folder,
-        placement=placement,
-        roi=roi,
-    )
+    job = Job(settings, config.model, stages, facts, config.folder, placement, roi)
     job.check_batches_fit()
-    for text in idle_settings(job, given, dataset.splits):
+    # A stage that has begun refuses a missing object later.
+    for text in (
+        *_missing_objects(settings, stages, config.layers),
+        *idle_settings(job, given, dataset.splits),
+    ):
         log.warning(text)
     return job, dataset
+
+
+def _config(model: ModelLike, given: Sequence[Layer], data: Any) -> _Config:
+    """If the folder holds a run, that run's settings fill in what is not given."""
+    model_dir = merge_settings(given).model_dir
+    saved = _saved_layers(RunFolder(model_dir), given, data) if model_dir else []
+    first = saved or _layers_of_origin(model, given)
+    settings, instance = model_for(model, [*first, *given])
+    own = instance.read_data(settings.data_dir) if data is None else data
+    folder = RunFolder(
+        model_dir or default_model_dir(settings, inputs.name_of(own, settings.data_dir))
+    )
+    saved = saved if model_dir else _saved_layers(folder, given, data)
+    is_demo = not settings.data_dir if own is None else getattr(own, "synthetic", False)
+    defaults = [*([Layer.of(instance.demo)] if is_demo else []), *(saved or first)]
+    if _options(defaults, given) != _options(first, given) and not isinstance(model, Model):
+        earlier, (settings, instance) = instance, model_for(model, [*defaults, *given])
+        if data is None and instance.options != earlier.options:  # Its reader may depend on them.
+            own = instance.read_data(settings.data_dir)
+    layers = [*(_for_stages_of(instance, layer) for layer in defaults), *given]
+    settings = dataclasses.replace(merge_settings(layers), model=settings.model)
+    task_of(instance).for_run(settings, ())
+    settings = inspection.with_tile(settings, {k: v for each in given for k, v in each.run.items()})
+    known = folder.facts() if saved else None
+    return _Config(settings, _as_trained(instance, known), layers, folder, known, own)
+
+
+def _dataset(config: _Config, val_data: Any, from_python: bool) -> tuple[Dataset, bool]:
+    settings, resumed = config.settings, config.folder if config.known else None
+    dataset = inputs.read_data(
+        config.model,
+        settings.data_dir,
+        config.data,
+        val_data,
+        reading=inputs.reading_of(config.model, settings, config.known),
+        manifest=remembered(resumed, settings, task_of(config.model)) if resumed else None,
+    )
+    return for_training(dataset, settings, task_of(config.model), from_python, resumed)
+
+
+def _inputs(
+    config: _Config, dataset: Dataset, from_python: bool
+) -> tuple[Settings, DataFacts, Roi | None]:
+    """Settles how samples reach the model. The settings come back as the run stores them."""
+    settings, model, known, roi = config.settings, config.model, config.known, _roi(config)
+    settings = settings if known else sized_for(dataset.train, settings, model)
+    facts = inputs.survey(dataset, model, settings.image_size, from_python, known, settings.scale)
+    if known:
+        facts = dataclasses.replace(facts, stores_split=config.folder.can_store_split())
+    if roi and facts.picture_size:
+        inspection.check_roi_fits(roi, facts.picture_size)
+    stored: dict[str, Any] = {
+        "value_range": settings.value_range or facts.value_range,
+        "image_size": facts.image_shape and facts.image_size,
+        **{name: storage.absolute(path) for name in PATHS if (path := getattr(settings, name))},
+    }
+    file, _, name = (settings.layout or "").rpartition(":")
+    stored |= {"layout": f"{storage.absolute(file)}:{name}"} if file.endswith(".py") else {}
+    return dataclasses.replace(settings, **stored), facts, roi
 
 
 def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> Job:
@@ -141,34 +171,36 @@ def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> J
     layers = [dataclasses.replace(saved, run=run), *given_layers(model, None, values)]
     refuse_untrusted(merge_settings(layers).model, "model", folder.path)
     settings, instance = model_for(model, layers)
-    inspection.check_task_inspects(task_of(instance), settings)
+    facts, roi = folder.facts(), folder.roi() if settings.roi else None
+    task_of(instance).for_run(settings, ())
+    stages = _stages(instance.stages(), settings, layers, hosts=1)
     return Job(
-        settings=settings,
-        model=instance,
-        stages=_stages(instance.stages(), settings, layers, hosts=1),
-        facts=folder.facts(),
-        folder=folder,
-        placement=local_placement(settings),
-        roi=folder.roi() if settings.roi else None,
+        settings,
+        _as_trained(instance, facts),
+        stages,
+        facts,
+        folder,
+        local_placement(settings),
+        roi,
     )
 
 
-def _run_on_path(model: ModelLike, given: Sequence[Layer], data: Any) -> str | None:
-    """The default folder, if it holds a run. That run says how its files are to be read."""
-    if data is not None or not (path := merge_settings(given).data_dir):
-        return None
-    settings = model_for(model, [*_layers_of_origin(model, given), *given])[0]
-    model_dir = default_model_dir(settings, data_name(os.path.expanduser(path)))
-    return model_dir if RunFolder(model_dir).has_progress else None
+def _as_trained(model: Model, facts: DataFacts | None) -> Model:
+    """Gives a copy of the model the options that its run is fixed to, if there are any."""
+    if facts and facts.conventions.options:
+        model = copy.copy(model)
+        vars(model).update(facts.conventions.options)
+    return model
 
 
-def _roi(settings: Settings, folder: RunFolder, saved: Sequence[Layer]) -> Roi | None:
+def _roi(config: _Config) -> Roi | None:
     """A run that is resumed falls back on its own copy, if the user's file is gone."""
-    if not (path := settings.roi):
+    if not (path := config.settings.roi):
         return None
-    is_saved = any(layer.run.get("roi") == storage.absolute(path) for layer in saved)
-    is_gone = is_saved and not storage.exists(path)
-    return folder.roi() if is_gone else inspection.read_roi(path)
+    is_saved = config.known and config.folder.settings().run.get("roi") == storage.absolute(path)
+    return (
+        config.folder.roi() if is_saved and not storage.exists(path) else inspection.read_roi(path)
+    )
 
 
 def _saved_layers(folder: RunFolder, given: Sequence[Layer], data: Any) -> list[Layer]:

@@ -17,7 +17,7 @@ from towers.data.io.options import Reading
 from towers.errors import UserError
 from towers.stage import Stage
 
-FORMAT_VERSION = 4  # Earlier versions lack some fields, whose defaults give what they did.
+FORMAT_VERSION = 5  # Of a run's files; see `runs/migrations/`.
 MOST_TOWERS = 256  # Each is a copy of the model in the graph.
 
 

@@ -1,44 +1,62 @@
-"""Chooses a new run's scale and input size, and warns if they would spoil its images."""
+"""Chooses a new run's scale and input size, or tiles where shrinking would lose its defects."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 
 import numpy as np
 
 from towers.config.settings import Settings
+from towers.data.geometry.fitting import LEAST_OF_SCALE
 from towers.data.geometry.resizing import Size, covered_size
-from towers.data.io.problems import some
-from towers.data.scan.sizes import Sizes, measure_sizes
+from towers.data.geometry.tiles import aligned
+from towers.data.scan.sizes import Sizes, measure_sizes, usual_sizes
 from towers.data.source import Source
-from towers.inference.framing import Framing
+from towers.errors import UserError
 from towers.internals.console import log
 from towers.model import Model
 from towers.tasks import task_of
-from towers.tasks.defect.detection import DefectDetection
 
 _CELL = 8  # An input's sides are multiples of it, so that a map's cells span it evenly.
-_OUTLIER = 1.5  # A side this far beyond those of nearly all images does not enlarge the input.
 _LOST_SIDE, _LOST_WIDTH = 3, 0.5  # In input pixels: of a square of a defect's area, and of a line.
 _SQUASHED = 1.5  # The ratio of an image's two factors.
 _MOSTLY_FILL = 0.25  # The share of the input that a typical image covers.
-_BLIND_SHRINKING = 0.35  # A factor that is worth a warning where no mask gives the defects' size.
-_FITS = 0.9  # Of the run's scale.
+_BLIND_SHRINKING = 0.35  # A factor that the user must choose, if no mask gives the defects' size.
+_TILE, _LARGEST_TILE = 256, 1024
 
 
 def sized_for(source: Source, settings: Settings, model: Model) -> Settings:
     """The settings of a new run on these training samples, after any warnings."""
-    is_measured = settings.scale or isinstance(task_of(model), DefectDetection)
-    if settings.tile or not is_measured or "image" not in source.get(0):
+    is_defect = bool(task_of(model).maps)
+    if settings.tile or not (settings.scale or is_defect) or "image" not in source.get(0):
         return settings
-    sizes = measure_sizes(source)
+    sizes, is_chosen = measure_sizes(source), bool(settings.scale or settings.image_size)
     settings = sized(settings, model, sizes)
-    height, width = np.median(sizes.images, axis=0).astype(int).tolist()
-    size = settings.image_size or model.image_size((height, width))
-    for warning in size_warnings(sizes, size, settings.scale):
+    size = settings.image_size or model.image_size(sizes.typical)
+    loss = loss_of_defects(sizes, size, settings.scale)
+    if loss and settings.scale and not is_chosen:
+        return _instead_of_shrinking(settings, sizes, loss)
+    remedy = " Train at full resolution with --tile 256x256, or give a larger --scale."
+    for warning in [
+        *size_warnings(sizes, size, settings.scale),
+        *([loss + remedy] if loss else []),
+    ]:
         log.warning(warning)
     return settings
+
+
+def _instead_of_shrinking(settings: Settings, sizes: Sizes, loss: str) -> Settings:
+    if not len(sizes.areas):
+        raise UserError(
+            f"{loss} No mask tells how small yours are, so choose: --scale {settings.scale:g} "
+            "shrinks them so, a larger --scale less, and --tile 256x256 not at all. With tiles, a "
+            "model that learns from defects needs a few masks."
+        )
+    # A tile should be clearly larger than most defects, since the model sees nothing beyond it.
+    side = int(np.clip(2 * np.quantile(np.sqrt(sizes.areas), 0.9), _TILE, _LARGEST_TILE))
+    tile = aligned(np.minimum(side, usual_sizes(sizes.images)[1]).tolist())
+    log.info("{} So the run uses tiles of {}x{}; --scale overrules that.".format(loss, *tile))
+    return dataclasses.replace(settings, tile=tile, image_size=tile, scale=None)
 
 
 def sized(settings: Settings, model: Model, sizes: Sizes) -> Settings:
@@ -47,8 +65,7 @@ def sized(settings: Settings, model: Model, sizes: Sizes) -> Settings:
         return settings
     if not (scale := settings.scale or model.image_scale(sizes)):
         return settings
-    usual = np.quantile(sizes.images, 0.95, axis=0, method="higher")
-    largest = np.where(sizes.images <= _OUTLIER * usual, sizes.images, 0).max(axis=0)
+    largest = usual_sizes(sizes.images)[1]
     height, width = (int(-(-max(round(side * scale), 1) // _CELL) * _CELL) for side in largest)
     return dataclasses.replace(settings, scale=scale, image_size=(height, width))
 
@@ -64,7 +81,7 @@ def size_warnings(sizes: Sizes, size: Size, scale: float | None) -> list[str]:
                 f"some {spread:.1f} times as much as others. To keep their shapes, give --scale, "
                 "or leave out --image_size."
             )
-    elif count := int((images.max(axis=1) < _FITS * scale).sum()):
+    elif count := int((images.max(axis=1) < LEAST_OF_SCALE * scale).sum()):
         warnings.append(
             f"At a scale of {scale:g}, {count} of {len(images)} images do not fit the input of "
             f"{size[0]}x{size[1]}, and are shrunk further. A larger --image_size would hold them."
@@ -75,43 +92,32 @@ def size_warnings(sizes: Sizes, size: Size, scale: float | None) -> list[str]:
             f"A typical image fills only {filled:.0%} of the input of {size[0]}x{size[1]}, which "
             "wastes time and memory. Turn all images the same way, or use --tile 256x256."
         )
-    if not len(sizes.areas) and (factor := np.median(images.min(axis=1))) < _BLIND_SHRINKING:
-        warnings.append(
-            f"An input of {size[0]}x{size[1]} shrinks the images {1 / factor:.0f} times, so "
-            f"defects under {_LOST_SIDE / factor:.0f} pixels across will vanish. If yours may be "
-            "so small, train at full resolution with --tile 256x256, or give a larger --scale."
+    return warnings
+
+
+def loss_of_defects(sizes: Sizes, size: Size, scale: float | None) -> str:
+    """Says which defects would vanish by shrinking. Empty if hardly any would."""
+    shrinks = f"An input of {size[0]}x{size[1]} shrinks"
+    if not len(sizes.areas):
+        if (
+            factor := np.median(_factors(sizes.images, size, scale).min(axis=1))
+        ) >= _BLIND_SHRINKING:
+            return ""
+        return (
+            f"{shrinks} the images {1 / factor:.0f} times, so defects under "
+            f"{_LOST_SIDE / factor:.0f} pixels across would vanish."
         )
     factors = _factors(sizes.hosts, size, scale)
     sides, widths = np.sqrt(sizes.areas * factors.prod(axis=1)), sizes.widths * factors.min(axis=1)
     # A speck that is not shrunk is as visible as it ever was.
     lost = ((sides < _LOST_SIDE) | (widths < _LOST_WIDTH)) & (factors.min(axis=1) < 0.75)
-    if lost.any() and lost.mean() >= 0.1:
-        warnings.append(
-            f"An input of {size[0]}x{size[1]} shrinks {lost.sum()} of {len(lost)} measured defects "
-            f"away: they are typically {np.median(sizes.widths[lost]):.0f} pixels wide and "
-            f"{np.median(sizes.lengths[lost]):.0f} long, and become {np.median(widths[lost]):.1f} "
-            "wide. Train at full resolution with --tile 256x256, or give a larger --scale."
-        )
-    return warnings
-
-
-def misfit_notes(sizes: Mapping[str, Size], size: Size, framing: Framing) -> list[str]:
-    """On new pictures, by name, that a run would not see as it saw those of its training."""
-    notes, scale, roi = [], framing.scale, framing.roi
-    if scale and sizes:
-        factors = _factors(np.array(list(sizes.values())), size, scale).max(axis=1)
-        if large := [name for name, f in zip(sizes, factors, strict=True) if f < _FITS * scale]:
-            notes.append(
-                f"{len(large)} pictures do not fit the run's input of {size[0]}x{size[1]}, and "
-                f"were shrunk up to {scale / factors.min():.1f} times more than in training, which "
-                f"can hide defects: {some(large, 5)}. A run with --tile takes any size."
-            )
-    if roi and (odd := [name for name, own in sizes.items() if not roi.fits(own)]):
-        notes.append(
-            f"{len(odd)} pictures have another shape than the --roi mask, so it may leave out the "
-            f"wrong part of them: {some(odd, 5)}."
-        )
-    return notes
+    if lost.mean() < 0.1:
+        return ""
+    return (
+        f"{shrinks} {lost.sum()} of {len(lost)} measured defects away: they are typically "
+        f"{np.median(sizes.widths[lost]):.0f} pixels wide and {np.median(sizes.lengths[lost]):.0f} "
+        f"long, and become {np.median(widths[lost]):.1f} wide."
+    )
 
 
 def _factors(originals: np.ndarray, size: Size, scale: float | None) -> np.ndarray:

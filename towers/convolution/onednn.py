@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.util import _pywrap_util_port
 
 from towers.convolution import forms
 from towers.convolution.geometry import Geometry
 from towers.internals import cpu
+from towers.internals.tensorflow_names import is_onednn_on, must_compile, onednn_product
 
 RESTATED = (
     "BatchMatMulV2",
@@ -29,10 +29,6 @@ RESTATED = (
 )
 
 
-def is_on() -> bool:
-    return bool(_pywrap_util_port.IsMklEnabled())
-
-
 def in_fast_form(op: tf.Operation) -> tf.Tensor | None:
     """The result of an op whose type is in RESTATED; None if the op is fast as it is."""
     if op.type == "BatchMatMulV2":
@@ -43,7 +39,7 @@ def in_fast_form(op: tf.Operation) -> tf.Tensor | None:
         has_groups = sides[-1 if geometry.channels_last else 0] != kernel.shape.with_rank(4)[2]
         if batch in (1, None) and not has_groups and _is_slow_on_one_image(op.node_def):
             return forms.conv2d_as_volume(inputs, kernel, geometry)
-    elif is_on() and op.outputs[0].dtype in (tf.float32, tf.bfloat16):
+    elif is_onednn_on() and op.outputs[0].dtype in (tf.float32, tf.bfloat16):
         is_by_filter = "Filter" in op.type
         return (
             forms.filter_gradient_in_pieces if is_by_filter else forms.input_gradient_without_stride
@@ -72,9 +68,7 @@ def _compiled_functions(functions: Sequence[Any]) -> set[str]:
     for body in functions:
         name = body.signature.name
         calls[name] = {a.func.name for node in body.node_def for a in node.attr.values()} - {""}
-        pending |= (
-            {name} if "_XlaMustCompile" in body.attr and body.attr["_XlaMustCompile"].b else set()
-        )
+        pending |= {name} if must_compile(body) else set()
     compiled: set[str] = set()
     while pending:
         compiled |= pending
@@ -107,15 +101,12 @@ def _function_like(conv2d: tf.compat.v1.NodeDef) -> list[Any]:
 def _is_slow_on_one_image(conv2d: tf.compat.v1.NodeDef) -> bool:
     """For one float32 image and no groups, TensorFlow asks for a layout that needs AVX-512."""
     is_float32 = conv2d.attr["T"].type == tf.float32.as_datatype_enum
-    return is_float32 and is_on() and cpu.is_x86_without_avx512()
+    return is_float32 and is_onednn_on() and cpu.is_x86_without_avx512()
 
 
 def _batched_product(op: tf.Operation) -> tf.Tensor | None:
     """oneDNN's op by name, where TensorFlow was imported too early for us to switch oneDNN on."""
-    is_missed = not is_on() and cpu.wants_onednn()
+    is_missed = not is_onednn_on() and cpu.wants_onednn()
     if not is_missed or op.outputs[0].dtype != tf.float32 or op.graph.building_function:
         return None
-    attributes = {name: op.node_def.attr[name] for name in ("T", "adj_x", "adj_y")}
-    attributes["_kernel"] = tf.compat.v1.AttrValue(s=b"MklNameChangeOp")
-    with op.graph.gradient_override_map({"_MklBatchMatMulV2": op.type}):
-        return op.graph.create_op("_MklBatchMatMulV2", list(op.inputs), attrs=attributes).outputs[0]
+    return onednn_product(op)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import kernels
 
 from towers.errors import UserError
+from towers.internals.tensorflow_names import get_registered_kernels_for_op, untie
 
 DeviceFunction = Callable[[tf.Operation], str]
 
@@ -57,8 +57,7 @@ def move_colocated_to_cpu(graph: tf.Graph, cpu: str, moved: set[str]) -> None:
     """
     for op in graph.get_operations():
         if op.device and op.colocation_groups() != [f"loc:@{op.name}".encode()]:
-            op._clear_attr("_class")
-            op._set_device(with_cpu_fallback(lambda tied: tied.device, cpu, moved)(op))
+            untie(op, with_cpu_fallback(lambda tied: tied.device, cpu, moved)(op))
 
 
 def has_gpu_kernel(op: tf.Operation) -> bool:
@@ -93,7 +92,7 @@ def _gpu_kernels(op_type: str) -> list[list[tuple[str, set[Any]]]]:
     def allowed(values: Any) -> set[Any]:
         return {*map(tf.as_dtype, values.type), *values.s, *values.i, *values.b}
 
-    registered = kernels.get_registered_kernels_for_op(op_type).kernel
+    registered = get_registered_kernels_for_op(op_type).kernel
     if not registered:  # A function call, whose body TensorFlow places.
         return [[]]
     return [

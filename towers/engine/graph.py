@@ -21,6 +21,7 @@ from towers.engine.summaries import collected_summaries
 from towers.engine.tower import Tower
 from towers.engine.variables import Variables, VariableSpec
 from towers.errors import UserError
+from towers.internals.tensorflow_names import nodes_of_function
 
 if TYPE_CHECKING:
     from towers.model import Model
@@ -41,9 +42,8 @@ class Plan:
     precision: str = "float32"
     xla: bool = False
     seed: int = 0
-    exact: frozenset[str] = frozenset()  # The float inputs that keep float32.
     has_trained: Callable[[str], bool | None] = field(default=lambda scope: None)
-    run_version: int | None = None
+    outer_norms: bool = False
 
     @property
     def slicing(self) -> Slicing:
@@ -158,9 +158,9 @@ class TowerGraph:
             is_only_tower=plan.slicing.all_towers * plan.accumulate == 1,
             all_gather=functools.partial(self._all_gather, index, places, training),
             has_trained=plan.has_trained,
-            run_version=plan.run_version,
+            outer_norms=plan.outer_norms,
         )
-        inputs = TowerBatch(batch, context.dtype, plan.exact)
+        inputs = TowerBatch(batch, context.dtype)
         return Tower(plan.model, inputs, context, functools.partial(self._fetch, index), plan.seed)
 
     def _all_sum(self, tower: int, tensor: tf.Tensor) -> tf.Tensor:
@@ -207,8 +207,8 @@ def is_random(op: tf.Operation) -> bool:
     """Every op with a generator of its own has two seeds. A cond or a loop may hold one."""
 
     def holds_one(node: tf.compat.v1.NodeDef) -> bool:
-        called = (op.graph._get_function(a.func.name) for a in node.attr.values() if a.func.name)
-        inner = (each for body in called for each in body.cached_definition.node_def)
+        called = (a.func.name for a in node.attr.values() if a.func.name)
+        inner = (each for name in called for each in nodes_of_function(op.graph, name))
         return "seed2" in node.attr or any(map(holds_one, inner))
 
     return op.op_def.is_stateful and holds_one(op.node_def)

@@ -15,6 +15,7 @@ from towers.engine.collectives import UNEQUAL_CALLS, Group
 from towers.errors import UserError
 from towers.internals.custom_gradients import shaped_like, with_gradient
 from towers.internals.replacing_ops import replacing_ops
+from towers.internals.tensorflow_names import replace_input
 
 
 class OrderedGroup:
@@ -55,7 +56,7 @@ class OrderedGroup:
         for posts in self._posted.values():
             [total] = self.totals([[value] for value, _ in posts])
             for _, receiver in posts:
-                receiver._update_input(0, total)
+                replace_input(receiver, total)
 
     def totals(self, shares: Sequence[Sequence[Any]]) -> list[tf.Tensor]:
         """Each shard gives as many tensors. The running totals pass from host to host."""

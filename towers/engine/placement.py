@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
-from tensorflow.python.framework import config as tf_config
 
 from towers.engine.collectives import Group
 from towers.engine.gradients import Gradient, average_gradients
 from towers.engine.ordered_sums import OrderedGroup
 from towers.engine.slicing import devices_of_towers
 from towers.internals.cpu import usable_cores
+from towers.internals.tensorflow_names import op_determinism
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,10 +144,8 @@ class Placement:
             if not self.tf32 and switches.tensor_float_32_execution_enabled():
                 switches.enable_tensor_float_32_execution(False)
                 stack.callback(switches.enable_tensor_float_32_execution, True)
-            wants_order = self.shards and self.device_type == "gpu"
-            if wants_order and not tf_config.is_op_determinism_enabled():
-                switches.enable_op_determinism()
-                stack.callback(tf_config.disable_op_determinism)
+            if self.shards and self.device_type == "gpu":
+                stack.enter_context(op_determinism())
             yield
 
     def run_options(self, trace: bool = False) -> tf.compat.v1.RunOptions:

@@ -57,7 +57,8 @@ class _Engine(Generic[Graph]):
             self.graph = build(plan)
             self.session = plan.placement.session(self.graph.graph)
             stack.callback(self.session.close)
-            self.close = stack.pop_all().close
+            self.resources = stack.pop_all()
+        self.close = self.resources.close
         self._positions = plan.slicing.positions().astype(np.int32)
         self._fixed: dict[tf.Tensor, np.ndarray] = {}
 
@@ -201,10 +202,8 @@ class PredictEngine(_Engine[TowerGraph]):
             )
         self._load(weights)
 
-    def predict(self, batch: Batch) -> dict[str, dict[str, np.ndarray]]:
+    def predict(self, batch: Batch, losses: bool = True) -> dict[str, dict[str, np.ndarray]]:
         """For each of this host's rows: "predictions", and each loss's "sums" and "weights"."""
-        fetches = [
-            {"predictions": tower.predictions, "sums": tower.sums, "weights": tower.weights}
-            for tower in self.graph.towers
-        ]
+        names = ("predictions", "sums", "weights") if losses else ("predictions",)
+        fetches = [{name: getattr(tower, name) for name in names} for tower in self.graph.towers]
         return dict(self._gather(self._run, fetches, batch, progress=1.0))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,11 @@ _ADVICE = {
     "has no attribute 'assign": "A tower gets a variable's value, which it cannot assign to. "
     "Use context.update(variable, value).",
 }
+_MIXED_TYPES = (
+    "The model mixes float32 with {0} tensors. Under --precision {0}, a float input other than "
+    "image and features stays float32, since it may be a target. Cast it to context.dtype, or cast "
+    "the model's output to float32."
+)
 
 
 class Tower:
@@ -61,7 +67,7 @@ class Tower:
             ),
             tf.variable_creator_scope(getter.refuse_other_variables),
             _seeded_python(seed),
-            _with_advice(),
+            _with_advice(context.dtype),
         ):
             outputs = model.tower(batch, context)
         if not isinstance(outputs, Outputs):
@@ -161,10 +167,16 @@ def _seeded_python(seed: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _with_advice() -> Iterator[None]:
+def _with_advice(dtype: tf.DType) -> Iterator[None]:
     try:
         yield
-    except (AttributeError, ImportError, TypeError) as error:
+    except (AttributeError, ImportError, TypeError, ValueError) as error:
+        if (
+            dtype.size == 2
+            and dtype.name in str(error)
+            and re.search(r"float(32)?\b", str(error).replace(dtype.name, ""))
+        ):
+            raise UserError(_MIXED_TYPES.format(dtype.name)) from error
         for words, advice in _ADVICE.items():
             if words in str(error):
                 raise UserError(advice) from error

@@ -16,6 +16,7 @@ from towers.engine.placement import Placement
 from towers.engine.train_op import TrainOp
 from towers.engine.variables import ACCUMULATED, OPTIMIZER, VariableSpec
 from towers.errors import UserError
+from towers.internals.tensorflow_names import run_after
 
 if TYPE_CHECKING:
     from towers.stage import Turn
@@ -92,7 +93,7 @@ class TrainGraph(TowerGraph):
                 with self.on_tower(earlier):
                     done = tf.group(list(turn.shares[earlier].values()))
                 for name in self.reached:
-                    tower.values[name].op._add_control_input(done)
+                    run_after(tower.values[name].op, done)
 
     def _refuse_losses_between_samples(self) -> None:
         """[n] less [n, 1] is [n, n]. A second batch size tells that from a chance match."""

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,27 +19,16 @@ from towers.config.resolution import ModelLike, stored_job
 from towers.config.settings import DECISION
 from towers.convolution.routes import plain_convolutions, routed_convolutions
 from towers.data.io import storage
-from towers.data.source import Sample, Source
-from towers.engine.graph import Plan
-from towers.engine.sessions import PredictEngine
+from towers.data.rows import concatenated
 from towers.engine.variables import checksum
-from towers.exporting import preprocessing, probes, saved_model, versions
+from towers.exporting import probes, saved_model, versions
 from towers.exporting.buckets import export_folder
-from towers.exporting.framing import framed_network
-from towers.exporting.network import Network, build_network
+from towers.exporting.pipeline import ORIGINAL_SIZE, Pipeline
 from towers.exporting.saved_model import Arrays, quiet
-from towers.exporting.value_range import with_value_range
-from towers.inference.evaluator import check_predictions
-from towers.inference.framing import rows_of, run_pictures
-from towers.inference.outputs import output_arrays, output_tensors
+from towers.inference.predictor import predictor_for
 from towers.inference.scoring import restored
 from towers.runs.job import Job
 from towers.runs.readiness import doubts_about, refuse_unless_ready
-from towers.tasks.base import Tensors
-from towers.tasks.defect.detection import DefectDetection
-from towers.tasks.defect.guard.limits import CAUSE, CAUSES
-from towers.tasks.defect.pictures import kinds_of
-from towers.tasks.defect.region_ops import MOST_REGIONS
 
 
 def export_run(
@@ -80,46 +68,45 @@ def export_run(
 def _export(
     job: Job, folder: Path, checkpoint: str, format: str, optimize_for: str, once: bool, force: bool
 ) -> dict[str, Any]:
-    values = job.facts.checked_scale
+    given = probes.Probes(job)
     with restored(job, checkpoint) as (engine, marker):
         if not force:
             refuse_unless_ready(job, marker)
-        plan, notices = engine.graph.plan, [*doubts_about(job, marker), *engine.graph.notices]
-        check_predictions(engine.graph, job.task)
+        calibration = job.calibration(marker)
+        notes = [
+            *doubts_about(job, marker),
+            *engine.graph.notices,
+            *calibration.pop("warnings", ()),
+        ]
+        expected = list(predictor_for(job, engine, calibration, outputs=True).run(given))
         weights = engine.graph.variables.read(engine.session, engine.graph.model_variables)
-        given = probes.make_probes(
-            plan.inputs, job.task, job.settings.scale, bool(job.settings.tile), values
-        )
-        given, predictions = _predicted(job, engine, given)
-    calibration = job.calibration(marker)
-    notes = [*notices, *calibration.pop("warnings", ())]
-    expected = output_arrays(job, calibration, predictions)
     is_plain = format == "onnx" or optimize_for == "gpu"
     routes = plain_convolutions() if is_plain else contextlib.nullcontext()
     with quiet(), routed_convolutions(portable=True), routes:
-        network = _network(job, plan, functools.partial(output_tensors, job, calibration))
-        network = with_value_range(network, job.facts.pixel_scale.value_range)
-    shape = job.facts.image_shape if given.files is not None and "image" in network.inputs else None
+        pipeline = Pipeline(job, engine.graph.plan, calibration, given.get(0))
+    takes_files = bool(given.files and pipeline.takes_pictures)
     manifest = versions.Manifest(
         model=short_name(job.settings.model),
         run=_name_of(job),
         stage=marker.stage,
         step=marker.record.step,
         checksum=checksum(weights),
-        outputs=list(network.outputs),
+        outputs=pipeline.outputs,
         labels=job.facts.class_names,
-        palette=job.facts.palette,
+        palette=list(map(list, job.facts.palette)),
         calibration=calibration,
-        preprocessing=_preprocessing(job, shape) if shape else None,
-        regions=_about_regions(job, predictions[0]),
-        unusable_causes=list(CAUSES) if CAUSE in network.outputs else None,
+        preprocessing=_preprocessing(job) if takes_files else None,
+        value_range=job.facts.value_range,
+        **job.task.about_outputs(pipeline.network.outputs, job.facts),
     )
     if once and versions.was_published(folder, manifest):
         return {}
     notes += versions.check_successor(folder, manifest)
     with quiet(), versions.draft_in(folder) as draft:
-        results = _WRITERS[format](draft, network, weights, manifest, given.unscaled())
-        difference = max(probes.check_agreement(expected, found) for found in results)
+        rows = _inputs(pipeline, given, expected[0].batch)
+        wanted = concatenated([each.predictions for each in expected])
+        results = _WRITERS[format](draft, pipeline, weights, manifest, rows, given.files)
+        difference = max(probes.check_agreement(wanted, each) for each in results)
         manifest.write(draft)
         version = versions.publish(draft)
     return {
@@ -130,7 +117,7 @@ def _export(
         "format": format,
         **manifest.as_json(),
         "difference": difference,
-        "notes": [*notes, *_limits(job, network, manifest)],
+        "notes": [*notes, *_limits(job, pipeline, takes_files)],
     }
 
 
@@ -147,105 +134,95 @@ def _probing_job(model_dir: str | None, model: ModelLike, decision: dict[str, An
     return dataclasses.replace(job, stages=stages)
 
 
-class _Pictures(Source):
-    def __init__(self, given: probes.Probes) -> None:
-        super().__init__([0] * probes.COUNT)
-        self._given = given
-
-    def get(self, index: int) -> Sample:
-        return rows_of(self._given.batch, index) | {"image": self._given.pictures[index]}
-
-
-def _predicted(
-    job: Job, engine: PredictEngine, given: probes.Probes
-) -> tuple[probes.Probes, list[Arrays]]:
-    """The probes as the export takes them, and the checkpoint's predictions, in batches."""
-    if not job.task.maps:
-        keys = {"key": np.zeros(probes.COUNT, np.int64)}
-        batch = engine.graph.plan.slicing.arrange(given.batch | keys)
-        return given, [engine.predict(batch)["predictions"]]
-    loader = job.loader(_Pictures(given))
-    batch = loader.take(np.arange(probes.COUNT))
-    batch[saved_model.ORIGINAL_SIZE] = np.array([p.shape[:2] for p in given.pictures], np.int32)
-    if job.settings.tile:
-        batch["image"] = np.stack(given.pictures)
-    results = run_pictures(engine, job.task, loader, job.framing)
-    return dataclasses.replace(given, batch=batch), [each.predictions for each in results]
+def _inputs(pipeline: Pipeline, given: probes.Probes, prepared: Arrays) -> list[Arrays]:
+    """Returns a batch of one for each probe, with its picture as a camera gives it."""
+    specs = {name: spec for name, spec in pipeline.specs().items() if name != ORIGINAL_SIZE}
+    rows: list[Arrays] = []
+    for index in range(probes.COUNT):
+        own = {"image": given.pictures[index]} if pipeline.takes_pictures else {}
+        if not own and "image" in specs and (span := pipeline.pixel_scale.value_range):
+            own = {"image": span[0] + (span[1] - span[0]) * prepared["image"][index]}
+        values = {name: own[name] if name in own else prepared[name][index] for name in specs}
+        rows.append(
+            {n: np.asarray([values[n]], spec.dtype.as_numpy_dtype) for n, spec in specs.items()}
+        )
+    return rows
 
 
-def _network(job: Job, plan: Plan, finish: Callable[[Tensors], Tensors]) -> Network:
-    if not job.task.maps:
-        return build_network(plan, finish)
-    wanted = (*job.task.predictions, *job.task.maps)
-    inner = build_network(plan, lambda found: {k: v for k, v in found.items() if k in wanted})
-    return framed_network(inner, plan.inputs["image"], job.framing, job.picture_size, finish)
-
-
-def _preprocessing(job: Job, shape: preprocessing.Shape) -> dict[str, Any]:
-    values = preprocessing.describe_values(job.facts.checked_scale)
-    if not job.settings.tile:
-        return preprocessing.describe(shape, job.settings.scale) | values
-    any_size = {"resize": "none; any size is taken, and this one is typical"}
-    return preprocessing.describe((*job.picture_size, shape[2])) | any_size | values
-
-
-def _about_regions(job: Job, predictions: Arrays) -> dict[str, Any] | None:
-    if not isinstance(task := job.task, DefectDetection):
-        return None
-    kinds = kinds_of(predictions)
-    return {
-        "most": MOST_REGIONS,
-        "kinds": task.region_kinds(None if kinds is None else kinds.shape[-1]),
-        "picture_size": list(job.picture_size),
+def _preprocessing(job: Job) -> dict[str, Any]:
+    """Describes the input, for those who resize a picture themselves."""
+    (height, width, channels), values = job.facts.inputs["image"].shape, job.facts.pixel_scale
+    steps: dict[str, Any] = {
+        "height": height,
+        "width": width,
+        "channels": channels,
+        "decode": f"{8 if values.takes_bytes else 16} bits a channel, without alpha, upright",
+        "colour": "RGB" if channels == 3 else "grey, 0.299 R + 0.587 G + 0.114 B, rounded",
+        "resize": "in float32, shrink by area, then enlarge bilinearly, then round; no cropping",
+        "scale": "none; feed uint8 as [batch, height, width, channels]",
     }
+    if job.settings.tile:
+        steps["height"], steps["width"] = job.facts.typical_size
+        steps["resize"] = "none; any size is taken, and this one is typical"
+    if job.settings.scale:
+        steps["factor"] = job.settings.scale
+        steps["fit"] = (
+            "resize both sides by the factor, or by less if they would not fit, rounding halves "
+            "up; then mirror down and to the right, up to the height and width, and pass "
+            "original_size"
+        )
+    if values.value_range:
+        steps["value_range"] = list(values.value_range)
+        steps["scale"] = "none; feed the file's own values as float32, and skip all rounding above"
+    return steps
 
 
 def _as_saved_model(
     draft: Path,
-    network: Network,
+    pipeline: Pipeline,
     weights: Arrays,
     manifest: versions.Manifest,
-    given: probes.Probes,
-) -> list[Arrays]:
+    rows: list[Arrays],
+    files: list[bytes],
+) -> Iterator[Arrays]:
     try:
-        steps = manifest.preprocessing or {}
-        saved_model.write_saved_model(
-            draft, network, weights, bool(steps), steps.get("factor"), given.pixel_scale
-        )
+        saved_model.write_saved_model(draft, pipeline, weights, bool(manifest.preprocessing))
     except tf.errors.OpError as error:
         raise OSError(error.message.splitlines()[0]) from None
     loaded = saved_model.LoadedModel(draft, use_gpu=False)
-    sized = saved_model.ORIGINAL_SIZE
-    arrays: dict[str, Any] = given.batch | {saved_model.IMAGE_BYTES: given.files}
-    return [
-        loaded.run(name, {key: arrays[key] for key in signature.inputs})
-        for name, signature in loaded.signatures.items()
-        # One that is not told the pictures' sizes is the same graph, with other sizes.
-        if sized not in network.inputs or {sized, saved_model.IMAGE_BYTES} & set(signature.inputs)
-    ]
+    signature = saved_model.PICTURE if pipeline.takes_pictures else saved_model.TENSOR
+    yield concatenated([loaded.run(signature, row) for row in rows])
+    if manifest.preprocessing:
+        others = concatenated(
+            [{name: row[name] for name in row if name != "image"} for row in rows]
+        )
+        yield loaded.run(
+            saved_model.DEFAULT, {**others, saved_model.IMAGE_BYTES: np.array(files, object)}
+        )
 
 
 def _as_onnx(
     draft: Path,
-    network: Network,
+    pipeline: Pipeline,
     weights: Arrays,
     manifest: versions.Manifest,
-    given: probes.Probes,
-) -> list[Arrays]:
-    from towers.exporting.onnx_model import run_onnx, write_onnx
+    rows: list[Arrays],
+    files: list[bytes],
+) -> Iterator[Arrays]:
+    from towers.exporting.onnx_model import onnx_runner, write_onnx
 
-    write_onnx(draft, network, weights, manifest)
-    return [run_onnx(draft, {name: given.batch[name] for name in network.inputs}, network.batch)]
+    write_onnx(draft, pipeline, weights, manifest)
+    yield concatenated(list(map(onnx_runner(draft), rows)))
 
 
 # Each writes its format, loads that again, and gives its outputs for the probes.
 _WRITERS = {"savedmodel": _as_saved_model, "onnx": _as_onnx}
 
 
-def _limits(job: Job, network: Network, manifest: versions.Manifest) -> Iterator[str]:
-    if network.batch:
+def _limits(job: Job, pipeline: Pipeline, takes_files: bool) -> Iterator[str]:
+    if pipeline.network.batch:
         yield "The model needs a fixed batch size, so the export computes one sample at a time."
-    if "image" in network.inputs and not manifest.preprocessing:
+    if "image" in pipeline.network.inputs and not takes_files:
         yield (
             "The export takes tensors and no files, since the model's images are not 8-bit grey "
             "or RGB, or its task prepares them in its own way."

@@ -13,10 +13,10 @@ from towers.engine.graph import Plan
 from towers.engine.tower import Tower
 from towers.engine.variables import VariableSpec
 from towers.errors import UserError
+from towers.internals.tensorflow_names import TRAINING_ATTRIBUTES
 from towers.tasks.base import Tensors
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
-_TRAINING_ATTRIBUTES = ("_class", "_gradient_op_type")
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,22 @@ class Network:
         given = {name: tf.identity(tensor) for name, tensor in given.items()}
         wanted = [tensor.name for tensor in self.outputs.values()]
         results = tf.graph_util.import_graph_def(self.graph, given, wanted, name="network")
-        return dict(zip(self.outputs, results, strict=True))
+        shaped = (
+            tf.ensure_shape(new, old.shape)
+            for new, old in zip(results, self.outputs.values(), strict=True)
+        )
+        return dict(zip(self.outputs, shaped, strict=True))
 
 
-def build_network(plan: Plan, finish: Callable[[Tensors], Tensors]) -> Network:
-    """`finish` turns the model's predictions into the outputs."""
+def build_network(plan: Plan, choose: Callable[[Tensors], Tensors]) -> Network:
+    """`choose` picks the network's outputs from the model's predictions."""
     try:
-        return _build(plan, finish, batch=None)
+        return _build(plan, choose, batch=None)
     except Exception:  # Training always has a fixed batch, so a model may count on one.
-        return _build(plan, finish, batch=1)
+        return _build(plan, choose, batch=1)
 
 
-def _build(plan: Plan, finish: Callable[[Tensors], Tensors], batch: int | None) -> Network:
+def _build(plan: Plan, choose: Callable[[Tensors], Tensors], batch: int | None) -> Network:
     weights: dict[str, tf.Tensor] = {}
 
     def fetch(spec: VariableSpec) -> tf.Tensor:
@@ -72,23 +76,16 @@ def _build(plan: Plan, finish: Callable[[Tensors], Tensors], batch: int | None) 
             real=tf.ones(rows),
             all_sum=tf.identity,
             has_trained=plan.has_trained,
-            run_version=plan.run_version,
+            outer_norms=plan.outer_norms,
         )
         seen = TowerBatch(inputs, tf.float32)
         predictions = Tower(plan.model, seen, context, fetch, plan.seed).predictions
-        outputs = {name: tf.identity(tensor) for name, tensor in finish(predictions).items()}
+        outputs = {name: tf.identity(tensor) for name, tensor in choose(predictions).items()}
     if not outputs:
         raise UserError(
             "The model predicts nothing that could be exported. Return its results in "
             "Outputs(predictions=...)."
         )
-    return bare_network(graph, inputs, weights, outputs, batch)
-
-
-def bare_network(
-    graph: tf.Graph, inputs: Tensors, weights: Tensors, outputs: Tensors, batch: int | None
-) -> Network:
-    """Just that part of a graph which the outputs need."""
     bare = _bare(graph, [tensor.op.name for tensor in outputs.values()])
     kept = {node.name for node in bare.node}
     inputs, weights = (_among(tensors, kept) for tensors in (inputs, weights))
@@ -100,7 +97,7 @@ def _bare(graph: tf.Graph, outputs: list[str]) -> tf.compat.v1.GraphDef:
     in_functions = [node for function in whole.library.function for node in function.node_def]
     for node in (*whole.node, *in_functions):
         node.device = ""
-        for name in _TRAINING_ATTRIBUTES:
+        for name in TRAINING_ATTRIBUTES:
             node.attr.pop(name, None)
     bare = tf.compat.v1.graph_util.extract_sub_graph(whole, outputs)
     if any(node.op in _PYTHON_OPS for node in bare.node):

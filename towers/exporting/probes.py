@@ -3,72 +3,71 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
 
 import numpy as np
-import tensorflow as tf
 from PIL import Image
 
-from towers.data.geometry.resizing import covered_size, mirror_to, resize_image, with_channels
+from towers.data.geometry.resizing import Size, resize_image
 from towers.data.io.images import decode_pixels, encode_png
 from towers.data.io.pixels import PixelScale
+from towers.data.source import Sample, Source
 from towers.errors import TrainingError
+from towers.runs.facts import Spec
+from towers.runs.job import Job
 from towers.tasks.base import Arrays, Task
 
 TOLERANCE = 1e-3
 # Each file's format, and its sides in multiples of the model's. Halving is exact on every
 # machine, so no pixel that rounds the other way can fail a sound export.
-_FILES = (("JPEG", 2, 2), ("PNG", 1, 1), ("BMP", 1, 2))
+_FILES = (("JPEG", 2, 2), ("PNG", 2, 1), ("BMP", 1, 2))
 COUNT = len(_FILES)
 
 
-@dataclass(frozen=True)
-class Probes:
-    batch: dict[str, np.ndarray]  # As training would prepare it.
-    files: np.ndarray | None  # That its images came from; None if a graph cannot prepare those.
-    pictures: list[np.ndarray]  # Its images, before they were resized.
-    pixel_scale: PixelScale | None = None
+class Probes(Source):
+    """Its samples are on the run's scale. `pictures` are their images as a camera gives them."""
 
-    def unscaled(self) -> Probes:
-        """With the images in the values of files, as an export takes them."""
-        if self.pixel_scale is None or self.pixel_scale.value_range is None:
-            return self
-        low, high = self.pixel_scale.value_range
-        image = self.batch["image"].astype(np.float64) * (high - low) + low
-        return replace(self, batch=self.batch | {"image": image.astype(np.float32)})
+    def __init__(self, job: Job) -> None:
+        super().__init__([0] * COUNT)
+        rng, facts = np.random.default_rng(0), job.facts
+        self._batch = {
+            name: _draw(rng, spec, name == "image") for name, spec in facts.inputs.items()
+        }
+        self._scale = PixelScale(facts.value_range, takes_bytes=False)
+        self.pictures, self.files = list(self._batch.get("image", ())), list[bytes]()
+        if facts.value_range:
+            low, high = facts.value_range
+            self.pictures = [low + (high - low) * image for image in self.pictures]
+        if self.pictures and _fits_in_files(self.pictures[0], values := facts.pixel_scale):
+            height, width = facts.image_size
+            for kind, down, across in _FILES:
+                # Two tiles that overlap, one above the other.
+                own = (
+                    (height + 7, width - 5)
+                    if job.settings.tile
+                    else (height * down, width * across)
+                )
+                self.files.append(
+                    _file(rng, kind, own) if values.takes_bytes else _deep_file(rng, own, values)
+                )
+            self.pictures = list(map(decode_pixels, self.files))
+
+    def get(self, index: int) -> Sample:
+        sample = {name: rows[index, ...] for name, rows in self._batch.items()}
+        return sample | ({"image": self._scale(self.pictures[index])} if self.pictures else {})
 
 
-def make_probes(
-    inputs: Mapping[str, tf.TensorSpec],
-    task: Task,
-    scale: float | None = None,
-    tiled: bool = False,
-    pixel_scale: PixelScale | None = None,
-) -> Probes:
-    rng = np.random.default_rng(0)
-    batch = {name: _draw(rng, spec, name == "image") for name, spec in inputs.items()}
-    image = batch.get("image")
-    values = pixel_scale or PixelScale()
-    if image is None or image.shape[3] not in (1, 3) or not _fits_in_files(image, values):
-        return Probes(batch, None, [] if image is None else list(image), pixel_scale)
-    size, channels = image.shape[1:3], image.shape[3]
-    files, pictures, is_standard = [], [], True
-    for row, (kind, down, across) in enumerate(_FILES):
-        # Two tiles that overlap, one above the other.
-        own = (size[0] + 7, size[1] - 5) if tiled else (size[0] * down, size[1] * across)
-        files.append(_file(rng, kind, own) if values.takes_bytes else _deep_file(rng, own, values))
-        pictures.append(pixels := with_channels(values(decode_pixels(files[-1])), channels))
-        sample = {name: values[row] for name, values in batch.items()} | {"image": pixels}
-        covered = covered_size(own, size, scale)
-        prepared = task.prepare(sample, covered)["image"]
-        is_standard &= np.array_equal(prepared, resize_image(pixels, covered))
-        image[row] = mirror_to(prepared, size)
-    return Probes(batch, np.array(files, object) if is_standard else None, pictures, pixel_scale)
+def prepares_as_usual(task: Task, sample: Sample, size: Size) -> bool:
+    """Tells whether the task only resizes an image, which is all that an export can do."""
+    image = np.kron(sample["image"], np.ones((2, 2, 1), sample["image"].dtype))
+    return np.array_equal(
+        task.prepare(sample | {"image": image}, size)["image"], resize_image(image, size)
+    )
 
 
 def _fits_in_files(image: np.ndarray, values: PixelScale) -> bool:
     """A graph decodes no TIFF, and a PNG holds only whole numbers from 0 to 65535."""
+    if image.shape[2] not in (1, 3):
+        return False
     if values.value_range is None or values.takes_bytes:
         return image.dtype == np.uint8 or values.value_range is not None
     low, high = values.value_range
@@ -76,34 +75,36 @@ def _fits_in_files(image: np.ndarray, values: PixelScale) -> bool:
 
 
 def check_agreement(expected: Arrays, found: Arrays) -> float:
-    """The largest difference: of numbers, relative above 1; of classes, the share that differs."""
-    differences = []
-    for name, wanted in expected.items():
-        if found[name].shape != wanted.shape:
-            difference = np.inf
-        elif name.startswith("region_"):  # One cell that rounds the other way may split a region.
+    """Returns the largest difference: of numbers, relative above 1; of classes, their share."""
+    differences = {}
+    for name, given in found.items():
+        if given.shape != (wanted := expected[name]).shape:
+            differences[name] = np.inf
             continue
-        elif wanted.dtype.kind == "f":
-            difference = np.max(np.abs(found[name] - wanted) / np.maximum(np.abs(wanted), 1))
+        apart = given != wanted
+        if wanted.dtype.kind == "f":
+            apart = np.abs(given - wanted) / np.maximum(np.abs(wanted), 1)
+        if name.startswith("region_"):  # One cell that rounds the other way may split a region.
+            differences[name] = apart.reshape(len(apart), -1).max(axis=1).min()
         else:
-            difference = np.mean(found[name] != wanted)
+            differences[name] = apart.max() if wanted.dtype.kind == "f" else apart.mean()
+    for name, difference in differences.items():
         if not difference <= TOLERANCE:
             raise TrainingError(
                 f"The export's {name!r} is {difference:.2g} away from the checkpoint's, where "
                 f"{TOLERANCE} is allowed, so no version was written. Check that the model's "
                 "predictions are finite, not random, and independent of the batch's size."
             )
-        differences.append(float(difference))
-    return max(differences, default=0.0)
+    return float(max(differences.values(), default=0))
 
 
-def _draw(rng: np.random.Generator, spec: tf.TensorSpec, is_image: bool) -> np.ndarray:
-    shape = (COUNT, *spec.shape)
-    if spec.dtype == tf.string:
+def _draw(rng: np.random.Generator, spec: Spec, is_image: bool) -> np.ndarray:
+    shape, dtype = (COUNT, *spec.shape), np.dtype(spec.dtype)
+    if dtype.kind == "O":
         return np.full(shape, b"text", object)
     # Whole numbers may be indices, and only 0 is sure to be one.
-    values = rng.random(shape) * (1 if spec.dtype.is_floating else 256 * is_image)
-    return np.asarray(values, spec.dtype.as_numpy_dtype)
+    values = rng.random(shape) * (1 if dtype.kind == "f" else 256 * is_image)
+    return np.asarray(values, dtype)
 
 
 def _file(rng: np.random.Generator, kind: str, size: tuple[int, int]) -> bytes:

@@ -8,90 +8,95 @@ import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.saved_model import loader_impl
 
 from towers.convolution import onednn
-from towers.data.io.pixels import PixelScale
-from towers.exporting.preprocessing import prepare_images, read_picture
+from towers.data.rows import rows_of
+from towers.exporting.decoding import decode_picture, requiring
+from towers.exporting.pipeline import ORIGINAL_SIZE, Pipeline
+from towers.internals.tensorflow_names import SavedModelLoader
+from towers.tasks.base import Tensors
 
-if TYPE_CHECKING:
-    from towers.exporting.network import Network
-
-DEFAULT, TENSOR, SIZED_TENSOR = "serving_default", "tensor", "sized_tensor"  # Signatures.
-IMAGE_BYTES, ORIGINAL_SIZE = "image_bytes", "original_size"
-
+DEFAULT, TENSOR, SIZED_TENSOR, PICTURE = "serving_default", "tensor", "sized_tensor", "picture"
+IMAGE_BYTES = "image_bytes"
 Arrays = Mapping[str, np.ndarray]
 
+_LONGEST_SIDE = 65_535  # As in JPEG. A thread of an image would fill the memory when it is widened.
 
-def write_saved_model(
-    folder: Path,
-    network: Network,
-    weights: Arrays,
-    takes_files: bool,
-    scale: float | None,
-    pixel_scale: PixelScale | None = None,
-) -> None:
+
+def write_saved_model(folder: Path, pipeline: Pipeline, weights: Arrays, takes_files: bool) -> None:
     """Unless it `takes_files`, the default signature takes tensors like the other."""
-    module = tf.Module()
+    module, network = tf.Module(), pipeline.network
     with tf.device("CPU"):  # Not saved; it only keeps the export off a GPU that is training.
         module.weights = {name: tf.Variable(weights[name], name=name) for name in network.weights}
 
-    rows = {name: tf.TensorSpec(t.shape[1:], t.dtype) for name, t in network.outputs.items()}
-
-    @tf.function(autograph=False)
-    def from_tensors(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        if ORIGINAL_SIZE in network.inputs and ORIGINAL_SIZE not in inputs:
-            inputs[ORIGINAL_SIZE] = tf.zeros([tf.shape(inputs["image"])[0], 2], tf.int32)
+    def computed(inputs: Tensors) -> Tensors:
         values = {name: variable.read_value() for name, variable in module.weights.items()}
-        if network.batch is None:
-            return network.apply(inputs, values)
+        return pipeline.run(inputs, values)
 
-        def one(sample: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-            outputs = network.apply({name: row[None] for name, row in sample.items()}, values)
-            return {name: rows[0] for name, rows in outputs.items()}
+    specs = pipeline.specs(pipeline.batch)
+    once = tf.function(computed, input_signature=[specs], autograph=False)
+    shapes = once.get_concrete_function().structured_outputs
+    rows = {name: tf.TensorSpec(t.shape[1:], t.dtype) for name, t in shapes.items()}
 
-        return dict(tf.map_fn(one, inputs, fn_output_signature=rows, parallel_iterations=1))
+    def each_alone(function: Callable[[Tensors], Tensors], inputs: Tensors, gives: Any) -> Tensors:
+        def one(sample: Tensors) -> Tensors:
+            return rows_of(function(rows_of(sample, None)), 0)
 
-    @tf.function(autograph=False)
-    def from_files(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        shape = tuple(network.inputs["image"].shape[1:])
-        if shape[0] is None:
-            files = inputs[IMAGE_BYTES]
-            return dict(
-                tf.map_fn(at_its_size, files, fn_output_signature=rows, parallel_iterations=1)
-            )
-        images, sizes = prepare_images(inputs.pop(IMAGE_BYTES), shape, scale, pixel_scale)
-        inputs |= {ORIGINAL_SIZE: sizes} if ORIGINAL_SIZE in network.inputs else {}
-        return dict(from_tensors(image=images, **inputs))
+        return dict(tf.map_fn(one, inputs, fn_output_signature=gives, parallel_iterations=1))
 
-    def at_its_size(file: tf.Tensor) -> dict[str, tf.Tensor]:
-        pixels = read_picture(file, channels := network.inputs["image"].shape[3], pixel_scale)
-        pixels = tf.broadcast_to(pixels, [1, tf.shape(pixels)[0], tf.shape(pixels)[1], channels])
-        return {name: row[0] for name, row in from_tensors(image=pixels).items()}
+    def run(inputs: Tensors) -> Tensors:
+        return each_alone(once, inputs, rows) if pipeline.batch else dict(once(inputs))
 
-    specs = {
-        name: tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype, name)
-        for name, tensor in network.inputs.items()
-    }
-    signatures = {}
-    if ORIGINAL_SIZE in specs:
-        signatures[SIZED_TENSOR] = _traced(from_tensors, specs)
-        del specs[ORIGINAL_SIZE]
-    signatures |= dict.fromkeys((DEFAULT, TENSOR), _traced(from_tensors, specs))
+    def placed(pictures: tf.Tensor) -> Tensors:
+        longest = tf.reduce_max(tf.shape(pictures)[1:3])
+        with requiring(
+            pipeline.is_tiled or longest <= _LONGEST_SIDE, f"a side is over {_LONGEST_SIDE} pixels"
+        ):
+            return pipeline.placed(tf.identity(pictures))
+
+    def decoded(files: Tensors) -> Tensors:
+        return placed(decode_picture(files[IMAGE_BYTES][0], pipeline.pixel_scale)[None])
+
+    def from_files(**inputs: tf.Tensor) -> Tensors:
+        files = {IMAGE_BYTES: inputs.pop(IMAGE_BYTES)}
+        if pipeline.is_tiled:  # Pictures of different sizes make no batch.
+            return pipeline.exported(each_alone(lambda one: run(decoded(one)), files, rows))
+        gives = {n: spec for n, spec in pipeline.specs().items() if n in ("image", ORIGINAL_SIZE)}
+        gives = {name: tf.TensorSpec(spec.shape[1:], spec.dtype) for name, spec in gives.items()}
+        return pipeline.exported(run(inputs | dict(each_alone(decoded, files, gives))))
+
+    def from_pictures(**inputs: tf.Tensor) -> Tensors:
+        return run(inputs | dict(placed(inputs["image"])))
+
+    def from_tensors(**inputs: tf.Tensor) -> Tensors:
+        # A signature does not check shapes, and an inner node's error would name no input.
+        checked = {name: tf.ensure_shape(rows, rows.shape, name) for name, rows in inputs.items()}
+        return pipeline.exported(run(pipeline.presized(checked)))
+
+    given = pipeline.specs()
+    signatures = {SIZED_TENSOR: _traced(from_tensors, given)} if ORIGINAL_SIZE in given else {}
+    given = {name: spec for name, spec in given.items() if name != ORIGINAL_SIZE}
+    signatures |= dict.fromkeys((DEFAULT, TENSOR), _traced(from_tensors, given))
+    if pipeline.takes_pictures:
+        image = given.pop("image")
+        signatures[PICTURE] = _traced(
+            from_pictures, given | {"image": tf.TensorSpec([None] * 4, image.dtype)}
+        )
     if takes_files:
-        del specs["image"]
-        specs[IMAGE_BYTES] = tf.TensorSpec([None], tf.string, IMAGE_BYTES)
-        signatures[DEFAULT] = _traced(from_files, specs)
+        signatures[DEFAULT] = _traced(
+            from_files, given | {IMAGE_BYTES: tf.TensorSpec([None], tf.string)}
+        )
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(folder), signatures, options)
 
 
-def _traced(function: Any, specs: Mapping[str, tf.TensorSpec]) -> Callable[..., Any]:
-    return function.get_concrete_function(**specs)
+def _traced(function: Callable[..., Tensors], specs: Mapping[str, tf.TensorSpec]) -> Any:
+    named = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()}
+    return tf.function(function, autograph=False).get_concrete_function(**named)
 
 
 class LoadedModel:
@@ -106,9 +111,9 @@ class LoadedModel:
         rewrites = config.graph_options.rewrite_options
         rewrites.loop_optimization = rewrites.OFF
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
-        weakref.finalize(self, self._session.close)
+        self.close = weakref.finalize(self, self._session.close)
         with quiet(), self._session.graph.as_default():
-            loader = loader_impl.SavedModelLoader(str(folder))
+            loader = SavedModelLoader(str(folder))
             onednn.restate_saved_graph(loader.get_meta_graph_def_from_tags(["serve"]).graph_def)
             meta_graph = loader.load(self._session, ["serve"])
         self.signatures = {
@@ -116,6 +121,11 @@ class LoadedModel:
             for name, signature in meta_graph.signature_def.items()
             if not name.startswith("__")  # TensorFlow's own, for starting up.
         }
+
+    def inputs(self, signature: str) -> dict[str, tf.TensorSpec]:
+        """Describes one row of each."""
+        tensors = self.signatures[signature].inputs.items()
+        return {n: tf.TensorSpec(tf.TensorShape(t.tensor_shape)[1:], t.dtype) for n, t in tensors}
 
     def run(self, signature: str, inputs: Arrays) -> dict[str, np.ndarray]:
         tensors = self.signatures[signature]

@@ -17,7 +17,7 @@ import filelock
 from towers.errors import UserError
 from towers.runs.documents import typed
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MODEL_FILES = {"savedmodel": "saved_model.pb", "onnx": "model.onnx"}
 MANIFEST = "assets.extra/towergrad.json"  # TensorFlow leaves that folder to others.
 LEDGER = ".published"  # Each version's manifest, which outlasts the version.
@@ -40,6 +40,7 @@ class Manifest:
     # Of a defect model: the names of the kinds, and the number that regions are padded to.
     regions: dict[str, Any] | None = None
     unusable_causes: list[str] | None = None  # What each value of that output means.
+    value_range: tuple[float, float] | None = None  # The camera's values that become 0 and 1.
 
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}

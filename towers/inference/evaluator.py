@@ -8,14 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from towers.config.scopes import names_of
-from towers.data.feeding.loader import Loader
 from towers.data.feeding.windows import whole_sample
+from towers.data.geometry.roi import Roi
+from towers.data.rows import concatenated, rows_of, stacked
 from towers.data.source import KIND_NAME, Sample, Source
-from towers.engine.graph import TowerGraph
 from towers.engine.hosts import gather_arrays
-from towers.engine.sessions import PredictEngine
-from towers.errors import UserError
-from towers.inference.framing import Framing, rows_of, run_pictures, stacked
+from towers.inference.predictor import Predictor
 from towers.internals.plain import plain
 from towers.tasks.base import Metrics, Task
 
@@ -41,51 +39,36 @@ class Evaluation:
         return figures | {f"model_{k}" if k in figures else k: v for k, v in self.means.items()}
 
 
-def check_predictions(graph: TowerGraph, task: Task) -> None:
-    predictions, classes = graph.predictions, graph.plan.num_classes
-    if missing := [name for name in task.predictions if name not in predictions]:
-        raise UserError(
-            f"The {task.kind or type(task).__name__} task needs the predictions {missing}. Return "
-            "them in Outputs(predictions=...), or set task = towers.Task() to report only losses "
-            "and metrics."
-        )
-    # Checked before any step: on a GPU, a label beyond the logits gives NaN and no error.
-    if "logits" in task.predictions and predictions["logits"][-1] < classes:
-        raise UserError(
-            f"The logits have {predictions['logits'][-1]} columns, but the data has {classes} "
-            "classes. Give them context.num_classes columns."
-        )
-
-
-def evaluate_source(
-    engine: PredictEngine, task: Task, loader: Loader, framing: Framing, keep: Collection[int] = ()
-) -> Evaluation:
+def evaluate_source(predictor: Predictor, source: Source, keep: Collection[int] = ()) -> Evaluation:
     """`keep` names samples to return whole, as far as this host handles them."""
-    plan, graph = engine.graph.plan, engine.graph
-    check_predictions(graph, task)
+    task, graph, plan = predictor.task, predictor.engine.graph, predictor.engine.graph.plan
     parts, examples, totals = [], {}, dict[str, np.ndarray]()
-    for results in run_pictures(engine, task, loader, framing):
+    for results in predictor.run(source, losses=True):
         batch, predictions = results.batch, results.predictions
         part = {"index": batch["index"], **task.measure(batch, predictions)}
         for name in graph.averaged:
-            part[f"mean/{name}"] = np.stack([results.sums[name], results.weights[name]], 1)
+            part[f"mean/{name}"] = np.stack(
+                [results.losses[k][name] for k in ("sums", "weights")], 1
+            )
         pictures = []
         for row, index in enumerate(batch["index"].tolist()):
             prediction = rows_of(predictions, row)
             if index in keep:
                 examples[index] = results.telling_tile or (rows_of(batch, row), prediction)
             if task.maps:
-                pictures.append(_measure_picture(task, loader.source, index, prediction, framing))
+                pictures.append(
+                    _measure_picture(task, source, index, prediction, predictor.job.roi)
+                )
                 for name in task.summed:
                     totals[name] = totals.get(name, 0) + pictures[-1].pop(name)[None]
         parts.append(part | (stacked(pictures) if pictures else {}))
 
     if task.summed:
-        totals = _join(gather_arrays(plan.placement, totals))
-    joined = _join(gather_arrays(plan.placement, _join(parts)))
+        totals = concatenated(gather_arrays(plan.placement, totals))
+    joined = concatenated(gather_arrays(plan.placement, concatenated(parts)))
     records = rows_of(joined, np.argsort(joined["index"]))
     if task.defect_columns:
-        known = map(loader.source.known, records["index"].tolist())
+        known = map(source.known, records["index"].tolist())
         records[KIND_NAME] = np.array([one.kind_name for one in known])
     means, own = {}, {}
     for name in graph.averaged:
@@ -101,15 +84,10 @@ def evaluate_source(
 
 
 def _measure_picture(
-    task: Task, source: Source, index: int, prediction: Sample, framing: Framing
+    task: Task, source: Source, index: int, prediction: Sample, roi: Roi | None
 ) -> Sample:
     """The picture is read again, since a batch of originals may not fit in memory."""
     sample = whole_sample(source, index)
     size = sample["image"].shape[:2]
-    outside = framing.roi.outside_of(size, size) if framing.roi else None
+    outside = roi.outside_of(size, size) if roi else None
     return task.measure_picture(sample, prediction, outside)
-
-
-def _join(parts: Sequence[Sample]) -> Sample:
-    parts = [part for part in parts if part]
-    return {name: np.concatenate([p[name] for p in parts]) for name in (parts[0] if parts else ())}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from towers.data.rows import concatenated
 from towers.inference.evaluator import Evaluation
 from towers.tasks.base import Metrics
 
@@ -18,7 +19,7 @@ def pool(
     """Each sample keeps its own fold's calibration: fitted numbers become one value a sample."""
     sizes = [len(evaluation.records["index"]) for evaluation in evaluations]
     first = evaluations[0]
-    records = {k: np.concatenate([e.records[k] for e in evaluations]) for k in first.records}
+    records = concatenated(e.records for e in evaluations)
     means = {k: float(np.average([e.means[k] for e in evaluations], 0, sizes)) for k in first.means}
     calibration: Metrics = {}
     for name in set.intersection(*map(set, calibrations)):
@@ -27,7 +28,7 @@ def pool(
             calibration[name] = "; ".join(dict.fromkeys(values))
         else:
             calibration[name] = np.repeat(values, sizes, axis=0)
-    totals = {k: np.concatenate([e.totals[k] for e in evaluations]) for k in first.totals}
+    totals = concatenated(e.totals for e in evaluations)
     return Evaluation(records, means, {}, totals), calibration
 
 

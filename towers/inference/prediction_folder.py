@@ -15,8 +15,8 @@ import numpy as np
 from towers.data.adapters.unlabelled import ImageFile
 from towers.data.io import storage
 from towers.data.io.images import encode_png
+from towers.data.io.writing import created, csv_heading, csv_line, writing
 from towers.errors import UserError
-from towers.inference.writing import created, csv_heading, csv_line, writing
 
 Row = dict[str, Any]
 

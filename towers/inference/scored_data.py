@@ -13,11 +13,12 @@ from towers.data.io import storage
 from towers.data.io.problems import some
 from towers.data.scan.scaling import scaled
 from towers.data.source import Dataset, Source, Subset
-from towers.data.splits.drawing import UNSEEN, pooled
+from towers.data.splits.drawing import UNSEEN
+from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 from towers.runs import inputs
 from towers.runs.job import Job
-from towers.runs.splitting import for_scoring, noting
+from towers.runs.splitting import for_scoring, noting, remembered
 
 
 def data_to_score(job: Job, data: Any, asked: str | None) -> tuple[Dataset, str, Source]:
@@ -98,7 +99,14 @@ def _read_again(job: Job, data: Dataset | None) -> Dataset:
         refuse_untrusted(job.settings.layout, "layout", job.folder.path)
     classes = () if job.facts.from_python else trained_on
     reading = inputs.reading_of(job.model, job.settings, job.facts)
-    dataset = inputs.read_data(job.model, path, data, classes=classes, reading=reading)
+    dataset = inputs.read_data(
+        job.model,
+        path,
+        data,
+        classes=classes,
+        reading=reading,
+        manifest=remembered(job.folder, job.settings, job.task),
+    )
     if classes and list(dataset.class_names) != trained_on:
         raise UserError(
             f"The data's classes are {list(dataset.class_names)}, but the run was trained on "

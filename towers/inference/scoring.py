@@ -9,31 +9,30 @@ from typing import Any
 
 from towers.cluster.failures import explained
 from towers.config.fields import refuse_unknown
-from towers.config.sizing import misfit_notes
 from towers.data.source import Dataset, Source
 from towers.engine.sessions import PredictEngine
 from towers.inference.evaluator import Evaluation, evaluate_source
+from towers.inference.predictor import Predictor, predictor_for
 from towers.inference.scored_data import data_to_score
 from towers.runs.checkpoints import Metadata
 from towers.runs.job import Job
 from towers.runs.probe import refuse_other_code
 from towers.runs.readiness import doubts_about
 from towers.tasks.base import Metrics
-from towers.tasks.defect.advice import unusable_notes
 
 CHECKPOINTS = ("best", "last")
 
 
 @dataclasses.dataclass(frozen=True)
 class Scored:
-    """A split's figures with all that led to them, and the engine, still open."""
+    """A split's figures with all that led to them, and the predictor, still open."""
 
     figures: Metrics
     evaluation: Evaluation
     dataset: Dataset
     source: Source
     marker: Metadata
-    engine: PredictEngine
+    predictor: Predictor
 
 
 @contextlib.contextmanager
@@ -61,15 +60,12 @@ def evaluate_job(job: Job, data: Any, split: str | None, checkpoint: str) -> Met
 def scored(job: Job, data: Any, split: str | None, checkpoint: str) -> Iterator[Scored]:
     dataset, split, source = data_to_score(job, data, split)
     with restored(job, checkpoint) as (engine, marker):
-        evaluation = evaluate_source(engine, job.task, job.loader(source), job.framing)
+        evaluation = evaluate_source(predictor := predictor_for(job, engine, {}), source)
         record, notices = marker.record, engine.graph.notices
         calibration = record.calibration | job.set_by_hand
         figures = evaluation.figures(job.task, calibration, job.facts.class_names)
         notes = [*dataset.notes, *doubts_about(job, marker), *notices, *figures.pop("warnings", ())]
-        notes += unusable_notes(evaluation.records, source.names)
-        if shape := job.facts.image_shape:
-            sizes = {n: size for i, n in enumerate(source.names) if (size := source.known(i).size)}
-            notes += misfit_notes(sizes, shape[:2], job.framing)
+        notes += job.task.warnings_on(evaluation.records, {}, source.names)
         if split == "val" and (record.calibration or (checkpoint == "best" and record.best_step)):
             notes.append("This split also chose the checkpoint or threshold, which flatters it.")
         about = {
@@ -81,4 +77,4 @@ def scored(job: Job, data: Any, split: str | None, checkpoint: str) -> Iterator[
             "split": split,
         }
         figures = {**about, **figures, "notes": notes}
-        yield Scored(figures, evaluation, dataset, source, marker, engine)
+        yield Scored(figures, evaluation, dataset, source, marker, predictor)

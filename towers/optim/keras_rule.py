@@ -8,10 +8,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.optimizers.base_optimizer import BaseOptimizer
-from tensorflow.python.eager import context
 
 from towers.errors import UserError
+from towers.internals.keras_names import Stateless, excluded_from_decay
+from towers.internals.tensorflow_names import eager_mode
 from towers.optim.rule import Rule, Weight, assign_all
 
 # Arguments that work on all variables or on several steps, with the setting to use instead.
@@ -24,38 +24,27 @@ _REFUSED = {
 }
 
 
-class _Stateless(keras.optimizers.Optimizer):
-    """Undoes what Keras adds for TensorFlow's variables, which a StatelessScope cannot see."""
-
-    assign, assign_add = BaseOptimizer.assign, BaseOptimizer.assign_add
-    assign_sub, _var_key = BaseOptimizer.assign_sub, BaseOptimizer._var_key
-    _apply_weight_decay = BaseOptimizer._apply_weight_decay
-    _backend_update_step = BaseOptimizer._backend_update_step
-
-
 class KerasRule(Rule):
     """Each variable gets a copy of `optimizer`, so each can have a rate of its own."""
 
     def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
-        with context.eager_mode():  # Keras reads its variables, and a graph is being built.
-            self._optimizer, self._config = (
-                optimizer,
-                optimizer.get_config() | {"learning_rate": 1.0},
-            )
+        with eager_mode():  # Keras reads its variables, and a graph is being built.
+            self._config = optimizer.get_config() | {"learning_rate": 1.0}
+        self._optimizer = optimizer
         for argument, setting in _REFUSED.items():
             if self._config.get(argument):
                 raise UserError(
                     f"A Keras optimiser's {argument} is not supported. Use the setting {setting}."
                 )
-        if getattr(optimizer, "_exclude_from_weight_decay", None):
+        if excluded_from_decay(optimizer)[0]:
             raise UserError("Give exclude_from_weight_decay var_names, not a var_list.")
-        self._kind: Any = type(type(optimizer).__name__, (type(optimizer), _Stateless), {})
+        self._kind: Any = type(type(optimizer).__name__, (type(optimizer), Stateless), {})
 
     def apply(self, weight: Weight) -> tf.Operation:
-        with context.eager_mode(), tf.device("CPU"):
+        with eager_mode(), tf.device("CPU"):
             optimizer, stand_in = self._built_for(weight)
-            counters = {id(optimizer._iterations), id(optimizer._learning_rate)}
-            own = [variable for variable in optimizer.variables if id(variable) not in counters]
+            steps, rate = optimizer.counters()
+            own = [each for each in optimizer.variables if each is not steps and each is not rate]
             starts = [variable.numpy() for variable in own]
         # Keras numbers an unnamed variable through the whole process.
         kinds = (v.name.removeprefix(f"{stand_in.name}_").rstrip("_0123456789") for v in own)
@@ -66,24 +55,24 @@ class KerasRule(Rule):
         }
         values = [
             (stand_in, weight.value),
-            (optimizer._iterations, tf.cast(weight.count - 1, optimizer._iterations.dtype)),
-            (optimizer._learning_rate, tf.cast(weight.rate, optimizer._learning_rate.dtype)),
+            (steps, tf.cast(weight.count - 1, steps.dtype)),
+            (rate, tf.cast(weight.rate, rate.dtype)),
             *(
                 (variable, tf.cast(slots[name].read_value(), variable.dtype))
                 for name, variable in zip(names, own, strict=True)
             ),
         ]
         with keras.StatelessScope(values, initialize_variables=False) as scope:
-            optimizer._backend_apply_gradients([weight.gradient], [stand_in])
+            optimizer.apply_one(weight.gradient, stand_in)
         new = {
             name: tf.cast(scope.get_current_value(variable), weight.value.dtype)
             for name, variable in zip(["value", *names], [stand_in, *own], strict=True)
         }
         return assign_all({"value": weight.variable, **slots}, new)
 
-    def _built_for(self, weight: Weight) -> tuple[keras.optimizers.Optimizer, keras.Variable]:
+    def _built_for(self, weight: Weight) -> tuple[Stateless, keras.Variable]:
         optimizer = self._kind.from_config(dict(self._config))
-        if pattern := getattr(self._optimizer, "_exclude_from_weight_decay_pattern", None):
+        if pattern := excluded_from_decay(self._optimizer)[1]:
             optimizer.exclude_from_weight_decay(var_names=[pattern.pattern.replace("/", "_")])
         shape, dtype = tuple(weight.value.shape), weight.value.dtype.name
         stand_in = keras.Variable("zeros", shape, dtype, name=weight.name.replace("/", "_"))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from towers.internals.console import log
-from towers.runs.documents import typed
+from towers.runs.documents import Count, typed
 from towers.tasks.review import Curves
 
 
@@ -65,8 +65,6 @@ def training_curves(
 
 def _checked(line: Any, key_metric: str) -> dict[str, Any]:
     entry = typed(dict[str, Any], line)
-    kinds: dict[str, Any] = {"stage": str, "attempt": int, "step": int, "split": str}
+    kinds: dict[str, Any] = {"stage": str, "attempt": Count, "step": Count, "split": str}
     kinds.update(dict.fromkeys(("loss", key_metric), float | None))
-    for name, kind in kinds.items():
-        typed(kind, entry.get(name))
-    return entry
+    return {name: typed(kind, entry.get(name)) for name, kind in kinds.items()}

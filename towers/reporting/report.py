@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from towers.config.model_classes import short_name
 from towers.data.io import storage
+from towers.data.io.writing import write_whole
 from towers.data.source import Subset
-from towers.errors import UserError
+from towers.errors import UserError, needing_extra
 from towers.inference.evaluator import evaluate_source
 from towers.inference.scoring import Scored, scored
-from towers.inference.writing import write_whole
+from towers.reporting.history import training_curves
 from towers.runs.job import Job
 from towers.tasks.base import Metrics
 from towers.tasks.drawing import as_rgb
@@ -28,12 +28,8 @@ def report_on_job(
     job: Job, data: Any, split: str | None, checkpoint: str, path: str | os.PathLike[str]
 ) -> Metrics:
     """`path` is a file or a folder. It is checked first, so that no scoring is wasted."""
-    if missing := [name for name in ("jinja2", "matplotlib") if find_spec(name) is None]:
-        raise UserError(
-            f'A report needs {" and ".join(missing)}. In the checkout, run: pip install ".[report]"'
-        )
-    from towers.reporting.history import training_curves
-    from towers.reporting.page import render
+    with needing_extra("report", "A report"):
+        from towers.reporting.page import render
 
     path = _free_path(os.path.expanduser(path))
     with scored(job, data, split, checkpoint) as result:
@@ -73,9 +69,8 @@ def _free_path(path: str) -> str:
 
 def _panels(job: Job, result: Scored, indices: list[int]) -> dict[int, list[np.ndarray]]:
     """These few are run again, since keeping every sample's prediction may fill the memory."""
-    loader = job.loader(Subset(result.source, indices))
-    kept = range(len(indices))
-    examples = evaluate_source(result.engine, job.task, loader, job.framing, kept).examples
+    chosen = Subset(result.source, indices)
+    examples = evaluate_source(result.predictor, chosen, range(len(indices))).examples
     return {
         indices[row]: job.task.panels(sample, prediction, result.dataset)
         or ([as_rgb(sample["image"])] if "image" in sample else [])

@@ -9,10 +9,11 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import tensorflow as tf
+from pydantic import Field
 
 from towers.data.io import storage
 from towers.engine.placement import Placement
@@ -20,6 +21,7 @@ from towers.engine.variables import State
 from towers.errors import TrainingError, UserError
 from towers.internals.console import log
 from towers.runs import documents
+from towers.runs.documents import Count
 
 MAX_SKIPS_IN_A_ROW = 10
 _TENSORS = (".index", ".data-00000-of-00001")
@@ -34,23 +36,23 @@ _FILE = re.compile(
 class StageRecord:
     """How far one stage has come."""
 
-    length: int  # Of its schedule, fixed when it starts.
-    step: int = 0
-    attempt: int = 1  # Goes up when a stale stage starts again.
+    length: Annotated[Count, Field(ge=1)]  # Of its schedule, fixed when it starts.
+    step: Count = 0
+    attempt: Count = 1  # Goes up when a stale stage starts again.
     stale: bool = False
-    skipped: int = 0
-    skipped_in_a_row: int = 0
+    skipped: Count = 0
+    skipped_in_a_row: Count = 0
     stopped_early: bool = False
-    evaluations_since_best: int = 0
+    evaluations_since_best: Count = 0
     best_value: float | None = None
-    best_step: int | None = None
-    best_checkpoint: int | None = None
+    best_step: Count | None = None
+    best_checkpoint: Count | None = None
     validation: dict[str, Any] = field(default_factory=dict)
     calibration: dict[str, Any] = field(default_factory=dict)
-    variables: list[str] | None = None  # Those that it changes. Version 1 did not note them.
+    variables: list[str] | None = None  # Those that it changes, if it has noted them.
     owes_evaluation: bool = False  # That of `step` was cut short.
-    rate_factor: float = 1.0  # What hooks have made of the scheduled rate.
-    goal: int | None = None  # The step that it was last asked to reach.
+    rate_factor: Annotated[float, Field(ge=0, lt=math.inf)] = 1.0  # Hooks scale the rate by it.
+    goal: Count | None = None  # The step that it was last asked to reach.
     evaluation_failed: bool = False  # Its last one gave a loss that is not finite.
     functions: dict[str, list[float]] = field(default_factory=dict)  # Sketches of the stage's own.
 
@@ -63,13 +65,10 @@ class StageRecord:
     def diverged(self) -> bool:
         return self.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW
 
-    def check(self) -> None:
-        """For what was read from a file, beyond its types."""
-        if self.length < 1 or not 0 <= self.rate_factor < math.inf:
-            raise ValueError("a stage's length or rate_factor is out of range")
-        threshold = documents.typed(float, self.calibration.get("threshold", 0), "threshold")
-        documents.typed(list[str], self.calibration.get("warnings", []), "warnings")
-        if math.isnan(threshold):
+    def __post_init__(self) -> None:
+        if not all(isinstance(each, str) for each in [*self.calibration.get("warnings", [])]):
+            raise ValueError("warnings must be text")
+        if math.isnan(self.calibration.get("threshold", 0)):
             raise ValueError("threshold cannot be NaN")
 
 
@@ -77,15 +76,15 @@ class StageRecord:
 class Metadata:
     """All that a checkpoint holds beside its tensors."""
 
-    number: int = 0
+    number: Count = 0
     stage: str = ""  # The one that was running.
     stages: dict[str, StageRecord] = field(default_factory=dict)
     inherited: list[str] = field(default_factory=list)  # Stages that came trained, by init_from.
-    log_lines: int = 0
+    log_lines: Count = 0
     defaults: dict[str, Any] = field(default_factory=dict)  # The model's, when the run began.
-    fallback: int = 0  # The checkpoint to go back to if the stage diverges; 0 is a new start.
+    fallback: Count = 0  # The checkpoint to go back to if the stage diverges; 0 is a new start.
     hooks: dict[str, Any] = field(default_factory=dict)  # Their states, by class.
-    began_in: int = 1  # The version of the format when the run began.
+    began_in: Count = 1  # The version of the format when the run began, for migrations.
     probe: dict[str, list[float]] = field(default_factory=dict)  # See `probe.py`.
 
     @property
@@ -218,11 +217,9 @@ class Checkpoints:
     def _read_marker(self, number: int) -> Metadata:
         path = self._prefix(number) + ".json"
         try:
-            marker = documents.typed(Metadata, documents.read_json(path))
+            marker = documents.typed(Metadata, documents.read_json(path)[0])
             if marker.stage not in marker.stages or marker.number != number:
                 raise ValueError("its stage or its number is wrong")
-            for record in marker.stages.values():
-                record.check()
             return marker
         except ValueError as error:
             raise _Damaged(f"{os.path.basename(path)} cannot be read: {error}") from None

@@ -9,24 +9,26 @@ import os
 from collections.abc import Iterator
 
 from towers.config.inspection import read_roi
-from towers.config.settings import Layer, parse_settings
+from towers.config.settings import FORMAT_VERSION, Layer, parse_settings
 from towers.data.geometry.roi import Roi
 from towers.data.io import storage
 from towers.data.io.images import encode_png
+from towers.data.manifest import Manifest
 from towers.data.source import Dataset
 from towers.errors import UserError
 from towers.internals.console import log
 from towers.internals.versions import versions
 from towers.runs import documents, locks
 from towers.runs.checkpoints import Checkpoints
-from towers.runs.inputs import DataFacts
+from towers.runs.facts import DataFacts
+from towers.runs.migrations import migrated_facts
 from towers.runs.seen import Seen, read_seen, write_seen
 from towers.runs.split_list import Row, format_split, parse_split
 
 RUNS = "runs"
 _FACTS, _SETTINGS, _VERSIONS = "run.json", "settings.toml", "versions.json"
 _ROI = "inspected_area.png"
-_SPLIT = "split.csv"
+_SPLIT, _MANIFEST = "split.csv", "data_manifest.json"
 
 
 class RunFolder:
@@ -45,9 +47,13 @@ class RunFolder:
             path = os.path.dirname(max(pointers, key=os.path.getmtime))
             log.info(f"Using the newest run, {path}.")
         folder = cls(path)
-        if not storage.exists(folder._file(_FACTS)):
+        if not folder.is_run:
             raise UserError(f"{path} is no run folder: it has no {_FACTS}. Check the path.")
         return folder
+
+    @property
+    def is_run(self) -> bool:
+        return storage.exists(self._file(_FACTS))
 
     @property
     def has_progress(self) -> bool:
@@ -55,14 +61,22 @@ class RunFolder:
 
     def facts(self) -> DataFacts:
         try:
-            facts = documents.typed(DataFacts, documents.read_json(self._file(_FACTS)))
-            facts.check()
-            return facts
-        except (ValueError, TypeError) as error:
+            content, version = documents.read_json(self._file(_FACTS))
+            content = migrated_facts(
+                content, version, self._began_in, lambda: self._settings().options
+            )
+            return documents.typed(DataFacts, content)
+        except ValueError as error:
             raise UserError(f"{self._file(_FACTS)} is damaged ({error}). Restore it.") from None
 
     def settings(self) -> Layer:
         self.facts()  # Refuses a newer format before its settings can be misread.
+        return self._settings()
+
+    def _began_in(self) -> int:
+        return self.checkpoints.newest().began_in if self.has_progress else FORMAT_VERSION
+
+    def _settings(self) -> Layer:
         path = self._file(_SETTINGS)
         layer = parse_settings(documents.read_bytes(path), path)
         if "model" not in layer.run or not layer.named_stages:
@@ -80,6 +94,20 @@ class RunFolder:
         if not (self.has_progress and storage.exists(self._file(_SPLIT))):
             documents.write_text(self._file(_SPLIT), format_split(dataset))
 
+    def can_store_split(self) -> bool:
+        return self.facts().stores_split or not storage.exists(self._file(_SPLIT))
+
+    def manifest(self) -> Manifest | None:
+        """Returns how the run's files were read. Without it, they are detected again."""
+        try:
+            return Manifest.parse(storage.read_bytes(self._file(_MANIFEST)))
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def store_manifest(self, manifest: Manifest) -> None:
+        with documents.writing(path := self._file(_MANIFEST)):
+            storage.write_bytes(path, manifest.dump())
+
     def seen(self) -> Seen:
         return read_seen(self.path, self.split)
 
@@ -92,9 +120,9 @@ class RunFolder:
         return earlier.with_training_on(dataset)
 
     def versions(self) -> list[dict[str, str]]:
-        """Of the software that has trained the run, oldest first. Version 1 did not note them."""
+        """Of the software that has trained the run, oldest first, as far as they are noted."""
         try:
-            content = documents.read_json(self._file(_VERSIONS))
+            content, _ = documents.read_json(self._file(_VERSIONS))
             return documents.typed(list[dict[str, str]], content["trained_with"])
         except storage.Unreachable:
             raise
@@ -129,12 +157,20 @@ class RunFolder:
             yield
 
     def _refuse_foreign_files(self) -> None:
-        if storage.exists(self._file(_FACTS)):
+        if self.is_run:
             self.facts()
             return
         if storage.exists(self.path) and not storage.is_folder(self.path):
             raise UserError(f"--model_dir {self.path} is a file. Name a folder.")
-        for name in (_SETTINGS, _ROI, "checkpoint", "checkpoints", "metrics.jsonl", _SPLIT):
+        for name in (
+            _SETTINGS,
+            _ROI,
+            "checkpoint",
+            "checkpoints",
+            "metrics.jsonl",
+            _SPLIT,
+            _MANIFEST,
+        ):
             if storage.exists(self._file(name)):
                 raise UserError(
                     f"{self.path} holds a {name} that no towergrad run wrote. Use another "

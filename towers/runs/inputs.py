@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import math
 import os
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from towers.config.settings import Settings
-from towers.data import version_1
 from towers.data.adapters.from_python import as_source
 from towers.data.adapters.indexed import IndexedSource, has_channels_first
 from towers.data.adapters.synthetic import synthetic_dataset
@@ -30,10 +25,10 @@ from towers.data.geometry.resizing import (
 )
 from towers.data.geometry.roi import Roi, blanked
 from towers.data.geometry.roles import DEFECT_EXTRAS, PADDING, spatial_names
-from towers.data.io.images import decode_pixels
 from towers.data.io.options import Reading
 from towers.data.io.pixels import PixelScale
-from towers.data.layouts import open_dataset
+from towers.data.layouts import Remembered, data_name, open_dataset
+from towers.data.scan.sizes import image_sizes, usual_sizes
 from towers.data.source import (
     IGNORE_INDEX,
     NO_KIND,
@@ -43,110 +38,35 @@ from towers.data.source import (
     Source,
     lacking_masks,
 )
-from towers.data.splits.drawing import pooled
+from towers.data.splits.drawing import fingerprint
+from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 from towers.internals.console import log
 from towers.model import Model
-from towers.runs.documents import typed
+from towers.runs.facts import Conventions, DataFacts, Spec
 from towers.tasks import Task, task_of
-from towers.tasks.defect.guard.limits import Limits
 
 _SURVEYED = 24  # Samples whose sizes and channels stand for the whole data.
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataFacts:
-    """What a run keeps of its data, so that it can be used without it."""
-
-    name: str
-    synthetic: bool
-    from_python: bool  # Given as arrays or objects, so no command can open it again.
-    fingerprint: str
-    class_names: list[str]
-    palette: list[list[int]]
-    inputs: dict[str, dict[str, Any]]  # The dtype and shape of each array of a prepared sample.
-    kind_names: list[str] = dataclasses.field(default_factory=list)  # Of defects, if several.
-    picture_size: list[int] | None = None  # The typical height and width, before resizing.
-    value_range: list[float] | None = None  # The values of its files that become 0 and 1.
-    takes_bytes: bool = True  # Whether it was trained on 8-bit files.
-    stores_split: bool = False  # Runs that began before format version 3 store none.
-    usable: Limits | None = None  # What a defect model has learnt of the frames that it can judge.
-
-    def check(self) -> None:
-        """For what was read from a file, beyond its types. Raises ValueError or TypeError."""
-        for name, spec in self.inputs.items():
-            shape = typed(list[int], spec.get("shape"), f"the shape of {name}")
-            tf.as_dtype(np.dtype(typed(str, spec.get("dtype"), f"the dtype of {name}")))
-            if math.prod(shape) > 2**32 or (name == "image" and (len(shape) != 3 or 0 in shape)):
-                raise ValueError(f"{name} cannot have the shape {shape}")
-        pairs = [pair for pair in (self.picture_size, self.value_range) if pair is not None]
-        if not self.inputs or any(len(pair) != 2 for pair in pairs):
-            raise ValueError("it lacks inputs, or half of a pair of numbers")
-        if any(len(colour) != 3 or max(colour) > 255 for colour in self.palette):
-            raise ValueError("its palette has something other than colours")
-        if self.usable:
-            self.usable.check()
-
-    @property
-    def pixel_scale(self) -> PixelScale:
-        low, high = self.value_range or (0, 0)
-        return PixelScale((low, high) if self.value_range else None, self.takes_bytes)
-
-    @property
-    def checked_scale(self) -> PixelScale | None:
-        """What new files are held to. Older runs take any file, as they always have."""
-        return self.pixel_scale if self.stores_split else None
-
-    def decode(self, file: bytes) -> np.ndarray:
-        """A new image file, on the run's scale."""
-        scale = self.checked_scale
-        return scale.checked(decode_pixels(file)) if scale else version_1.decode_new_image(file)
-
-    @property
-    def image_shape(self) -> tuple[int, int, int] | None:
-        return tuple(self.inputs["image"]["shape"]) if "image" in self.inputs else None
-
-    @property
-    def spatial(self) -> list[str]:
-        return spatial_names({name: self.blank(name) for name in self.inputs})
-
-    def spec(self, name: str) -> tf.TensorSpec:
-        return tf.TensorSpec(self.inputs[name]["shape"], np.dtype(self.inputs[name]["dtype"]))
-
-    def blank(self, name: str) -> np.ndarray:
-        shape, dtype = self.inputs[name]["shape"], self.inputs[name]["dtype"]
-        return np.full(shape, b"", object) if dtype == "object" else np.zeros(shape, dtype)
-
-    def check_fits(self, sample: Sample) -> None:
-        """Bytes become [0, 1] on the tower and floats do not, so one cannot stand for the other."""
-        for name in set(sample) & set(self.inputs):
-            dtype, shape = np.dtype(self.inputs[name]["dtype"]), self.inputs[name]["shape"]
-            value = sample[name]
-            if name == "image" and self.value_range and not 0 <= value.min() <= value.max() <= 1:
-                low, high = self.value_range
-                raise UserError(
-                    f"The run takes the values {low!r} to {high!r} of its files as 0 to 1, and "
-                    "arrays are never rescaled. Pass files, or scale the arrays like that."
-                )
-            is_rescaled = name == "image" and (value.dtype == np.uint8) != (dtype == np.uint8)
-            if is_rescaled or list(value.shape) != shape:
-                raise UserError(
-                    f"This data's {name!r} is {value.dtype} {list(value.shape)} a sample, but the "
-                    f"training data's is {dtype} {shape}. Convert it to that, and pad samples of "
-                    "different lengths to one."
-                )
 
 
 def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
+def name_of(data: Any, data_dir: str | None) -> str:
+    """Returns the name that `read_data` will give it."""
+    if data is None:
+        return data_name(os.path.expanduser(data_dir)) if data_dir else "synthetic"
+    return data.name if isinstance(data, Dataset) else "arrays"
+
+
 def reading_of(model: Model, settings: Settings, known: DataFacts | None) -> Reading:
     """How to read files for this model, and for the run whose facts are `known`."""
     reading = dataclasses.replace(settings.reading, good_only=model.learns_from_good_only)
-    if known and not known.stores_split:
-        return version_1.old_reading(reading)
-    return dataclasses.replace(reading, kinds=tuple(known.kind_names) if known else None)
+    if known is None:
+        return reading
+    binary_masks = known.conventions.binary_masks
+    return dataclasses.replace(reading, kinds=tuple(known.kind_names), binary_masks=binary_masks)
 
 
 def read_data(
@@ -156,11 +76,11 @@ def read_data(
     val_data: Any = None,
     *,
     classes: Sequence[str] = (),
-    reading: Reading | None = None,
+    reading: Reading,
+    manifest: Remembered | None = None,
 ) -> Dataset:
-    """The data with the splits that it comes with. `classes` are those of a trained run."""
+    """Returns the data with the splits that it comes with. `classes` and `manifest` are a run's."""
     kind = task_of(model).kind
-    reading = reading or Reading(good_only=model.learns_from_good_only)
     dataset = model.read_data(data_dir) if data is None else data
     if dataset is None and not kind:
         raise UserError(
@@ -168,7 +88,7 @@ def read_data(
             "method, or pass arrays to towers.train."
         )
     if dataset is None and data_dir is not None:
-        dataset = open_dataset(data_dir, kind, classes, reading)
+        dataset = open_dataset(data_dir, kind, classes, reading, manifest)
     elif dataset is None:
         dataset = synthetic_dataset(kind)
     if not isinstance(dataset, Dataset):
@@ -187,22 +107,21 @@ def read_data(
     return dataclasses.replace(dataset, reading=reading)
 
 
-def make_loader(
-    source: Source,
+def preparation(
     task: Task,
-    image_shape: tuple[int, int, int] | None,
+    image_shape: Sequence[int] | None,
     spatial: Collection[str] = (),
-    cache_gb: float = 0,
     scale: float | None = None,
     roi: Roi | None = None,
-) -> Loader:
-    """`spatial` names the arrays that are resized with the image, unless the task does so."""
+) -> Callable[[Sample], Sample]:
+    """Returns what brings a sample to the input. `spatial` arrays are resized with its image."""
 
     def prepare(sample: Sample) -> Sample:
         if image_shape is None:
             return sample
         image = with_channels(np.atleast_3d(sample["image"]), image_shape[2])
-        size = covered_size(image.shape[:2], image_shape[:2], scale)
+        whole = image_shape[0], image_shape[1]
+        size = covered_size(image.shape[:2], whole, scale)
         sample = task.prepare(sample | {"image": image}, size)
         others = [name for name in spatial if name in sample and sample[name].shape[:2] != size]
         sample = sample | {name: resize_by_role(name, sample[name], size) for name in others}
@@ -210,12 +129,12 @@ def make_loader(
             sample[name] = np.zeros(size, np.uint8)  # Other data than the run's may lack them.
             sample |= {"kind": np.array(NO_KIND, np.int64)} if name == "kind_mask" else {}
         if scale is not None:
-            sample |= {n: mirror_to(sample[n], image_shape[:2]) for n in spatial_names(sample)}
-            sample[PADDING] = np.ones(image_shape[:2], np.uint8)
+            sample |= {n: mirror_to(sample[n], whole) for n in spatial_names(sample)}
+            sample[PADDING] = np.ones(whole, np.uint8)
             sample[PADDING][: size[0], : size[1]] = 0
-        return sample if roi is None else blanked(sample, roi.outside_of(size, image_shape[:2]))
+        return sample if roi is None else blanked(sample, roi.outside_of(size, whole))
 
-    return Loader(source, prepare, cache_gb * 2**30)
+    return prepare
 
 
 def survey(
@@ -242,8 +161,8 @@ def survey(
                 "np.swapaxes(images, 1, 2)."
             )
     spatial = known.spatial if known else spatial_names(first)
-    example = make_loader(source, task_of(model), image_shape, spatial, scale=scale).example
-    pixels = dataset.pixel_scale or PixelScale()
+    task, pixels = task_of(model), dataset.pixel_scale or PixelScale()
+    example = Loader(source, preparation(task, image_shape, spatial, scale)).example
     return DataFacts(
         name=dataset.name,
         synthetic=dataset.synthetic,
@@ -251,27 +170,15 @@ def survey(
         fingerprint=fingerprint(dataset),
         class_names=list(dataset.class_names),
         kind_names=list(dataset.kind_names),
-        value_range=list(pixels.value_range) if pixels.value_range else None,
+        value_range=pixels.value_range,
         takes_bytes=pixels.takes_bytes,
-        stores_split=known.stores_split if known else True,
         usable=known.usable if known else None,
-        palette=[list(colour) for colour in dataset.palette],
-        inputs={k: {"dtype": v.dtype.name, "shape": list(v.shape)} for k, v in example.items()},
-        picture_size=[height, width] if image_shape else None,
+        conventions=known.conventions if known else Conventions(),
+        palette=list(dataset.palette),
+        inputs={name: Spec(v.dtype.name, v.shape) for name, v in example.items()},
+        picture_size=(height, width) if image_shape else None,
+        picture_sizes=usual_sizes(image_sizes(source)) if image_shape and task.maps else None,
     )
-
-
-def fingerprint(dataset: Dataset) -> str:
-    """Differs if a sample, its label or its split does; the data's path plays no part."""
-    digest = hashlib.sha256()
-    for split, source in dataset.splits.items():
-        if isinstance(source, Stream):  # Its head may be another each time.
-            continue
-        for index, (name, label) in enumerate(
-            zip(source.names, source.labels.tolist(), strict=True)
-        ):
-            digest.update(ascii((split, name, label, source.content_key(index))).encode())
-    return digest.hexdigest()[:16]
 
 
 def announce(dataset: Dataset) -> None:

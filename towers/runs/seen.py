@@ -28,7 +28,7 @@ class Seen:
 
     checksums: dict[str, int] = field(default_factory=dict)
     pictures: np.ndarray = field(default_factory=lambda: np.zeros(0, PICTURE))
-    is_whole: bool = True  # Runs before format 4 noted only checksums.
+    is_whole: bool = True  # Otherwise it has only checksums.
 
     def uses_of(self, source: Source, scale: PixelScale | None = None) -> np.ndarray:
         """For each sample, the most that was made of it or of a copy: UNSEEN at the least."""
@@ -62,7 +62,7 @@ def write_seen(folder: str, seen: Seen) -> None:
 
 def read_seen(folder: str, split: Callable[[], list[Row]]) -> Seen:
     try:
-        content = documents.read_json(path := os.path.join(folder, _CHECKSUMS))
+        content, _ = documents.read_json(path := os.path.join(folder, _CHECKSUMS))
         checksums = dict.fromkeys(documents.typed(list[str], content["images"]), TRAINED)
         if "only_validated" not in content:
             return Seen(checksums | _only_validated(split()), is_whole=False)

@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from towers.data.io.problems import some
-from towers.data.source import SPLITS, Dataset, Source
-from towers.data.splits.pooling import Pool
+from towers.data.io.writing import csv_heading, csv_line
+from towers.data.source import SPLITS, Dataset, Pool, Source
 from towers.errors import UserError
-from towers.inference.writing import csv_heading, csv_line
 
 _MOST_NAMED = 20
 

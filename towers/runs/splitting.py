@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
+from functools import partial
 
 from towers.config.settings import Settings
-from towers.data.adapters.tf_datasets import Stream
 from towers.data.io import storage
+from towers.data.layouts import Remembered
 from towers.data.scan.scaling import measure_scale, scaled
 from towers.data.source import Dataset
 from towers.data.splits.drawing import TEST_FRACTION, split_dataset, split_warnings, take_fold
@@ -16,17 +16,33 @@ from towers.data.splits.folds import read_folds
 from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 from towers.runs.folder import RunFolder
-from towers.runs.inputs import fingerprint
+from towers.runs.migrations.lost_manifest import LostManifest
+from towers.runs.migrations.lost_split import find_split
 from towers.runs.split_list import Comparison, Row, compare
 from towers.tasks import Task
+
+
+def remembered(folder: RunFolder, settings: Settings, task: Task) -> Remembered | None:
+    """Returns what the run knows of how its files were read."""
+    if (manifest := folder.manifest()) or folder.split() or settings.reading.layout:
+        return manifest
+
+    def is_own(dataset: Dataset) -> bool:
+        is_alike = list(dataset.class_names) == folder.facts().class_names
+        return is_alike and _found_again(dataset, settings, folder, from_python=False) is not None
+
+    return LostManifest(task.kind, folder.seen().checksums, is_own)
 
 
 def for_training(
     dataset: Dataset, settings: Settings, task: Task, from_python: bool, resumed: RunFolder | None
 ) -> tuple[Dataset, bool]:
     """The data as training sees it, and whether its splits are those that `resumed` stores."""
-    rows = resumed.split() if resumed else []
-    stored = _resumed(dataset, settings, resumed.path, rows) if resumed and rows else None
+    stored = None
+    if resumed and (rows := resumed.split()):
+        stored = _resumed(dataset, settings, resumed.path, rows)
+    elif resumed:
+        stored = _found_again(dataset, settings, resumed, from_python)
     origin = None if resumed or not settings.init_from else RunFolder.existing(settings.init_from)
     dataset = stored or _drawn(dataset, settings, from_python, origin)
     scale = resumed.facts().pixel_scale if resumed else measure_scale(dataset, settings.value_range)
@@ -47,24 +63,30 @@ def for_scoring(
     if rows := folder.split():
         own = _stored(dataset, compare(dataset, rows), is_in_place)
     else:
-        own = _drawn_again(dataset, settings, folder, from_python, is_in_place)
+        own = _found_again(dataset, settings, folder, from_python)
     result = scaled(own or dataset, folder.facts().pixel_scale, is_own=own is not None)
     return _with_few_masks(result, settings) if own else result, own is not None
 
 
 def _drawn(
-    dataset: Dataset, settings: Settings, from_python: bool, origin: RunFolder | None = None
+    dataset: Dataset,
+    settings: Settings,
+    from_python: bool,
+    origin: RunFolder | None = None,
+    folds: bool = True,
+    evens: bool = True,
 ) -> Dataset:
     """Data from Python gets no test split unless it brings one. `origin` gives the weights."""
-    is_stream = isinstance(dataset.train, Stream)
+    is_stream = dataset.train.is_stream
     if is_stream and (settings.folds_file or settings.max_masks is not None):
         raise UserError("A streamed tf.data.Dataset has no folds, and takes no max_masks.")
     return split_dataset(
         dataset,
         seed=settings.seed_of_splits,
         val_fraction=0 if is_stream else settings.val_fraction,
-        folds_file=settings.folds_file,
-        fold=settings.fold,
+        folds_file=settings.folds_file if folds else None,
+        fold=settings.fold if folds else None,
+        evens=evens,
         test_fraction=0 if from_python or is_stream else TEST_FRACTION,
         uses=origin.seen().uses_of if origin and not is_stream else None,
     )
@@ -123,29 +145,11 @@ def _stored(dataset: Dataset, comparison: Comparison, is_in_place: bool) -> Data
     return noting(stored, *split_warnings(stored))
 
 
-def _drawn_again(
-    dataset: Dataset, settings: Settings, folder: RunFolder, from_python: bool, is_in_place: bool
+def _found_again(
+    dataset: Dataset, settings: Settings, folder: RunFolder, from_python: bool
 ) -> Dataset | None:
-    """For a run that stores no split. Only its fingerprint tells whether this is its data."""
-    if not len(dataset.train):
-        return None
-    if settings.folds_file and not storage.exists(settings.folds_file):
-        moved = os.path.join(os.path.dirname(os.path.abspath(folder.path)), "folds.csv")
-        if storage.exists(moved):  # Where `towers crossval` writes it.
-            settings = replace(settings, folds_file=moved)
-        elif is_in_place:
-            raise UserError(
-                f"The run's folds file is no longer at {settings.folds_file}, and only that says "
-                "which samples it has not seen. Pass its place as --folds_file."
-            )
-    try:
-        own = _drawn(dataset, settings, from_python)
-    except UserError:  # It could not be trained on, so it is not the run's data.
-        return None
-    if fingerprint(own) == folder.facts().fingerprint:
-        return own
-    note = "The data has changed since training, so its splits are new."
-    return noting(own, note) if is_in_place else None
+    draw = partial(_drawn, settings=settings, from_python=from_python)
+    return find_split(dataset, draw, folder.facts().fingerprint, folder.seen().checksums)
 
 
 def _with_few_masks(dataset: Dataset, settings: Settings) -> Dataset:

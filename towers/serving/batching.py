@@ -7,8 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-import numpy as np
-
+from towers.data.rows import concatenated, rows_of
 from towers.exporting.saved_model import Arrays
 
 Run = Callable[[str, Arrays], Arrays]  # Of one version: from a signature's inputs to its outputs.
@@ -84,19 +83,13 @@ class Batcher:
             return
         start = 0
         for request in batch:
-            self._answers.pop(request).set_result(_rows(outputs, start, request.rows))
+            self._answers.pop(request).set_result(
+                rows_of(outputs, slice(start, start + request.rows))
+            )
             start += request.rows
 
     def _compute(self, batch: list[_Request]) -> Arrays:
-        inputs, first = _join([request.inputs for request in batch]), batch[0]
+        inputs, first = concatenated([request.inputs for request in batch]), batch[0]
         starts = range(0, sum(request.rows for request in batch), self._max_batch)
-        parts = (_rows(inputs, start, self._max_batch) for start in starts)
-        return _join([first.run(first.signature, part) for part in parts])
-
-
-def _rows(arrays: Arrays, start: int, count: int) -> Arrays:
-    return {name: values[start : start + count] for name, values in arrays.items()}
-
-
-def _join(parts: list[Arrays]) -> Arrays:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        parts = (rows_of(inputs, slice(start, start + self._max_batch)) for start in starts)
+        return concatenated([first.run(first.signature, part) for part in parts])

@@ -8,22 +8,18 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from towers.errors import UserError
+from towers.errors import UserError, needing_extra
 from towers.exporting.versions import local_folder
 from towers.internals.allocator import keep_freed_memory
 from towers.serving.batching import Batcher
 from towers.serving.options import Options
 from towers.serving.watching import Watcher
 
-try:
+with needing_extra("serve", "towers serve"):
     import uvicorn
 
     from towers.serving.app import create_app
     from towers.serving.connections import IDLE_SECONDS, timed_protocol
-except ModuleNotFoundError as error:
-    raise UserError(
-        f'towers serve needs {error.name}. In the checkout, run: pip install ".[serve]"'
-    ) from None
 
 
 @dataclass(frozen=True)

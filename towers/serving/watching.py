@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -128,13 +127,12 @@ def _load(path: Path) -> tuple[Manifest, LoadedModel]:
             "Its files are incomplete or damaged, as while it is still being copied. It is tried "
             f"again when they change. TensorFlow says: {reason}"
         ) from None
-    for name, signature in model.signatures.items():  # A first call optimises the graph.
-        model.run(name, {key: _blank(key, tensor) for key, tensor in signature.inputs.items()})
+    for name in model.signatures:  # A first call optimises the graph.
+        model.run(name, {key: _blank(key, spec) for key, spec in model.inputs(name).items()})
     return manifest, model
 
 
-def _blank(name: str, tensor: Any) -> np.ndarray:
+def _blank(name: str, spec: tf.TensorSpec) -> np.ndarray:
     if name == IMAGE_BYTES:
         return np.array([encode_png(np.zeros((8, 8), np.uint16))], object)  # Fits any depth.
-    shape = [abs(dimension.size) for dimension in tensor.tensor_shape.dim[1:]]  # -1 is any size.
-    return np.zeros([1, *shape], tf.as_dtype(tensor.dtype).as_numpy_dtype)
+    return np.zeros([1, *(side or 1 for side in spec.shape)], spec.dtype.as_numpy_dtype)

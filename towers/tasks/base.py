@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import tensorflow as tf
 
+from towers.config.settings import DECISION, Settings
 from towers.data.geometry.resizing import Size, resize_classes, resize_image
 from towers.data.io.problems import some
 from towers.data.source import NO_LABEL, Dataset, Sample
 from towers.errors import UserError
 from towers.tasks.drawing import class_overlay
 from towers.tasks.review import Case, Gallery, Headline, Histogram, Review, lowest
+
+if TYPE_CHECKING:
+    from towers.runs.facts import DataFacts
 
 Arrays = Mapping[str, np.ndarray]
 Tensors = Mapping[str, tf.Tensor]
@@ -41,6 +45,15 @@ class Task:
     maps: tuple[str, ...] = ()
     summed: tuple[str, ...] = ()  # Records that are too large to keep, and are added up instead.
     defect_columns: tuple[str, ...] = ()  # Without any, `predict` writes no defects.csv.
+
+    def for_run(self, settings: Settings, kind_names: Sequence[str]) -> Self:
+        """Returns this task with what a run says of it. Refuses settings that it has no use for."""
+        for name in ("tile", "roi", *DECISION, "false_alarm_rate"):
+            if getattr(settings, name) is not None:
+                raise UserError(
+                    f"--{name} applies only to models that detect defects. Leave it out."
+                )
+        return self
 
     def check_data(self, dataset: Dataset) -> None:
         """Raise UserError if training on this data cannot work."""
@@ -80,6 +93,10 @@ class Task:
     ) -> Metrics:
         return {}
 
+    def warnings_on(self, records: Arrays, calibration: Metrics, names: Sequence[str]) -> list[str]:
+        """Names samples that deserve a look. A `calibration` has just been fitted on them."""
+        return []
+
     def doubt(self, validation: Metrics) -> str | None:
         """Why these figures are little better than chance, if they are. It bars an export."""
         return None
@@ -99,8 +116,11 @@ class Task:
             galleries=[Gallery("Worst samples", "Those with the highest loss.", cases)],
         )
 
-    def decide(self, prediction: Arrays, calibration: Metrics) -> dict[str, np.ndarray]:
-        """What follows from one image's prediction. It joins that for the next four methods."""
+    def decide(self, predictions: Tensors, calibration: Metrics) -> dict[str, tf.Tensor]:
+        """For a task with maps: builds what follows from the predictions, and joins them.
+
+        An evaluation gives no calibration, since it fits or applies that afterwards.
+        """
         return {}
 
     def defects(self, prediction: Arrays) -> list[Sequence[Any]]:
@@ -132,6 +152,10 @@ class Task:
     ) -> dict[str, tf.Tensor]:
         """What an exported model returns, with one row a sample."""
         return dict(predictions)
+
+    def about_outputs(self, predictions: Tensors, facts: DataFacts) -> dict[str, Any]:
+        """Returns what an export's manifest says to explain those outputs."""
+        return {}
 
 
 def named(class_names: Sequence[str], count: int) -> list[str]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 
+from towers.config.settings import Settings
 from towers.data.geometry.resizing import Size, resize_classes
 from towers.data.source import IGNORE_INDEX, Dataset
 from towers.errors import UserError
@@ -35,6 +36,11 @@ class Segmentation(Task):
     kind = "segmentation"
     predictions = ("logits",)
     key_metric, maximize = "mean_iou", True
+
+    def for_run(self, settings: Settings, kind_names: Sequence[str]) -> Self:
+        if settings.scale:
+            raise UserError("--scale does not apply to segmentation. Give an --image_size instead.")
+        return super().for_run(settings, kind_names)
 
     def check_data(self, dataset: Dataset) -> None:
         if "mask" not in dataset.train.get(0) or len(dataset.class_names) < 2:

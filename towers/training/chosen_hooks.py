@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from towers.config.fields import takes
-from towers.config.model_classes import find
+from towers.config.references import find
 from towers.errors import UserError
 from towers.internals.console import log
 from towers.internals.plain import plain

@@ -11,6 +11,7 @@ from towers.config.fields import refuse_unknown
 from towers.config.scopes import names_of
 from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import EvaluationBatches
+from towers.data.rows import concatenated
 from towers.data.source import Sample
 from towers.engine.graph import Plan
 from towers.engine.hosts import gather_arrays
@@ -46,8 +47,7 @@ class CollectingPass(Trainer):
         predictions, real = self._engine.predict(batch)["predictions"], batch["real"] > 0
         mine = {f"rows/{name}": predictions[name][real] for name in (*self._sums, *self._gathers)}
         mine |= {"index": batch["index"][real], "stop": np.array([stop])}
-        hosts = gather_arrays(self._engine.graph.plan.placement, mine)
-        joined = {name: np.concatenate([host[name] for host in hosts]) for name in mine}
+        joined = concatenated(gather_arrays(self._engine.graph.plan.placement, mine))
         order = np.argsort(joined["index"])
         for name in self._gathers:
             self._parts[name].append(joined[f"rows/{name}"][order])

@@ -14,21 +14,24 @@ import numpy as np
 
 from towers.config.resolution import ModelLike, default_model_dir, model_for, new_job, stored_job
 from towers.config.settings import Layer, Settings
-from towers.data.adapters.tf_datasets import Stream
 from towers.data.io import storage
 from towers.data.io.options import Reading
+from towers.data.io.writing import created, csv_heading, csv_line
 from towers.data.layouts import data_name
 from towers.data.source import KIND_NAME
-from towers.data.splits.drawing import make_folds, pooled, read_folds, take_fold
+from towers.data.splits.drawing import make_folds, take_fold
+from towers.data.splits.folds import read_folds
+from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 from towers.inference.evaluator import Evaluation, evaluate_source
 from towers.inference.pooling import bootstrap_interval, pool
+from towers.inference.predictor import predictor_for
 from towers.inference.scored_data import seen_in, without
 from towers.inference.scoring import restored
-from towers.inference.writing import created, csv_heading, csv_line
 from towers.internals.console import log
 from towers.model import Model
 from towers.runs import documents, inputs
+from towers.runs.facts import DataFacts
 from towers.runs.folder import RunFolder
 from towers.runs.job import Job
 from towers.tasks.base import Metrics
@@ -53,7 +56,7 @@ def cross_validate(
     settings, instance = model_for(model, [*given, Layer({"folds_file": None, "fold": None})])
     reading = inputs.reading_of(instance, settings, _facts_of_first_fold(settings))
     whole = inputs.read_data(instance, settings.data_dir, data, reading=reading)
-    if isinstance(whole.train, Stream):
+    if whole.train.is_stream:
         raise UserError(
             "A streamed tf.data.Dataset has no folds. Give one that is finite and fixed."
         )
@@ -81,7 +84,7 @@ def cross_validate(
         job, test = stored_job(model_dir, model, hardware), dataset.splits["test"]
         dataset, test = without(seen_in(job, dataset, test), dataset, test, "test")
         with restored(job) as (engine, marker):
-            evaluations.append(evaluate_source(engine, job.task, job.loader(test), job.framing))
+            evaluations.append(evaluate_source(predictor_for(job, engine, {}), test))
             notes += [*dataset.notes, *engine.graph.notices]
         calibrations.append(marker.record.calibration | job.set_by_hand)
         folds.append({"fold": fold, **_figures(job, evaluations[-1], calibrations[-1])})
@@ -108,8 +111,8 @@ def cross_validate(
     }
 
 
-def _facts_of_first_fold(settings: Settings) -> inputs.DataFacts | None:
-    """Folds that an earlier version began go on reading their data as it did."""
+def _facts_of_first_fold(settings: Settings) -> DataFacts | None:
+    """Folds that have begun go on reading their data as they did."""
     name = data_name(os.path.expanduser(settings.data_dir or "synthetic"))
     root = settings.model_dir or default_model_dir(settings, name) + "-crossval"
     folder = RunFolder(_fold_dir(root, 0))

@@ -50,7 +50,7 @@ def _shares(stage: Stage, length: int) -> np.ndarray:
 
 def _augmented(job: Job, stage: Stage) -> np.ndarray:
     """What the transforms change, so that a slight one is not drowned by the image itself."""
-    specs = {name: job.facts.spec(name) for name in job.facts.inputs}
+    specs = {name: spec.tensor for name, spec in job.facts.inputs.items()}
     batch, changes = made_up_batch(specs, 1, len(job.facts.class_names)), []
     first = {name: rows[0, ...] for name, rows in batch.items()}
     for seed in range(_DRAWS):

@@ -67,7 +67,7 @@ def train_job(
     hooks = made_hooks(given_hooks)
     inputs.announce(dataset)
     job = with_limits(job, dataset.train)
-    windowed = with_windows(dataset, job.framing, job.settings.cache_gb)
+    windowed = with_windows(dataset, job.settings.tile, job.roi, job.settings.cache_gb)
     lengths = {stage.name: _last_step(stage, windowed.train) for stage in job.running_stages()}
     if "val" not in dataset.splits:
         log.info("  No validation split: the run uses its last weights and any default threshold.")
@@ -169,8 +169,10 @@ def _opened(
             text = format_settings(job.settings, job.model.options, job.stages.values())
             folder.describe(job.facts, text, seen)
             folder.keep_roi(job.roi)
-            if job.facts.stores_split and not isinstance(dataset.train, Stream):
+            if job.facts.stores_split and not dataset.train.is_stream:
                 folder.store_split(dataset)
+            if dataset.manifest:
+                folder.store_manifest(dataset.manifest)
             metrics = MetricsLog(folder.log_path, marker.log_lines)
             if marker.number:
                 folder.checkpoints.point_at(marker.number)
@@ -205,7 +207,7 @@ def _train_stage(
     progress.begin(stage, last_step)
     record.functions = record.functions or sketch_functions(job, stage, record.length)
     ours = ("image", PADDING, *CLASS_MASKS, *DEFECT_EXTRAS)
-    moved = [name for name in job.moving(progress.marker.began_in) if name not in ours]
+    moved = [name for name in job.moving if name not in ours]
     if moved and (stage.augment or stage.window):
         log.info(f"These have the image's size, and so move with it: {', '.join(moved)}.")
     if job.placement.host.index == 0:

@@ -128,7 +128,9 @@ def _refuse_clashes(job: Job, marker: Metadata, layer: Layer) -> None:
         pairs["init_from"] = (None, job.settings.init_from)
     for name, value in job.model.options.items():
         # TOML cannot hold None, so an option that had its default of None was left out.
-        old = layer.options.get(name, getattr(type(job.model), name, None))
+        old = (layer.options | job.facts.conventions.options).get(
+            name, getattr(type(job.model), name, None)
+        )
         pairs[f"option {name}"] = (_as_stored(old), _as_stored(value))
     for name, record in marker.stages.items():
         if name in job.stages and not (record.stale or record.diverged):

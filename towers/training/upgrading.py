@@ -1,4 +1,4 @@
-"""Adds to the checkpoints of a run before format 4 what later commands hold a run to."""
+"""Gives checkpoints without a probe what later commands hold a run to. It takes the model."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -10,11 +11,14 @@ from towers.data.feeding.sampler import evenly_spaced
 from towers.data.feeding.windows import whole_sample
 from towers.data.geometry.resizing import Size, with_channels
 from towers.data.geometry.roles import PADDING
+from towers.data.rows import concatenated
 from towers.data.source import Source
-from towers.inference.guarding import measuring
+from towers.inference.graph_function import PICTURES, GraphFunction
 from towers.internals.console import log
 from towers.runs.job import Job
+from towers.tasks.base import Tensors
 from towers.tasks.defect.guard.limits import learn_limits
+from towers.tasks.defect.guard.measures import lattice, measure
 
 _MOST_PICTURES = 2000
 _FOR_THE_SPAN = 24
@@ -22,7 +26,7 @@ _FOR_THE_SPAN = 24
 
 def with_limits(job: Job, source: Source) -> Job:
     """A run keeps the limits that it has. One that began without any learns them now."""
-    if job.limits is None or job.facts.usable:
+    if not job.task.maps or job.facts.usable:
         return job
     loader = job.loader(source)
     like = loader.example["image"]
@@ -43,12 +47,19 @@ def with_limits(job: Job, source: Source) -> Job:
         low, high = float(ends.min()), float(ends.max())
         span = (low, high) if low < high and (low < 0 or high > 1) else span
     picks = evenly_spaced(len(source), _MOST_PICTURES)
-    with measuring(span, job.roi, like) as measure:
-        each, views = zip(
-            *(measure(image, [size]) for image, size in map(frame, picks)), strict=True
+
+    def measured(given: Tensors) -> Tensors:
+        measures, view = measure(given[PICTURES], given["sizes"], lattice(job.roi), span)
+        return measures | {"view": view}
+
+    with contextlib.ExitStack() as stack:
+        run = GraphFunction(measured, stack, like.shape[2])
+        measures = concatenated(
+            run({PICTURES: image, "sizes": np.array([size], np.int32)})
+            for image, size in map(frame, picks)
         )
-    measures = {name: np.concatenate([one[name] for one in each]) for name in each[0]}
+    views = measures.pop("view")
     groups, is_good = [source.groups[index] for index in picks], source.labels[picks] == 0
-    limits = learn_limits(span, measures, np.concatenate(views), groups, is_good)
+    limits = learn_limits(span, measures, views, groups, is_good)
     log.info(f"  Learnt from {len(picks)} training pictures what a usable frame looks like.")
     return dataclasses.replace(job, facts=dataclasses.replace(job.facts, usable=limits))

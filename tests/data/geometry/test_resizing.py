@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from towers.data.geometry.fitting import Fit, Stretch
+from towers.data.geometry.frames import Frame
 from towers.data.geometry.resizing import (
     covered_size,
     mirror_to,
-    on_original,
     resize_classes,
     resize_defects,
     resize_image,
@@ -51,9 +52,30 @@ def test_a_picture_keeps_its_shape_within_the_input(original, scale, covered):
 
 
 def test_a_map_of_the_input_lands_on_the_original_without_its_mirror_images():
-    original = np.zeros((60, 32), np.float32)
+    original, fit = np.zeros((60, 32), np.float32), Fit((40, 48), (60, 32), scale=0.5)
     original[8:24, 16:28] = 1
-    seen = mirror_to(resize_image(original, covered_size((60, 32), (40, 48), 0.5)), (40, 48))
+    seen = fit.place(tf.constant(original[None, ..., None]))[0, ..., 0].numpy()
+    assert (seen == mirror_to(resize_image(original, (30, 16)), (40, 48))).all()
     assert seen.sum() == 3 * original.sum() / 4
-    back = on_original(resize_image(seen, (20, 24)), (60, 32), (40, 48), 0.5)
+    frame = Frame.of({"frame": fit.frames(tf.constant([[60, 32]]))[1][0].numpy()})
+    back = frame.smooth(resize_image(seen, (20, 24)))
     assert back.shape == (60, 32) and ((back >= 0.5) != original).sum() <= 4
+
+
+@pytest.mark.parametrize(
+    ("size", "stretched", "fitted"),
+    [
+        ((100, 200), True, True),
+        ((110, 220), True, True),
+        ((120, 200), True, False),
+        ((600, 1200), False, False),  # A wider view, or a finer camera.
+        ((100, 60), False, True),  # A shorter part.
+        ((50, 100), False, False),  # A coarser camera.
+    ],
+)
+def test_a_picture_is_at_the_scale_that_was_trained_or_not(size, stretched, fitted):
+    run = (50, 100), (100, 200), ((96, 190), (100, 200))
+    found = (
+        each.is_at_scale(tf.constant([size])) for each in (Stretch(*run), Fit(*run, scale=0.5))
+    )
+    assert [bool(each[0]) for each in found] == [stretched, fitted]

@@ -2,20 +2,29 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests.region_kit import BRIGHT, Pictures, picture
 from towers import UserError
 from towers.data.feeding.windows import Windows
 from towers.data.geometry.roi import Roi, blanked
-from towers.data.geometry.tiles import JoinedMap, Tiling, window_of
+from towers.data.geometry.tile_ops import Tiles
+from towers.data.geometry.tiles import Tiling, window_of
 
 
 def joined(image, tile, predict):
-    tiling = Tiling(image.shape[:2], tile)
-    whole = JoinedMap(tiling, predict(np.zeros((*tile, 1))).shape)
-    for corner in tiling.corners():
-        whole.add(corner, predict(window_of({"image": image}, corner, tile, None)["image"]))
-    return whole.cells
+    """By the predictor's tiles, which must be the windows that training cuts."""
+    corners = Tiling(image.shape[:2], tile).corners()
+    tiles, seen = Tiles(tile).cut(tf.constant(image[None]), tf.range(len(corners)), None)
+    assert (
+        tiles.numpy() == [window_of({"image": image}, c, tile, None)["image"] for c in corners]
+    ).all()
+    found = {
+        "map": tf.constant(np.stack(list(map(predict, tiles.numpy())))),
+        "score": seen,
+        "seen": seen,
+    }
+    return Tiles(tile).join(found, tf.constant(image.shape[:2]))["map"][0].numpy()
 
 
 @pytest.mark.parametrize("size", [(1, 1), (64, 96), (65, 97), (100, 700), (333, 130)])
@@ -35,7 +44,7 @@ def test_tiles_with_statistics_of_their_own_leave_no_seam():
 
 def test_a_map_whose_cells_do_not_line_up_is_refused():
     with pytest.raises(UserError, match="do not line up"):
-        JoinedMap(Tiling((200, 200), (96, 96)), (11, 11))
+        joined(np.zeros((200, 200, 1), np.float32), (96, 96), lambda tile: tile[:11, :11, 0])
 
 
 def test_a_window_is_defective_just_if_it_holds_a_defect_that_is_inspected():

@@ -10,7 +10,6 @@ from PIL import Image
 
 from tests.data.making import encode, picture, pixels, write_folder
 from towers.cli.main import main
-from towers.data import version_1
 from towers.data.io.images import (
     check_image,
     decode_first_picture,
@@ -122,11 +121,3 @@ def test_towers_data_names_the_file(tmp_path, capfd):
     write_folder(tmp_path, files | {"a/cut.jpg": FORMS["plain"][:1500] + END})
     assert main(["data", f"--data_dir={tmp_path}"]) == 2
     assert "a/cut.jpg: the image is truncated or damaged" in capfd.readouterr().err
-
-
-def test_an_old_run_keeps_such_a_file_in_its_data_but_does_not_predict_on_it():
-    data = FORMS["plain"][:1500] + END
-    assert version_1.old_step(inspect_image)(data)[0].shape == (96, 96)
-    assert version_1.old_step(decode_pixels)(data).shape == (96, 96, 3)
-    with pytest.raises(UserError, match="damaged"):
-        version_1.decode_new_image(data)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from tests.data.making import encode, picture, pixels
-from towers.data.io.images import check_image, decode_image, encode_png
+from tests.data.making import decode_image, encode, picture, pixels
+from towers.data.io.images import check_image, encode_png
 from towers.errors import UserError
 
 RGB = pixels(0)

@@ -132,14 +132,14 @@ def test_a_labelme_file_may_carry_its_image(read):
 @given(st.integers(0, 2**32), st.floats(0, 1))
 def test_run_lengths_agree_with_pycocotools(seed, share):
     mask = (np.random.default_rng(seed).random(SIZE) < share**4).astype(np.uint8)
-    found = shapes.runs((SIZE, shapes.run_lengths(rle(mask))), SIZE)[1]
+    found = shapes.runs(np.append(SIZE, shapes.run_lengths(rle(mask))), SIZE)[1]
     np.testing.assert_array_equal(found, mask)
 
 
 @given(st.integers(0, 2**32))
 def test_polygons_agree_with_pycocotools(seed):
     points = np.random.default_rng(seed).uniform(-10, 60, (6, 2))
-    drawing = shapes.Drawing([shapes.Shape("pit", shapes.polygon, points)])
+    drawing = shapes.Drawing([shapes.Shape("pit", "polygon", points)])
     expected = coco.decode(coco.frPyObjects([points.ravel().tolist()], *SIZE))[..., 0]
     assert np.sum(drawing.mask(SIZE, {"pit": 1}) != expected) <= 0.005 * expected.sum()
 

@@ -6,7 +6,7 @@ import pytest
 from tests.data.making import blot, encode, labelled, picture, pixels, write_folder
 from towers.data.layouts import guess_kind, open_dataset
 from towers.data.source import Subset
-from towers.data.splits.drawing import pooled
+from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 
 PETS = {"cat/1.jpg": "cat", "dog/2.jpg": "dog"}

@@ -121,7 +121,7 @@ def use_facts(folder):
     return (
         facts.image_shape,
         facts.spatial,
-        [facts.spec(n) for n in facts.inputs],
+        [spec.tensor for spec in facts.inputs.values()],
         facts.pixel_scale,
     )
 

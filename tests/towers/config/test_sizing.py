@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 
 from towers.config.settings import Settings
-from towers.config.sizing import misfit_notes, size_warnings, sized
+from towers.config.sizing import loss_of_defects, size_warnings, sized, sized_for
 from towers.data.adapters.arrays import ArraySource
-from towers.data.geometry.roi import Roi
 from towers.data.scan.sizes import Sizes, measure_sizes
-from towers.inference.framing import Framing
+from towers.errors import UserError
 from towers.models.patchcore import PatchCore
 from towers.models.segdecnet import SegDecNet
 
@@ -58,8 +57,8 @@ def test_what_is_given_wins():
 def test_lost_defects_are_named_with_their_size(image, defect):
     data = sizes([image], defect)
     settings = sized(Settings(), SegDecNet(), data)
-    (warning,) = size_warnings(data, settings.image_size, settings.scale)
-    assert f"{defect[0]} pixels wide and {defect[1]} long" in warning and "--tile" in warning
+    loss = loss_of_defects(data, settings.image_size, settings.scale)
+    assert f"{defect[0]} pixels wide and {defect[1]} long" in loss
 
 
 def test_strips_without_masks_and_upright_ones_among_them_are_named():
@@ -67,15 +66,31 @@ def test_strips_without_masks_and_upright_ones_among_them_are_named():
         np.array([(2048, 16384)] * 9 + [(16384, 2048)]), *np.zeros((3, 0)), np.zeros((0, 2))
     )
     settings = sized(Settings(), PatchCore(), data)
-    waste, blind = size_warnings(data, settings.image_size, settings.scale)
+    (waste,) = size_warnings(data, settings.image_size, settings.scale)
+    blind = loss_of_defects(data, settings.image_size, settings.scale)
     assert "fills only 12%" in waste and "under 45 pixels" in blind
 
 
-def test_new_pictures_that_do_not_fit_the_input_or_the_roi_are_named():
-    framing = Framing(scale=1, roi=Roi(np.zeros((64, 256), bool)))
-    new = {"same": (64, 256), "half": (32, 128), "long": (64, 4096)}
-    shrunk, stretched = misfit_notes(new, (120, 256), framing)
-    assert "16.0 times" in shrunk and "defects: long." in shrunk and stretched.endswith(": long.")
+def specks(with_masks):
+    """4x4 pixels in 2200x2200."""
+    masks = np.zeros((2, 2200, 2200), np.uint8)
+    masks[1, 700:704, 900:904] = 1
+    arrays = {"image": masks} | ({"mask": masks} if with_masks else {})
+    return ArraySource(arrays, np.arange(2))
+
+
+def test_a_run_whose_defects_would_vanish_tiles_by_itself_unless_the_user_has_chosen(capsys):
+    settings = sized_for(specks(True), Settings(), SegDecNet())
+    assert (settings.tile, settings.image_size, settings.scale) == ((256, 256), (256, 256), None)
+    assert "So the run uses tiles of 256x256" in capsys.readouterr().err
+    assert sized_for(specks(True), Settings(scale=0.25), SegDecNet()).tile is None
+    assert "1 of 1 measured defects away" in capsys.readouterr().err
+
+
+def test_without_masks_a_strong_shrink_needs_the_users_choice():
+    with pytest.raises(UserError, match=r"choose: --scale 0\.175 shrinks them so.*--tile"):
+        sized_for(specks(False), Settings(), PatchCore())
+    assert sized_for(specks(False), Settings(scale=0.175), PatchCore()).image_size == (392, 392)
 
 
 def test_squashed_and_oversized_images_are_named():

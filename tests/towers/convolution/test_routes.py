@@ -17,7 +17,7 @@ from towers.exporting.saved_model import TENSOR, LoadedModel
 from towers.internals import cpu
 
 v1 = tf.compat.v1
-needs_onednn = pytest.mark.skipif(not onednn.is_on(), reason="oneDNN is off on this CPU")
+needs_onednn = pytest.mark.skipif(not onednn.is_onednn_on(), reason="oneDNN is off on this CPU")
 
 
 @pytest.fixture
@@ -176,7 +176,7 @@ def test_a_strided_kernel_of_one_tap_on_few_channels(shape, taps, stride, channe
 
 @needs_onednn
 def test_batched_products_use_onednn_also_if_tensorflow_came_first(monkeypatch):
-    monkeypatch.setattr(onednn, "is_on", lambda: False)
+    monkeypatch.setattr(onednn, "is_onednn_on", lambda: False)
     monkeypatch.setattr(cpu, "wants_onednn", lambda: True)
     ran = compare(
         lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), (2, 7, 6, 2), (13, 13, 2, 3), tf.float32

@@ -13,18 +13,18 @@ SCALE, STEPS = "optimizer/s/loss_scale", "optimizer/s/steps_at_loss_scale"
 
 def tower(batch, context):
     weight = get_variable("v", [], initializer=tf.compat.v1.ones_initializer())
-    return Outputs({"loss": tf.cast(batch["x"] * weight, tf.float32) * batch["factor"]})
+    return Outputs({"loss": tf.cast(batch["features"] * weight, tf.float32) * batch["factor"]})
 
 
 def batch_of(*factors):
     ones = np.ones(len(factors), np.float32)
-    return {"x": ones, "factor": np.float32(factors), "key": np.arange(len(factors))}
+    return {"features": ones, "factor": np.float32(factors), "key": np.arange(len(factors))}
 
 
 @pytest.fixture(params=[False, True], ids=["cpu", "mirrored"])
 def started(request):
     def start(state):
-        options = {"precision": "float16", "exact": frozenset(["factor"])}
+        options = {"precision": "float16"}
         stage = Stage("s", optimizer="sgd")
         plan = plan_for(Function(tower), batch_of(1, 1), stage, 2, request.param, **options)
         engine = TrainEngine(plan, state)
@@ -40,7 +40,7 @@ def test_state_that_would_be_rounded_gets_a_notice():
         context.update(average, average * 0.9999)
         return tower(batch, context)
 
-    plan = plan_for(Function(averaging), batch_of(1), precision="float16", exact={"factor"})
+    plan = plan_for(Function(averaging), batch_of(1), precision="float16")
     assert "average is updated in float16" in TowerGraph(plan, training=True).notices[0]
 
 

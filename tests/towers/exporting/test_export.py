@@ -120,15 +120,25 @@ def test_a_task_that_prepares_images_its_own_way_gets_no_file_signature():
         def prepare(self, sample, size):
             return {"image": 255 - super().prepare(sample, size)["image"]}
 
-    inputs = {"image": tf.TensorSpec([8, 8, 3], tf.uint8)}
-    assert len(probes.make_probes(inputs, Task()).files) == probes.COUNT
-    assert probes.make_probes(inputs, Inverting()).files is None
+    sample = {"image": np.arange(192, dtype=np.uint8).reshape(8, 8, 3)}
+    assert probes.prepares_as_usual(Task(), sample, (8, 8))
+    assert not probes.prepares_as_usual(Inverting(), sample, (8, 8))
 
 
 @pytest.mark.parametrize("found", [[0.502], [np.nan], [0.5, 0.5]])
 def test_the_check_refuses_other_numbers(found):
     with pytest.raises(TrainingError, match="'score'"):
         probes.check_agreement({"score": np.array([0.5])}, {"score": np.array(found)})
+
+
+def test_the_check_bears_one_region_that_rounds_otherwise_but_not_all():
+    areas = np.array([[8, 0], [12, 4], [6, 0]])
+    assert (
+        probes.check_agreement({"region_area": areas}, {"region_area": areas + 4 * (areas == 8)})
+        == 0
+    )
+    with pytest.raises(TrainingError, match="'region_area'"):
+        probes.check_agreement({"region_area": areas}, {"region_area": 2 * areas})
 
 
 def test_concurrent_exports_each_get_a_version_of_their_own(tmp_path):
@@ -244,7 +254,7 @@ def test_onnx_of_a_fixed_batch_and_of_labels_in_any_script(tmp_path):
     report = export_run(run, str(tmp_path / "labelled"), model=Named, format="onnx")
     session = onnxruntime.InferenceSession(f"{report['path']}/model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == ["é", "裂纹", "c"]
-    assert session.get_inputs()[0].shape == ["batch", 8, 8, 3]
+    assert session.get_inputs()[0].shape == ["batch", "height", "width", "channels"]
 
 
 @pytest.mark.slow

@@ -24,12 +24,12 @@ PICTURES = {
     "two": picture(SIZE, (8, 16, 16, 8, DIM), (40, 28, 80, 40, BRIGHT), FIXTURE),
     "clean": picture(SIZE, FIXTURE),
     "small": picture(SIZE, (184, 100, 8, 4, DIM), FIXTURE),
-    "narrow": picture((128, 72), (64, 8, 8, 12, BRIGHT), FIXTURE),
+    "narrow": picture((128, 176), (168, 8, 8, 12, BRIGHT), FIXTURE),
 }
 REGIONS = {
     "two": [("bright", 40, 28, 80, 40, 3200), ("dim", 8, 16, 16, 8, 128)],
     "small": [("dim", 184, 100, 8, 4, 32)],
-    "narrow": [("bright", 64, 8, 8, 12, 96)],
+    "narrow": [("bright", 168, 8, 8, 12, 96)],
 }
 FRAMINGS = {"scaled": {"scale": 0.5, "image_size": (64, 128)}, "tiled": {"tile": (64, 96)}}
 
@@ -102,6 +102,7 @@ def test_an_export_runs_with_the_convolutions_of_an_older_cpu(run, tmp_path, mon
 
 
 def onnx_inputs(run, image):
+    """As from a client that resizes pictures itself."""
     if run.is_tiled:
         return {"image": image[None, ..., None]}
     resized = resize_image(image, covered_size(image.shape, (64, 128), 0.5))
@@ -123,7 +124,7 @@ def test_onnx_runtime_and_openvino_give_the_regions_of_predict(run, tmp_path):
 
     if find_spec("openvino") is None:  # Not imported here, since that alone would send telemetry.
         pytest.skip("OpenVINO is not installed")
-    np.savez(tmp_path / "in.npz", **onnx_inputs(run, PICTURES["two"]))
+    np.savez(tmp_path / "in.npz", image=PICTURES["two"][None, ..., None])
     client = Path(region_kit.__file__).with_name("openvino_client.py")
     files = [path, tmp_path / "in.npz", tmp_path / "out.npz"]
     subprocess.run([sys.executable, client, *files], env={"HOME": tmp_path}, check=True)

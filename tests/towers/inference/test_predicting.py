@@ -11,12 +11,24 @@ from tests.tiny_models import Offset, SmallSegDecNet
 from towers import UserError
 from towers.api import predict, train
 from towers.cli.main import main
+from towers.data.adapters.indexed import IndexedSource
 from towers.tasks.defect.detection import DefectDetection
+from towers.tasks.defect.guard.limits import CAUSE
 
 
 @pytest.fixture(scope="module")
 def spots(tmp_path_factory):
-    return kit.trained(kit.Spots, tmp_path_factory.mktemp("spots"))
+    return kit.trained(kit.Spots, tmp_path_factory.mktemp("spots"), **of_all_sizes())
+
+
+def of_all_sizes():
+    """Training data among whose sizes the photos lie."""
+    sizes, peaks = [kit.SIZE, (64, 48)] * 2, [0, 250, 10, 240]
+    samples = [
+        {"image": spotted(peak, size), "mask": spotted(peak > 99, size), "label": int(peak > 99)}
+        for peak, size in zip(peaks, sizes, strict=True)
+    ]
+    return {"data": kit.dataset(train=IndexedSource(samples)), "image_size": kit.SIZE}
 
 
 @pytest.fixture(autouse=True)
@@ -86,8 +98,8 @@ def test_an_output_that_is_nan_is_not_passed_as_good():
             found = super().predict(grey, batch)
             return found | {"score": (found["score"] - 0.5) ** 0.5}
 
-    summary = predict(kit.trained(Broken, "run", val_fraction=0), "photos", model=Broken)
-    assert summary["verdicts"] == {"defective": 1} and "NaN" in summary["failed"][0]["error"]
+    summary = predict(kit.trained(Broken, "run", **of_all_sizes()), "photos", model=Broken)
+    assert summary["verdicts"] == {"defective": 1} and "no score" in summary["failed"][0]["error"]
 
 
 @pytest.mark.slow
@@ -140,5 +152,6 @@ def test_a_model_that_needs_more_than_images_is_refused():
 def test_a_threshold_between_neighbouring_scores_parts_them():
     task, scores = DefectDetection(), np.float32([0.5, np.nextafter(np.float32(0.5), 1)])
     calibration = task.calibrate({"label": np.arange(2), "score": scores}, None)
-    decided = [task.decide({"score": s, "mask": np.zeros((1, 1))}, calibration) for s in scores]
-    assert [each["verdict"] for each in decided] == [False, True]
+    given = {"score": scores, "mask": np.zeros((2, 1, 1), "f"), "frame": np.ones((2, 4), "f")}
+    decided = task.decide(given | {CAUSE: np.zeros(2, np.int32)}, calibration)
+    assert decided["verdict"].numpy().tolist() == [False, True]

@@ -15,7 +15,7 @@ from tests.browser_kit import fits_its_width, phone_page
 from towers import UserError
 from towers.api import evaluate
 from towers.cli.main import main
-from towers.inference.writing import write_whole
+from towers.data.io.writing import write_whole
 from towers.reporting.history import training_curves
 from towers.reporting.page import render
 from towers.tasks.review import Confusion, Review
@@ -160,6 +160,7 @@ def test_a_report_replaces_only_an_earlier_report(tmp_path, monkeypatch, capfd):
 
 
 def test_a_missing_extra_names_its_install_command(spots, monkeypatch):
+    monkeypatch.delitem(sys.modules, "towers.reporting.page", raising=False)
     monkeypatch.setitem(sys.modules, "jinja2", None)
     with pytest.raises(UserError, match=r'jinja2.*pip install ".\[report\]"'):
         evaluate(spots, DATA, report=True)

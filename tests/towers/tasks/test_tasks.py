@@ -3,6 +3,7 @@ import pytest
 
 from towers.tasks.classification import Classification
 from towers.tasks.defect.detection import DefectDetection
+from towers.tasks.defect.guard.limits import CAUSE
 from towers.tasks.scores import fit_threshold
 from towers.tasks.segmentation import Segmentation
 
@@ -15,7 +16,7 @@ def defect_records(labels, scores):
     masks, found = np.zeros((len(labels), 16, 16), np.uint8), np.zeros((len(labels), 2, 2))
     masks[labels == 1, :8], found[:, 0, 0] = 1, scores
     batch = {"label": labels, "mask": masks, "has_mask": np.ones(len(labels))}
-    return DefectDetection().measure(batch, {"score": scores, "mask": found})
+    return DefectDetection().measure(batch, {"score": scores, "mask": found, CAUSE: labels * 0})
 
 
 def test_defect_figures_against_values_worked_out_on_paper():
@@ -30,7 +31,7 @@ def test_defect_figures_against_values_worked_out_on_paper():
 def test_the_mirror_image_that_pads_a_picture_counts_in_no_mask_figure():
     padding = np.uint8(np.indices((1, 16, 16))[2] >= 8)
     batch = {"label": [1], "mask": np.ones_like(padding), "has_mask": 1, "padding": padding}
-    records = DefectDetection().measure(batch, {"score": [1], "mask": np.eye(2)[None]})
+    records = DefectDetection().measure(batch, {"score": [1], "mask": np.eye(2)[None], CAUSE: [0]})
     assert (records["overlap"], records["union"]) == (1, 2)
 
 

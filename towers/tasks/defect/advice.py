@@ -51,9 +51,14 @@ def unusable_notes(records: Arrays, names: Sequence[str]) -> list[str]:
 
 
 def doubtful_labels(records: Arrays, threshold: float, names: Sequence[str]) -> list[str]:
-    """The pictures that are labelled good but score as defects, the highest first."""
+    """Names the pictures that are labelled good but score as defects, the highest first."""
     flagged = flagged_in(records, threshold) & is_usable(records) & (records["label"] == 0)
-    return [names[index] for index in lowest(-records["score"], flagged, None)]
+    if not flagged.any():
+        return []
+    return [
+        "These validation images are labelled good, but score as defects. Check their labels: "
+        f"{some([names[index] for index in lowest(-records['score'], flagged, None)], 5)}."
+    ]
 
 
 def near_chance(auroc: float | None) -> str | None:

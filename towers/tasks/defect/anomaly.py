@@ -19,16 +19,15 @@ class AnomalyDetection(DefectDetection):
     def calibrate(self, records: Arrays, target_recall: float | None) -> Metrics:
         if target_recall and records["label"].any():
             return super().calibrate(records, target_recall)
-        fitted = self.calibrate_false_alarms(records, FALSE_ALARM_RATE)
+        fitted = Validated(records).for_false_alarms(
+            self.false_alarm_rate or FALSE_ALARM_RATE, _TAIL
+        )
         if target_recall:
             fitted.setdefault("warnings", []).append(
                 "--target_recall has no effect, since the validation data has no defect. Set the "
                 "threshold with --false_alarm_rate."
             )
         return fitted
-
-    def calibrate_false_alarms(self, records: Arrays, rate: float) -> Metrics:
-        return Validated(records).for_false_alarms(rate, _TAIL)
 
     def summarize(
         self, records: Arrays, calibration: Metrics, class_names: Sequence[str]

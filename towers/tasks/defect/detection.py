@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import tensorflow as tf
 
-from towers.data.geometry.frames import FRAME
+from towers.config.settings import Settings
+from towers.data.geometry.frames import FRAME, Frame
 from towers.data.geometry.resizing import Size, resize_defects, resize_image
 from towers.data.source import KIND_NAME, NO_KIND, Dataset, Sample
 from towers.errors import UserError
 from towers.tasks.base import Arrays, Metrics, Palette, Task, Tensors, check_classes, check_labels
-from towers.tasks.defect.advice import chance_warnings, check_defects, near_chance
+from towers.tasks.defect.advice import (
+    chance_warnings,
+    check_defects,
+    doubtful_labels,
+    near_chance,
+    unusable_notes,
+)
 from towers.tasks.defect.guard.limits import CAUSE, CAUSES, NO_SCORE
 from towers.tasks.defect.pictures import (
     HEAT_MAPS,
     KIND_MAPS,
     NOT_JUDGED,
-    frame_of,
     heat_of,
     judged_kind,
     kinds_of,
     pixel_counts,
-    regions_of,
 )
 from towers.tasks.defect.pixel_ranking import pixel_auroc
-from towers.tasks.defect.region_ops import region_tensors
-from towers.tasks.defect.regions import CUT
+from towers.tasks.defect.regions import CUT, FIELDS, PLACES, find_regions
 from towers.tasks.defect.review import review_defects
 from towers.tasks.defect.thresholds import DEFAULT, Tail, Validated
 from towers.tasks.drawing import as_rgb, heat_overlay, marked_overlay
@@ -38,13 +42,15 @@ from towers.tasks.scores import (
     VERDICTS,
     best_f1_figures,
     errors_at,
-    flagged_at,
     flagged_in,
     is_usable,
     lowest_flagged,
     ranking_figures,
     rate_interval,
 )
+
+if TYPE_CHECKING:
+    from towers.runs.facts import DataFacts
 
 
 class DefectDetection(Task):
@@ -64,24 +70,26 @@ class DefectDetection(Task):
     least_to_rank = 10
     maps = (*HEAT_MAPS, *KIND_MAPS)
     summed = ("pixels",)
-    defect_columns = ("kind", "score", "x", "y", "width", "height", "area")
+    defect_columns = FIELDS
 
     kind_names: Sequence[str] = ()
     min_area = 0
+    false_alarm_rate: float | None = None
 
     def __init__(self, kinds: int = 1) -> None:
         self._kinds = kinds
 
-    def for_run(self, kind_names: Sequence[str], min_area: int) -> Self:
+    def for_run(self, settings: Settings, kind_names: Sequence[str]) -> Self:
         task = copy.copy(self)
-        task.kind_names, task.min_area = kind_names, min_area
+        task.kind_names, task.min_area = kind_names, settings.min_area or 0
+        task.false_alarm_rate = settings.false_alarm_rate
         return task
 
-    def region_kinds(self, count: int | None) -> list[str]:
-        """The names of a model's `count` kinds. Those that the data does not name go by number."""
-        if count is None:
+    def region_kinds(self, kinds: np.ndarray | tf.Tensor | None = None) -> list[str]:
+        """Names the kinds in a model's map of them. Those without a name get numbers."""
+        if kinds is None:
             return list(self.kind_names) if len(self.kind_names) == 1 else ["defect"]
-        return [*self.kind_names, *map(str, range(len(self.kind_names) + 1, count + 1))]
+        return [*self.kind_names, *map(str, range(len(self.kind_names) + 1, kinds.shape[-1] + 1))]
 
     def check_data(self, dataset: Dataset) -> None:
         check_labels(dataset)
@@ -129,8 +137,6 @@ class DefectDetection(Task):
         if "padding" in batch:
             inside = [resize_defects(each == 0, found.shape[1:]) > 0 for each in batch["padding"]]
             found, true = found & inside, true & inside
-        cause = predictions.get(CAUSE, np.zeros(len(found), np.int32))
-        is_unscored = np.isnan(predictions["score"]) & (cause == 0)
         return {
             "label": batch["label"],
             "score": np.nan_to_num(predictions["score"], nan=1),
@@ -138,25 +144,29 @@ class DefectDetection(Task):
             "mask_max": np.nan_to_num(predictions["mask"].max(axis=(1, 2)), nan=1),
             "overlap": (found & true).sum(axis=(1, 2)) * batch["has_mask"],
             "union": (found | true).sum(axis=(1, 2)) * batch["has_mask"],
-            CAUSE: np.where(is_unscored, CAUSES.index(NO_SCORE), cause),
+            CAUSE: predictions[CAUSE],
         }
 
     def measure_picture(
         self, sample: Arrays, prediction: Arrays, outside: np.ndarray | None
     ) -> dict[str, np.ndarray]:
-        regions = regions_of(prediction, self.min_area)
         return {
             "pixels": pixel_counts(sample, prediction, outside),
-            "regions": np.array([len(regions), regions.areas.sum()]),  # If it is flagged.
-            "kinds": np.array(judged_kind(sample, regions, kinds_of(prediction) is not None)),
+            "regions": np.array(
+                [prediction["region_total"], prediction["region_area"].sum()]
+            ),  # If it is flagged.
+            "kinds": np.array(judged_kind(sample, prediction)),
         }
 
     def calibrate(self, records: Arrays, target_recall: float | None) -> Metrics:
         scores = Validated(records)
+        if self.false_alarm_rate:
+            return scores.for_false_alarms(self.false_alarm_rate, Tail())
         return scores.for_recall(target_recall) if target_recall else scores.for_fewest_errors()
 
-    def calibrate_false_alarms(self, records: Arrays, rate: float) -> Metrics:
-        return Validated(records).for_false_alarms(rate, Tail())
+    def warnings_on(self, records: Arrays, calibration: Metrics, names: Sequence[str]) -> list[str]:
+        doubts = doubtful_labels(records, calibration["threshold"], names) if calibration else []
+        return [*unusable_notes(records, names), *doubts]
 
     def doubt(self, validation: Metrics) -> str | None:
         return near_chance(validation.get("auroc"))
@@ -199,12 +209,12 @@ class DefectDetection(Task):
         (numbers, is_right), defective = records["kinds"].T, records["label"] == 1
         judged = defective & flagged & (is_right != NOT_JUDGED)
         # The data may name kinds that the run has not learnt, and may leave a defect without any.
-        learnt = np.array([*self.kind_names, self.region_kinds(None)[0]])
+        learnt = np.array([*self.kind_names, self.region_kinds()[0]])
         kinds = learnt[np.where(numbers < len(self.kind_names), numbers, NO_KIND)]
         if KIND_NAME in records:
             kinds = np.where(records[KIND_NAME] == "", kinds, records[KIND_NAME])
         others = np.unique(kinds[defective]).tolist()
-        names = list(dict.fromkeys([*self.kind_names, *others])) or self.region_kinds(None)
+        names = list(dict.fromkeys([*self.kind_names, *others])) or self.region_kinds()
         members = (defective & (kinds == name) for name in names)
         return {
             "by_kind": {
@@ -224,33 +234,35 @@ class DefectDetection(Task):
     def review(self, records: Arrays, figures: Metrics, dataset: Dataset) -> Review:
         return review_defects(records, figures)
 
-    def decide(self, prediction: Arrays, calibration: Metrics) -> dict[str, np.ndarray]:
-        """A picture's verdict and its regions are settled together, so that they agree."""
-        regions, kinds = regions_of(prediction, self.min_area), kinds_of(prediction)
-        verdict = flagged_at(prediction["score"], calibration["threshold"]) & (len(regions) > 0)
-        names = np.array(self.region_kinds(None if kinds is None else kinds.shape[-1]))
-        kept = slice(None if verdict else 0)
+    def decide(self, predictions: Tensors, calibration: Metrics) -> dict[str, tf.Tensor]:
+        """Settles each picture's verdict and its regions together, so that they agree."""
+        score, heat, cause = predictions["score"], heat_of(predictions), predictions[CAUSE]
+        # No threshold would flag a NaN.
+        is_unscored = tf.equal(cause, 0) & tf.math.is_nan(score + tf.reduce_sum(heat, [1, 2]))
+        cause += tf.cast(is_unscored, tf.int32) * CAUSES.index(NO_SCORE)
+        usable = tf.equal(cause, 0)
+        flagged = usable & (score >= lowest_flagged(calibration.get("threshold", -np.inf)))
+        regions = find_regions(
+            heat, predictions[FRAME], flagged, kinds_of(predictions), self.min_area
+        )
         return {
-            "verdict": verdict,
-            "region_cells": regions.cells & verdict,
-            "region_kind": names[regions.kinds[kept]],
-            "region_score": regions.scores[kept],
-            "region_box": regions.boxes[kept],
-            "region_area": regions.areas[kept],
+            "verdict": (regions["total"] > 0) | ~usable,
+            "usable": usable,
+            CAUSE: cause,
+            **{f"region_{name}": values for name, values in regions.items()},
         }
 
     def defects(self, prediction: Arrays) -> list[Sequence[Any]]:
-        columns = (prediction[f"region_{name}"] for name in ("kind", "score", "box", "area"))
-        return [
-            (str(kind), score, *box.tolist(), int(area))
-            for kind, score, box, area in zip(*columns, strict=True)
-        ]
+        names, total = self.region_kinds(kinds_of(prediction)), prediction["region_total"]
+        kinds, scores, *whole = (prediction[f"region_{name}"][:total] for name in FIELDS)
+        rows = zip(kinds, scores, np.transpose(whole).tolist(), strict=True)
+        return [(names[kind], score, *numbers) for kind, score, numbers in rows]
 
     def columns(
         self, prediction: Arrays, calibration: Metrics, class_names: Sequence[str]
     ) -> dict[str, Any]:
         heat = heat_of(prediction)
-        shown = heat[frame_of(prediction).cells_shown(heat.shape)]
+        shown = heat[Frame.of(prediction).cells_shown(heat.shape)]
         return {
             "score": prediction["score"],
             "verdict": VERDICTS[int(prediction["verdict"])],
@@ -259,37 +271,28 @@ class DefectDetection(Task):
         }
 
     def mask(self, prediction: Arrays, size: Size) -> np.ndarray:
-        heat = frame_of(prediction, size).smooth(heat_of(prediction))
+        heat = Frame.of(prediction).smooth(heat_of(prediction))
         return (heat >= CUT).astype(np.uint8) * 255
 
     def overlay(self, image: np.ndarray, prediction: Arrays, palette: Palette) -> np.ndarray:
-        frame = frame_of(prediction, image.shape[:2])
-        return marked_overlay(image, frame.blocky(prediction["region_cells"]))
+        return marked_overlay(image, Frame.of(prediction).blocky(prediction["region_cells"]))
 
     def exported(
         self, predictions: Tensors, calibration: Metrics, class_names: Sequence[str]
     ) -> dict[str, tf.Tensor]:
-        score, kinds = predictions["score"], kinds_of(predictions)
-        cause = predictions.get(CAUSE, tf.zeros_like(score, tf.int32))
-        # No threshold would flag a NaN.
-        is_unscored = tf.equal(cause, 0) & tf.math.is_nan(score)
-        cause += tf.cast(is_unscored, tf.int32) * CAUSES.index(NO_SCORE)
-        usable = tf.equal(cause, 0)
-        flagged = usable & (score >= lowest_flagged(calibration["threshold"]))
-        heat, frames = heat_of(predictions), predictions[FRAME]
-        regions = region_tensors(heat, frames, flagged, kinds, self.min_area)
-        present = regions.pop("present")
-        regions["kind"] += present - 1
-        regions["count"] = tf.reduce_sum(present, 1)
         masks = ("mask", "kind_masks") if self._kinds > 1 else ("mask",)
+        whole = ("score", "verdict", "usable", CAUSE, *masks, "region_total")
+        names = [f"region_{name}" for name in FIELDS]
         return {
-            "score": score,
-            "verdict": (regions["count"] > 0) | ~usable,
-            "usable": usable,
-            CAUSE: cause,
-            **{name: predictions[name] for name in masks},
-            **{f"region_{name}": values for name, values in regions.items()},
+            **{name: predictions[name] for name in whole},
+            **{n: tf.reshape(predictions[n][:, :PLACES], [-1, PLACES]) for n in names},
+            "region_count": tf.minimum(predictions["region_total"], PLACES),
         }
+
+    def about_outputs(self, predictions: Tensors, facts: DataFacts) -> dict[str, Any]:
+        kinds = self.region_kinds(kinds_of(predictions))
+        regions = {"most": PLACES, "kinds": kinds, "picture_size": list(facts.typical_size)}
+        return {"regions": regions, "unusable_causes": list(CAUSES)}
 
 
 def _interval(count: int, among: np.ndarray) -> tuple[float, float] | None:

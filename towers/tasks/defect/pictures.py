@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from towers.data.geometry.frames import Frame
-from towers.data.geometry.resizing import Size
 from towers.data.source import NO_KIND
 from towers.tasks.defect.pixel_ranking import count_pixels
-from towers.tasks.defect.regions import Regions, find_regions
 
 if TYPE_CHECKING:
     from towers.tasks.base import Arrays
@@ -35,14 +33,6 @@ def _maps(prediction: Arrays, names: Sequence[str], further_axes: int) -> list[n
     return [prediction[n] for n in names if n in prediction and len(prediction[n].shape) == rank]
 
 
-def frame_of(prediction: Arrays, size: Size | None = None) -> Frame:
-    return Frame.of(prediction, size or heat_of(prediction).shape)
-
-
-def regions_of(prediction: Arrays, min_area: int) -> Regions:
-    return find_regions(heat_of(prediction), frame_of(prediction), kinds_of(prediction), min_area)
-
-
 def pixel_counts(sample: Arrays, prediction: Arrays, outside: np.ndarray | None) -> np.ndarray:
     """For `pixel_auroc`. A defective picture without a mask adds nothing."""
     size = sample["image"].shape[:2]
@@ -52,19 +42,19 @@ def pixel_counts(sample: Arrays, prediction: Arrays, outside: np.ndarray | None)
     if outside is not None:
         counts &= ~outside
     is_defect = sample["mask"] > 0 if "mask" in sample else np.zeros(size, bool)
-    return count_pixels(frame_of(prediction, size).smooth(heat_of(prediction)), is_defect, counts)
+    return count_pixels(Frame.of(prediction).smooth(heat_of(prediction)), is_defect, counts)
 
 
-def judged_kind(sample: Arrays, regions: Regions, predicts_kinds: bool) -> tuple[int, int]:
+def judged_kind(sample: Arrays, prediction: Arrays) -> tuple[int, int]:
     """The picture's true kind, and 1 if its strongest region has the right one, else 0.
 
     Where a picture has defects of several kinds, the one under that region is the right one.
     """
     kind = true = int(sample.get("kind", NO_KIND))
-    if kind == NO_KIND or not (len(regions) and predicts_kinds):
+    if kind == NO_KIND or not prediction["region_total"] or kinds_of(prediction) is None:
         return kind, NOT_JUDGED
     if "kind_mask" in sample:
-        x, y, width, height = regions.boxes[0]
+        x, y, width, height = (prediction[f"region_{n}"][0] for n in ("x", "y", "width", "height"))
         under = sample["kind_mask"][y : y + height, x : x + width]
         true = int(np.bincount(under[under > 0]).argmax()) - 1 if under.any() else kind
-    return kind, int(regions.kinds[0] == true)
+    return kind, int(prediction["region_kind"][0] == true)

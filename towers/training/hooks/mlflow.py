@@ -8,7 +8,7 @@ import re
 import time
 from typing import Any
 
-from towers.errors import UserError
+from towers.errors import UserError, needing_extra
 from towers.internals.console import log
 from towers.training.hook import Hook, Start, Step
 from towers.training.hooks.metrics_log import scalars_of
@@ -18,13 +18,9 @@ os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
 
-try:
+with needing_extra("mlflow", "--hook mlflow"):
     import mlflow
     from mlflow.entities import Metric, Param, RunTag
-except ImportError as error:
-    raise UserError(
-        f'--hook mlflow needs {error.name}. In the checkout, run: pip install ".[mlflow]"'
-    ) from None
 
 _SECONDS_BETWEEN_TRIES = 120
 _METRICS_A_REQUEST = 1000  # MLflow's limit.

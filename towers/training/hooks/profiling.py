@@ -3,10 +3,9 @@
 import os
 from collections.abc import Collection
 
-from tensorflow.python.client import timeline
-
 from towers.engine.readings import TRACE
 from towers.internals.console import log
+from towers.internals.tensorflow_names import Timeline
 from towers.runs import documents
 from towers.training.hook import Hook, Step
 
@@ -22,6 +21,6 @@ class Profiler(Hook):
     def __call__(self, step: Step) -> None:
         if step.step in self._traced and TRACE in step.tensors:
             path = os.path.join(self._folder, f"trace-{step.stage}-{step.step}.json")
-            trace = timeline.Timeline(step.tensors[TRACE].step_stats)
+            trace = Timeline(step.tensors[TRACE].step_stats)
             documents.write_text(path, trace.generate_chrome_trace_format())
             log.info(f"Wrote {path}; Perfetto and chrome://tracing open it.")

@@ -9,19 +9,17 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from towers.data.io.problems import some
 from towers.data.source import Dataset, Subset
 from towers.engine.sessions import PredictEngine
 from towers.engine.variables import State
-from towers.inference.evaluator import check_predictions, evaluate_source
+from towers.inference.evaluator import evaluate_source
+from towers.inference.predictor import predictor_for
 from towers.internals.console import log
 from towers.internals.plain import plain
 from towers.runs.checkpoints import Metadata, StageRecord
 from towers.runs.job import Job
 from towers.runs.training_state import TrainingState
 from towers.stage import Stage
-from towers.tasks.defect.advice import doubtful_labels, unusable_notes
-from towers.tasks.defect.detection import DefectDetection
 from towers.training.hook import Hook, Step
 
 _PICTURES = 4
@@ -33,7 +31,6 @@ class Validator:
     def __init__(self, job: Job, stage: Stage, dataset: Dataset, marker: Metadata) -> None:
         self.task, self._dataset = job.task, dataset
         self._target_recall = job.settings.target_recall
-        self._false_alarm_rate = job.settings.false_alarm_rate
         self._validates = "val" in dataset.splits
         source = dataset.splits.get("val", dataset.train)
         by_label = np.argsort(-source.labels, kind="stable")  # Defects first.
@@ -43,13 +40,13 @@ class Validator:
         self._drawn = [*by_label[: _PICTURES - 1], by_label[-1]]
         if not self._validates:
             source, self._drawn = Subset(source, self._drawn), list(range(len(self._drawn)))
-        self._loader = job.loader(source)
-        self._framing, self._by_hand = job.framing, job.set_by_hand
+        self._source, self._by_hand = source, job.set_by_hand
+        job.loader(source)  # Refuses samples that do not fit, before any step.
         # In float32, like every later command that applies the threshold fitted here.
         plan = job.plan(stage, marker=marker)
         self._engine = PredictEngine(dataclasses.replace(plan, precision="float32"))
         self.awaits_whole_images = bool(stage.window and stage.whole_share)
-        check_predictions(self._engine.graph, job.task)
+        self._predictor = predictor_for(job, self._engine, {})
 
     def close(self) -> None:
         self._engine.close()
@@ -60,28 +57,20 @@ class Validator:
         """Write the figures and the calibration into `record`, and return the pictures."""
         task = self.task
         self._engine.load(state)
-        evaluation = evaluate_source(self._engine, task, self._loader, self._framing, self._drawn)
+        evaluation = evaluate_source(self._predictor, self._source, self._drawn)
         record.evaluation_failed = not math.isfinite(evaluation.means["loss"])
         if record.evaluation_failed:
             log.warning(f"Evaluation at step {record.step} gave a loss that is not finite.")
             record.validation, record.calibration = {}, {}
             return []
-        calibration = {}
-        if self._validates and self._false_alarm_rate and isinstance(task, DefectDetection):
-            calibration = task.calibrate_false_alarms(evaluation.records, self._false_alarm_rate)
-        elif self._validates:
-            calibration = task.calibrate(evaluation.records, self._target_recall)
+        calibration = (
+            task.calibrate(evaluation.records, self._target_recall) if self._validates else {}
+        )
         figures = evaluation.figures(task, calibration | self._by_hand, self._dataset.class_names)
         # Early in a stage, poor figures are no cause for a warning.
         warnings = [*calibration.pop("warnings", ()), *figures.pop("warnings", ())]
-        if "threshold" in calibration and isinstance(task, DefectDetection):
-            names = self._loader.source.names
-            warnings += unusable_notes(evaluation.records, names)
-            if doubtful := doubtful_labels(evaluation.records, calibration["threshold"], names):
-                warnings.append(
-                    "These validation images are labelled good, but score as defects. Check their "
-                    f"labels: {some(doubtful, 5)}."
-                )
+        if calibration:
+            warnings += task.warnings_on(evaluation.records, calibration, self._source.names)
         for warning in dict.fromkeys(warnings) if is_last else ():
             log.warning(warning)
         if self._validates:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from towers.config.settings import Settings
 from towers.tasks.defect.anomaly import AnomalyDetection
 from towers.tasks.defect.detection import DefectDetection
 from towers.tasks.defect.guard.limits import CAUSE
@@ -19,8 +20,9 @@ def records(good, defects=(), **more):
     return {"score": np.array([*good, *defects], float), "label": labels, **more}
 
 
-def for_rate(good, rate=0.02):
-    return DefectDetection().calibrate_false_alarms(records(good), rate)
+def for_rate(good, rate=0.02, defects=(), **more):
+    task = DefectDetection().for_run(Settings(false_alarm_rate=rate), ())
+    return task.calibrate(records(good, defects, **more), None)
 
 
 def fitted(good, defects, recall=None, **more):
@@ -115,7 +117,6 @@ def test_images_that_no_threshold_can_change_have_no_say():
     good, defects = [*np.linspace(0.01, 0.02, 20), *[0.8] * 5], [0.6, 0.7]
     is_odd = np.array([0] * 20 + [1] * 5 + [0] * 2)
     specks = {"regions": np.stack([1 - is_odd] * 2, 1)}  # All are smaller than --min_area.
-    task = DefectDetection()
-    assert task.calibrate_false_alarms(records(good, defects), 0.1)["threshold"] > 0.8
+    assert for_rate(good, 0.1, defects)["threshold"] > 0.8
     for more in (specks, {CAUSE: is_odd}):
-        assert task.calibrate_false_alarms(records(good, defects, **more), 0.1)["threshold"] < 0.1
+        assert for_rate(good, 0.1, defects, **more)["threshold"] < 0.1

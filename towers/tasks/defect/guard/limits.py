@@ -30,6 +30,8 @@ CAUSES = (
     NO_SCORE := "the model gives it no score",
     _HIDDEN := "a part of it has lost its detail, as from dirt, glare or grease",
     _UNEVEN := "it is unevenly lit",
+    OTHER_SCALE := "it is much larger or smaller than the training pictures",
+    OTHER_SHAPE := "it has another shape than the region of interest",
 )
 
 
@@ -78,8 +80,7 @@ class Limits:
     views: list[str] = field(default_factory=list)  # Of some training pictures, in hexadecimal.
     envelope: list[list[float]] = field(default_factory=list)  # See `envelope.py`.
 
-    def check(self) -> None:
-        """For what was read from a file, beyond its types."""
+    def __post_init__(self) -> None:
         numbers = [*self.span, *self.lowest.values(), *self.highest.values()]
         if not (np.isfinite(numbers).all() and self.span[0] < self.span[1]):
             raise ValueError("a limit is out of range")

@@ -6,22 +6,32 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from tests.data.making import decode_image
 from tests.serving_kit import encoded, picture
+from towers.data.geometry import pixel_ops
+from towers.data.geometry.fitting import Stretch
 from towers.data.geometry.resizing import resize_image, with_channels
-from towers.data.io.images import decode_image
-from towers.exporting.preprocessing import prepare_images
+from towers.data.io.pixels import PixelScale
+from towers.exporting.decoding import decode_picture
 
 SIZE = (41, 29)
 COLOUR, GREY = (*SIZE, 3), (*SIZE, 1)
 
 
+def placed(file, shape):
+    pictures = pixel_ops.with_channels(decode_picture(file, PixelScale())[None], shape[2])
+    return Stretch(shape[:2], shape[:2]).place(pictures)[0]
+
+
 @pytest.fixture(scope="module")
 def prepare():
     with tf.Graph().as_default():
-        files = tf.compat.v1.placeholder(tf.string, [None])
-        images = {shape: prepare_images(files, shape)[0] for shape in (COLOUR, GREY)}
-    session = tf.compat.v1.Session(graph=files.graph)
-    yield lambda shape, *given: session.run(images[shape], {files: given})
+        file = tf.compat.v1.placeholder(tf.string, [])
+        images = {shape: placed(file, shape) for shape in (COLOUR, GREY)}
+    session = tf.compat.v1.Session(graph=file.graph)
+    yield lambda shape, *given: np.stack(
+        [session.run(images[shape], {file: each}) for each in given]
+    )
     session.close()
 
 
@@ -116,7 +126,7 @@ def test_broken_exif_is_passed_over(prepare):
     np.testing.assert_array_equal(prepare(COLOUR, file), prepare(COLOUR, FILES["jpeg"]))
 
 
-def test_any_sizes_in_one_batch_differ_only_where_rounding_is_a_tie(prepare):
+def test_any_sizes_differ_only_where_rounding_is_a_tie(prepare):
     sizes = [(1, 1), (7, 9), (20, 100), (100, 20), (82, 58), (123, 58), (615, 1000), (1263, 500)]
     files = [encoded(picture(size=size), "BMP") for size in sizes]
     for shape in (COLOUR, GREY):
@@ -128,7 +138,7 @@ def test_any_sizes_in_one_batch_differ_only_where_rounding_is_a_tie(prepare):
 
 def test_a_large_input_is_resized_as_exactly_as_a_small_one():
     file, shape = encoded(picture(size=(1263, 500)).convert("L"), "BMP"), (640, 256, 1)
-    found = prepare_images(tf.constant([file]), shape)[0][0]
+    found = placed(tf.constant(file), shape)
     assert np.count_nonzero(found != as_in_training(file, shape)) < 10
 
 
@@ -140,9 +150,8 @@ def test_a_large_input_is_resized_as_exactly_as_a_small_one():
         *(FILES[name][:-200] for name in ("jpeg", "png", "bmp", "bmp palette")),
         FILES["bmp palette"][:30] + b"\x01" + FILES["bmp palette"][31:],  # Run-length encoded.
         b"BM",
-        encoded(Image.new("L", (1, 65_536))),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_what_cannot_be_read_is_refused(prepare, file):
     with pytest.raises(tf.errors.InvalidArgumentError):

@@ -1,18 +1,22 @@
-"""The region of interest of `data/geometry/roi.py`, inside a graph."""
+"""The region of interest inside a graph: nothing outside it reaches the model, or is reported."""
 
 from __future__ import annotations
 
 import tensorflow as tf
 
 from towers.data.geometry.frame_ops import cell_edges, gather_cells, mirrored
-from towers.data.geometry.roi import Roi
+from towers.data.geometry.roi import MOST_STRETCH, Roi
 
 
 class RoiOps:
     def __init__(self, roi: Roi) -> None:
         self._shape = roi.outside.shape
-        self._outside = tf.cast(tf.constant(roi.outside[None]), tf.int32)
-        self._counts = tf.pad(tf.cumsum(tf.cumsum(self._outside, 1), 2), [[0, 0], [1, 0], [1, 0]])
+        self._outside, self._counts = tf.constant(roi.outside[None]), tf.constant(roi.counts[None])
+
+    def fits(self, sizes: tf.Tensor) -> tf.Tensor:
+        """Returns whether each picture has the mask's shape."""
+        down, across = tf.unstack(tf.cast(sizes, tf.float32) / self._shape, axis=1)
+        return tf.maximum(down / across, across / down) <= MOST_STRETCH
 
     def blanked(
         self, images: tf.Tensor, pictures: tf.Tensor, corners: tf.Tensor
@@ -36,6 +40,7 @@ class RoiOps:
         return tf.ensure_shape(filled, images.shape), tf.reshape(seen, [-1]) > 0
 
     def cleared(self, maps: tf.Tensor, frames: tf.Tensor) -> tf.Tensor:
+        """Returns the maps with 0 in the cells whose middle is outside."""
         middles = []
         for axis, own in enumerate(self._shape):
             edges = cell_edges(frames, axis, tf.shape(maps)[axis + 1])
@@ -43,4 +48,6 @@ class RoiOps:
             middles.append(tf.minimum((edges[:, :-1] + edges[:, 1:]) * own // (2 * side), own - 1))
         outside = gather_cells(self._outside, 0, middles[0][:, :, None], middles[1][:, None])
         inside = 1 - tf.cast(outside, maps.dtype)
-        return maps * (inside if maps.shape.rank == 3 else inside[..., None])
+        return tf.ensure_shape(
+            maps * (inside if maps.shape.rank == 3 else inside[..., None]), maps.shape
+        )

@@ -1,20 +1,28 @@
-"""Old runs store no split, so their rules must go on giving what the first release gave.
+"""Runs of version 1 store neither samples nor split, so both must be found again.
 
-That release made the digests. Never make them again.
+That release made the digests and `readings.json`, which holds each case's fingerprint and the
+checksums of what training saw. Never make them again.
 """
 
 import hashlib
+import json
+from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.data.layouts.test_real_habits import kind_folders, table
 from tests.data.making import blot, encode, mask_file, picture, pixels, write_folder
+from towers.data.io.images import decode_pixels
 from towers.data.io.options import Reading
+from towers.data.io.pixels import PixelScale
 from towers.data.layouts import open_dataset
+from towers.data.scan.scaling import scaled
 from towers.data.splits.drawing import split_dataset
-from towers.data.version_1 import decode_new_image, old_reading
 from towers.errors import UserError
+from towers.runs.migrations.lost_manifest import LostManifest
+from towers.runs.migrations.lost_split import find_split
 
 
 def filed(image, mask):
@@ -126,15 +134,53 @@ def digest(dataset):
     return hashlib.sha256(ascii(seen).encode()).hexdigest()[:12]
 
 
-@pytest.mark.parametrize("case", CASES)
+# That release gave these wrong labels, classes or splits. No reader does so any more.
+MISREAD = {
+    "is_ok": None,
+    "trainval": None,
+    "encoded pixels": None,
+    "western names": "#N/A",
+    "title": "could be a title",
+    "numbered splits": "unknown label 'c'",
+    "inner verdict": "one means good and the other defective",
+    "further words": "may mean good or a kind of defect",
+    "unpaired masks": "No classification data",
+}
+CLASS_NAMES = {
+    "title": ("Surface types", "clean", "pit"),
+    "pixel values": ("class_0", "class_1", "class_2"),
+}
+
+
+def found_again(folder, case):
+    kind, files, _ = CASES[case]
+    run = json.loads((Path(__file__).parent / "version_1/readings.json").read_text())[case]
+
+    def draw(dataset, folds, evens):
+        return split_dataset(dataset, seed=0, val_fraction=0.2, evens=evens)
+
+    def find(dataset):
+        found = find_split(dataset, draw, run["fingerprint"], run["seen"])
+        return found if CLASS_NAMES.get(case) in (None, dataset.class_names) else None
+
+    lost = LostManifest(kind, run["seen"], lambda dataset: find(dataset) is not None)
+    reading = Reading(kinds=(), binary_masks=True)
+    return find(open_dataset(write_folder(folder, files), kind, reading=reading, manifest=lost))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case not in MISREAD])
 def test_samples_and_splits_are_those_of_the_first_release(tmp_path, case):
-    kind, files, expected = CASES[case]
-    dataset = open_dataset(write_folder(tmp_path, files), kind, reading=old_reading(Reading()))
-    assert digest(split_dataset(dataset, seed=0, val_fraction=0.2)) == expected
+    assert digest(scaled(found_again(tmp_path, case), PixelScale(top_bits=True))) == CASES[case][2]
+
+
+@pytest.mark.parametrize(("case", "cause"), MISREAD.items())
+def test_data_that_was_misread_never_passes_for_the_runs_own(tmp_path, case, cause):
+    with pytest.raises(UserError, match=cause) if cause else nullcontext():
+        assert found_again(tmp_path, case) is None
 
 
 def test_a_new_file_that_would_come_out_blank_is_refused():
+    scale, wide = PixelScale(top_bits=True), pixels(0, (12, 10))
     with pytest.raises(UserError, match="leave nothing of it"):
-        decode_new_image(thermal(0))
-    wide = pixels(0, (12, 10))
-    np.testing.assert_array_equal(decode_new_image(encode(wide * np.uint16(256)))[..., 0], wide)
+        scale.checked(decode_pixels(thermal(0)))
+    np.testing.assert_array_equal(scale.checked(wide * np.uint16(256)), wide)

@@ -1,0 +1,108 @@
+"""Every way to a verdict gives the same scores and regions, for each built-in defect model."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import towers
+from tests import inspection_kit as kit
+from tests import serving_kit
+from tests.models import timm_layouts
+from tests.region_kit import COLUMNS, listed_regions
+
+SIZES = [(96, 128), (104, 128), (96, 136)]
+FRAMINGS = {
+    "plain": {"scale": 0.75},
+    "tiles, region and range": {"tile": (64, 96), "roi": "roi.png", "value_range": (0, 4095)},
+}
+
+
+def photo(seed, depth, is_marked):
+    rng = np.random.default_rng(seed)
+    image, (y, x) = rng.normal(0.5, 0.02, SIZES[seed % 3]), rng.integers(20, 60, 2)
+    mask = np.zeros(image.shape, np.uint8)
+    mask[y : y + 20, x : x + 28] = 255 * is_marked
+    image = np.where(mask, image * 0.3, image)
+    return (image * (2**depth - 1)).astype(np.uint8 if depth == 8 else np.uint16), mask
+
+
+def made_run(model, settings):
+    """The weights of a SegDecNet are drawn, so that every layer plays a part."""
+    settings = settings | {"data_dir": "parts", "threshold": 0.0, "min_area": 60}
+    if model == "patchcore":
+        options = {"pretrained": timm_layouts.resnet_file(Path()), "memory": 100}
+        return towers.train(model, model_dir="run", set=options, **settings)["model_dir"]
+    options = {"pretrained": "unread", "resnet": "18x2"} if model == "pretrained" else {}
+    options |= {"width": 2, "features": 4}
+    return serving_kit.drawn_run("run", "segdecnet", set=options, **settings)
+
+
+def findings(outputs):
+    """Each picture's score, and its regions' boxes and areas."""
+    boxes = np.stack([outputs[f"region_{name}"] for name in COLUMNS], -1)
+    assert np.array_equal(outputs["region_count"], outputs["region_total"])
+    return [
+        (score, each[:count].tolist())
+        for score, each, count in zip(outputs["score"], boxes, outputs["region_count"], strict=True)
+    ]
+
+
+def from_files(run):
+    towers.predict(run, "new", output_dir="out", num_gpus=2)
+    with open("out/predictions.csv", encoding="utf-8-sig") as file:
+        scores = [float(row["score"]) for row in csv.DictReader(file)]
+    regions = listed_regions("out")
+    return [(s, [list(box[1:]) for box in regions.get(str(n), ())]) for n, s in enumerate(scores)]
+
+
+def from_the_server(export_dir):
+    files = [serving_kit.b64(path.read_bytes()) for path in sorted(Path("new").iterdir())]
+    with serving_kit.server_thread(export_dir, name="parts") as url:
+        _, answer = serving_kit.ask(url, "/v1/models/parts:predict", {"inputs": files})
+    return findings(answer["outputs"])
+
+
+def from_onnx(version, frames):
+    session = pytest.importorskip("onnxruntime").InferenceSession(f"{version}/model.onnx")
+    names = [output.name for output in session.get_outputs()]
+    dtype = np.uint8 if frames[0].dtype == np.uint8 else np.float32
+    each = (session.run(None, {"image": frame[None, ..., None].astype(dtype)}) for frame in frames)
+    return [findings(dict(zip(names, outputs, strict=True)))[0] for outputs in each]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framing", FRAMINGS)
+@pytest.mark.parametrize("model", ["segdecnet", "pretrained", "patchcore"])
+def test_predict_load_both_exports_and_the_server_agree(model, framing, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    depth = 12 if "value_range" in FRAMINGS[framing] else 8
+    for n in range(12):
+        image, mask = photo(n, depth, is_marked=n % 2)
+        kit.save(Path(f"parts/{('good', 'defect')[n % 2]}/{n}.png"), image)
+        kit.save(Path(f"parts/masks/{n}.png"), mask)
+    kit.save(Path("roi.png"), np.pad(np.full((80, 112), 255, np.uint8), 8))
+    frames = [photo(20 + n, depth, is_marked=True)[0] for n in range(3)]
+    for n, frame in enumerate(frames):
+        kit.save(Path(f"new/{n}.png"), frame)
+
+    run = made_run(model, FRAMINGS[framing])
+    towers.export(run, "saved")
+    wanted = from_files(run)
+    assert len({score for score, _ in wanted}) == 3 and any(regions for _, regions in wanted)
+    with towers.load(run) as loaded_run, towers.load("saved") as loaded_export:
+        ways = {
+            "run": findings(loaded_run.predict(frames)),
+            "export": findings(loaded_export.predict(frames)),
+            "server": from_the_server("saved"),
+            "onnx": from_onnx(towers.export(run, "onnx", format="onnx")["path"], frames),
+        }
+    for way, found in ways.items():
+        for (score, regions), (wanted_score, wanted_regions) in zip(found, wanted, strict=True):
+            assert score == pytest.approx(wanted_score, abs=1e-4), way
+            # A cell that lies at the cut may round either way, and so may the order of two peaks.
+            assert len(regions) == len(wanted_regions), way
+            np.testing.assert_allclose(
+                sorted(regions), sorted(wanted_regions), 0.02, 4, err_msg=way
+            )

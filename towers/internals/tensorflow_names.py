@@ -1,0 +1,79 @@
+"""What TensorFlow does not make public. Any release may change it, so each has a test."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.client.timeline import Timeline
+from tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver import (
+    expand_tasks_per_node,
+)
+from tensorflow.python.eager.context import eager_mode
+from tensorflow.python.framework.config import disable_op_determinism, is_op_determinism_enabled
+from tensorflow.python.framework.kernels import get_registered_kernels_for_op
+from tensorflow.python.saved_model.loader_impl import SavedModelLoader
+from tensorflow.python.util import _pywrap_util_port
+
+__all__ = [
+    "SavedModelLoader",
+    "Timeline",
+    "eager_mode",
+    "expand_tasks_per_node",
+    "get_registered_kernels_for_op",
+]
+
+TRAINING_ATTRIBUTES = ("_class", "_gradient_op_type")  # Colocation, and a gradient of our own.
+
+
+def is_onednn_on() -> bool:
+    return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def onednn_product(op: tf.Operation) -> tf.Tensor:
+    """Builds a BatchMatMulV2 again as oneDNN's op, which runs also while oneDNN is off."""
+    attributes = {name: op.node_def.attr[name] for name in ("T", "adj_x", "adj_y")}
+    attributes["_kernel"] = tf.compat.v1.AttrValue(s=b"MklNameChangeOp")
+    with op.graph.gradient_override_map({"_MklBatchMatMulV2": op.type}):
+        return op.graph.create_op("_MklBatchMatMulV2", list(op.inputs), attrs=attributes).outputs[0]
+
+
+@contextlib.contextmanager
+def op_determinism() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if not is_op_determinism_enabled():
+            tf.config.experimental.enable_op_determinism()
+            stack.callback(disable_op_determinism)
+        yield
+
+
+def untie(op: tf.Operation, device: str) -> None:
+    """Ends its colocation with other ops, and puts it on `device`."""
+    op._clear_attr("_class")
+    op._set_device(device)
+
+
+def replace_input(op: tf.Operation, tensor: tf.Tensor) -> None:
+    op._update_input(0, tensor)
+
+
+def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
+    op._add_control_input(earlier)
+
+
+def nodes_of_function(graph: tf.Graph, name: str) -> Any:
+    return graph._get_function(name).cached_definition.node_def
+
+
+def must_compile(function: Any) -> bool:
+    """Tells whether XLA runs this FunctionDef."""
+    return "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b
+
+
+def steps_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """Yields it, and then each data set that it was made from."""
+    yield dataset
+    for earlier in dataset._inputs()[:1]:
+        yield from steps_of(earlier)
