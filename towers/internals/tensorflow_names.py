@@ -37,7 +37,8 @@ def onednn_product(op: tf.Operation) -> tf.Tensor:
     attributes = {name: op.node_def.attr[name] for name in ("T", "adj_x", "adj_y")}
     attributes["_kernel"] = tf.compat.v1.AttrValue(s=b"MklNameChangeOp")
     with op.graph.gradient_override_map({"_MklBatchMatMulV2": op.type}):
-        return op.graph.create_op("_MklBatchMatMulV2", list(op.inputs), attrs=attributes).outputs[0]
+        new = op.graph.create_op("_MklBatchMatMulV2", [*op.inputs], name="onednn", attrs=attributes)
+    return new.outputs[0]
 
 
 @contextlib.contextmanager

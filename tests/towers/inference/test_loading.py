@@ -19,7 +19,8 @@ CROWDED = picture(SIZE, *((8 + 12 * (n % 9), 8 + 16 * (n // 9), 4, 4, BRIGHT) fo
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("loading")
-    kit.trained(Patches, folder / "run", region_kit.dataset(SIZE), scale=0.5, train_steps=1)
+    data = region_kit.dataset(SIZE, train=region_kit.Pictures([picture(SIZE), SPOTTED, CROWDED]))
+    kit.trained(Patches, folder / "run", data, scale=0.5, train_steps=1)
     towers.export(folder / "run", folder / "export")
     return folder
 

@@ -23,20 +23,19 @@ def photo(seed, depth, is_marked):
     rng = np.random.default_rng(seed)
     image, (y, x) = rng.normal(0.5, 0.02, SIZES[seed % 3]), rng.integers(20, 60, 2)
     mask = np.zeros(image.shape, np.uint8)
-    mask[y : y + 20, x : x + 28] = 255 * is_marked
-    image = np.where(mask, image * 0.3, image)
+    mask[y : y + 12, x : x + 16] = 255 * is_marked
+    image = np.where(mask, image * 0.8, image)
     return (image * (2**depth - 1)).astype(np.uint8 if depth == 8 else np.uint16), mask
 
 
 def made_run(model, settings):
-    """The weights of a SegDecNet are drawn, so that every layer plays a part."""
-    settings = settings | {"data_dir": "parts", "threshold": 0.0, "min_area": 60}
-    if model == "patchcore":
-        options = {"pretrained": timm_layouts.resnet_file(Path()), "memory": 100}
-        return towers.train(model, model_dir="run", set=options, **settings)["model_dir"]
-    options = {"pretrained": "unread", "resnet": "18x2"} if model == "pretrained" else {}
-    options |= {"width": 2, "features": 4}
-    return serving_kit.drawn_run("run", "segdecnet", set=options, **settings)
+    settings = settings | {"data_dir": "parts", "threshold": 0.0, "min_area": 8}
+    if model == "segdecnet":  # Drawn weights have every layer play a part.
+        return serving_kit.drawn_run("run", model, set={"width": 2, "features": 4}, **settings)
+    settings |= {"pretrained": timm_layouts.resnet_file(Path()), "val_fraction": 0}
+    own = {"set": {"memory": 100}} if model == "patchcore" else {"stage": "seg", "train_steps": 30}
+    name = model.replace("pretrained", "segdecnet")
+    return towers.train(name, model_dir="run", **settings, **own)["model_dir"]
 
 
 def findings(outputs):
@@ -88,7 +87,7 @@ def test_predict_load_both_exports_and_the_server_agree(model, framing, tmp_path
         kit.save(Path(f"new/{n}.png"), frame)
 
     run = made_run(model, FRAMINGS[framing])
-    towers.export(run, "saved")
+    towers.export(run, "saved", force=True)
     wanted = from_files(run)
     assert len({score for score, _ in wanted}) == 3 and any(regions for _, regions in wanted)
     with towers.load(run) as loaded_run, towers.load("saved") as loaded_export:
@@ -96,7 +95,9 @@ def test_predict_load_both_exports_and_the_server_agree(model, framing, tmp_path
             "run": findings(loaded_run.predict(frames)),
             "export": findings(loaded_export.predict(frames)),
             "server": from_the_server("saved"),
-            "onnx": from_onnx(towers.export(run, "onnx", format="onnx")["path"], frames),
+            "onnx": from_onnx(
+                towers.export(run, "onnx", format="onnx", force=True)["path"], frames
+            ),
         }
     for way, found in ways.items():
         for (score, regions), (wanted_score, wanted_regions) in zip(found, wanted, strict=True):
