@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -14,6 +15,9 @@ os.environ["TF2ONNX_CATCH_ERRORS"] = "false"
 # The record of trusted code belongs to these tests and the processes that they start.
 _state = tempfile.TemporaryDirectory(prefix="towergrad-state-")
 os.environ["XDG_STATE_HOME"] = _state.name
+
+# Building a graph makes many objects that all stay alive, and the collector would scan them often.
+gc.set_threshold(20_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

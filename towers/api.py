@@ -103,8 +103,7 @@ def predict(
             raise UserError(
                 "Predictions on arrays are returned. Leave out output_dir and data_dir."
             )
-        with LoadedRun(job, checkpoint) as run:
-            return run.predict_data(images)
+        return LoadedRun.predict_once(job, checkpoint, images)
     paths = [images] if is_path(images) else list(images)
     paths += [data_dir] if data_dir else []
     return predict_job(job, paths, os.fspath(output_dir) if output_dir else None, checkpoint)
@@ -127,10 +126,11 @@ def load(
     if RunFolder(os.fspath(path)).is_run:
         alone = {"batch_size": settings.get("num_gpus", 1), "accumulate": 1, "shards": None}
         return LoadedRun(stored_job(path, model, alone | settings), checkpoint)
-    loaded = LoadedExport(os.fspath(path))
     if model or checkpoint != "best" or settings:
-        raise UserError(f"{path} is an export, which is as it was written. Give only its path.")
-    return loaded
+        raise UserError(
+            f"{path} is no run folder. An export is as it was written: give only its path."
+        )
+    return LoadedExport(os.fspath(path))
 
 
 def crossval(

@@ -56,7 +56,8 @@ def resized(pictures: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
         is_whole = tf.reduce_all(tf.equal(sides % size, 0))
         columns = _resize_rows(tf.transpose(pictures, [2, 0, 1, 3]), size[1], ~is_whole)
         rows = _resize_rows(tf.transpose(columns, [2, 1, 0, 3]), size[0], ~is_whole)
-        share = tf.where(is_whole, 1 / tf.cast(tf.reduce_prod(sides // size), tf.float32), 1.0)
+        # Never by 0: in ONNX, the branch of a `where` that is not taken still spreads its NaN.
+        share = 1 / tf.cast(tf.where(is_whole, tf.reduce_prod(sides // size), 1), tf.float32)
         pixels = tf.transpose(rows, [1, 0, 2, 3]) * share
         return tf.cast(pixels if pictures.dtype.is_floating else tf.round(pixels), pictures.dtype)
 

@@ -56,3 +56,6 @@ def test_a_run_scores_and_resumes_by_it_also_after_its_data_has_moved(tmp_path, 
     assert (
         towers.train(kit.Spots, moved, model_dir=run, train_steps=3)["stages"]["train"]["step"] == 3
     )
+    Path(run, "data_manifest.json").write_text("{")
+    with pytest.raises(towers.UserError, match=r"data_manifest\.json is damaged"):
+        towers.evaluate(run)

@@ -80,7 +80,7 @@ def test_inference_takes_an_unknown_batch_of_grey_bfloat16_images(name):
 
 
 @pytest.mark.parametrize("name", slow_except("convnet"))
-def test_uneven_towers_take_the_steps_of_one(name):
+def test_uneven_towers_take_the_steps_of_one(name, few_blocks):
     model, batch = make(name, **TINY[name]), random_batch(5, (34, 37, 3))
     results = []
     for count in (1, 2):

@@ -23,7 +23,7 @@ def small(name, folder):
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] if n in COSTLY else []) for n in BUILT_IN]
 )
-def test_two_towers_take_the_step_of_one_device(name, tmp_path):
+def test_two_towers_take_the_step_of_one_device(name, tmp_path, few_blocks):
     model = small(name, tmp_path)
     report = towers.check(model, num_gpus=2, device="cpu")
     assert {c.stage for c in report.comparisons} == {stage.name for stage in model.stages()}

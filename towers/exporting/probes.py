@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 
 import numpy as np
 from PIL import Image
@@ -17,9 +18,9 @@ from towers.runs.job import Job
 from towers.tasks.base import Arrays, Task
 
 TOLERANCE = 1e-3
-# Each file's format, and its sides in multiples of the model's. Halving is exact on every
-# machine, so no pixel that rounds the other way can fail a sound export.
-_FILES = (("JPEG", 2, 2), ("PNG", 2, 1), ("BMP", 1, 2))
+# Each file's format, and its sides in multiples of the model's. Halving and doubling are exact on
+# every machine, so no pixel that rounds the other way can fail a sound export.
+_FILES = (("JPEG", 2, 2), ("PNG", 2, 1), ("BMP", 1, 0.5))
 COUNT = len(_FILES)
 
 
@@ -40,12 +41,9 @@ class Probes(Source):
         if self.pictures and _fits_in_files(self.pictures[0], values := facts.pixel_scale):
             height, width = facts.image_size
             for kind, down, across in _FILES:
-                # Two tiles that overlap, one above the other.
-                own = (
-                    (height + 7, width - 5)
-                    if job.settings.tile
-                    else (height * down, width * across)
-                )
+                own = math.ceil(height * down), math.ceil(width * across)
+                if job.settings.tile:  # Two tiles that overlap, one above the other.
+                    own = height + 7, width - 5
                 self.files.append(
                     _file(rng, kind, own) if values.takes_bytes else _deep_file(rng, own, values)
                 )

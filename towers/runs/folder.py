@@ -101,8 +101,10 @@ class RunFolder:
         """Returns how the run's files were read. Without it, they are detected again."""
         try:
             return Manifest.parse(storage.read_bytes(self._file(_MANIFEST)))
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError:
             return None
+        except ValueError:
+            raise UserError(f"{self._file(_MANIFEST)} is damaged. Restore or remove it.") from None
 
     def store_manifest(self, manifest: Manifest) -> None:
         with documents.writing(path := self._file(_MANIFEST)):

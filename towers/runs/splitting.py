@@ -98,7 +98,10 @@ def _resumed(dataset: Dataset, settings: Settings, path: str, rows: list[Row]) -
         if dataset.findings is None:
             return None  # There are no files to name. Its fingerprint has it refused.
         if not (settings.skip_bad and comparison.is_mostly_same):
-            way_on = "Restore the files, or add --skip_bad to go on with the unchanged ones. "
+            way_on = (
+                "Restore those images with their masks and labels, or add --skip_bad to go on "
+                "with the unchanged ones. "
+            )
             advice = (
                 "To train on the data as it is now, use another --model_dir; --init_from carries "
                 "the weights over."

@@ -112,11 +112,11 @@ def test_the_port_is_shut_from_its_first_moment(machines, has_ipv6):
 CROWDED = """
 import sys
 from towers.cli.main import main
-from towers.runs import cluster_server
+from towers.cluster import server
 from towers.cluster.port_filter import address_of
 
 # More addresses than the kernel takes in one filter.
-cluster_server.sources_of_others = lambda *_: {address_of(f"fd01::{n}") for n in range(500)}
+server.sources_of_others = lambda *_: {address_of(f"fd01::{n}") for n in range(500)}
 sys.exit(main(command="train"))
 """
 

@@ -52,7 +52,7 @@ def stranger():
 
 
 def by_onnx(version, paths):
-    """With nothing but the model's own metadata, as docs/serving.md shows it."""
+    """As a client that resizes by the model's own metadata."""
     session = pytest.importorskip("onnxruntime").InferenceSession(f"{version}/model.onnx")
     about = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
     height, width, channels = (about["preprocessing"][k] for k in ("height", "width", "channels"))
@@ -78,7 +78,7 @@ def as_columns(outputs, labels):
     return {f"share_{label}": (masks == i).mean((1, 2)) for i, label in enumerate(labels)}
 
 
-# A random memory tells no files apart, so tests/models/test_on_resnet.py exports a fitted one.
+# A random memory tells no files apart, so test_one_predictor.py exports a fitted one.
 @pytest.mark.parametrize("model", [name for name in BUILT_IN if name != "patchcore"])
 def test_all_ways_agree(model, real_data, stranger, tmp_path):
     pytest.importorskip("tf2onnx"), pytest.importorskip("uvicorn")
@@ -90,6 +90,8 @@ def test_all_ways_agree(model, real_data, stranger, tmp_path):
             path.write_bytes(files.read(name))
     labels = np.arange(20) % classes
     data = {"image": np.zeros((20, *shape), "uint8"), "label": labels}
+    if model == "segdecnet":  # It judges only pictures of the size that it was trained on.
+        data["image"] = np.zeros((20, 1260, 500, 1), "uint8")
     if model == "unet":
         data = {"image": data["image"], "mask": np.broadcast_to(labels, (*shape[1::-1], 20)).T}
     settings = {"set": options, "image_size": shape[:2], "calibration": {"threshold": 0.25}}

@@ -9,7 +9,7 @@ from tests import inspection_kit as kit
 from tests import region_kit
 from tests.region_kit import BRIGHT, Patches, listed_regions, picture
 from towers import UserError
-from towers.tasks.defect.guard.limits import CAUSES, OTHER_SCALE
+from towers.tasks.defect.guard.limits import OTHER_SCALE
 
 SIZE = (96, 128)
 SPOTTED = picture(SIZE, (40, 24, 8, 8, BRIGHT))
@@ -43,7 +43,7 @@ def test_a_picture_at_another_scale_is_never_good(loaded):
     finer, coarser = np.kron(picture(SIZE), np.ones((2, 2), np.uint8)), picture((48, 64))
     found = loaded.predict([larger_part, finer, coarser])
     assert found["verdict"].all() and not found["usable"].any()
-    assert {CAUSES[cause] for cause in found["unusable_cause"]} == {OTHER_SCALE}
+    assert {loaded.unusable_causes[cause] for cause in found["unusable_cause"]} == {OTHER_SCALE}
 
 
 def test_regions_beyond_the_places_are_counted_and_predict_lists_them(loaded, folder, tmp_path):
@@ -59,8 +59,11 @@ def test_regions_beyond_the_places_are_counted_and_predict_lists_them(loaded, fo
         (SPOTTED, r"Pass \[image\]"),
         ([], "at least one"),
         (["a.png"], "use towers.predict"),
-        ([SPOTTED / 255], "uint8"),
-        ([np.dstack([SPOTTED] * 2)], "channels|grey"),
+        (np.dstack([SPOTTED] * 4), r"Pass \[image\]"),
+        ([(True, SPOTTED)], "Each is an array"),
+        ([SPOTTED / 255], "frames of uint8, not float64"),
+        ([np.dstack([SPOTTED] * 5)], "has 5 channels"),
+        ([np.stack([SPOTTED] * 3)], "those come last"),
     ],
 )
 def test_what_is_no_list_of_frames_is_refused(loaded, frames, words):
@@ -71,7 +74,7 @@ def test_what_is_no_list_of_frames_is_refused(loaded, frames, words):
 def test_a_wrong_path_a_setting_for_an_export_and_a_closed_predictor_are_refused(folder):
     with pytest.raises(UserError, match="no run folder, and holds no export"):
         towers.load(folder)
-    with pytest.raises(UserError, match="is an export"):
+    with pytest.raises(UserError, match="give only its path"):
         towers.load(folder / "export", threshold=0.1)
     with towers.load(folder / "run", threshold=1.0) as strict:
         assert not strict.predict([SPOTTED])["verdict"][0]

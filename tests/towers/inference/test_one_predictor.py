@@ -31,6 +31,7 @@ def photo(seed, depth, is_marked):
 def made_run(model, settings):
     settings = settings | {"data_dir": "parts", "threshold": 0.0, "min_area": 8}
     if model == "segdecnet":  # Drawn weights have every layer play a part.
+        settings |= {"scale": 1.25} if "scale" in settings else {}  # The others shrink.
         return serving_kit.drawn_run("run", model, set={"width": 2, "features": 4}, **settings)
     settings |= {"pretrained": timm_layouts.resnet_file(Path()), "val_fraction": 0}
     own = {"set": {"memory": 100}} if model == "patchcore" else {"stage": "seg", "train_steps": 30}

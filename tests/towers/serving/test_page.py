@@ -39,10 +39,14 @@ class FindsBright(Model):
 
 def exported(folder, task):
     model, labels = type("Bright", (FindsBright,), {"task": task}), np.arange(10) % 2
-    data = {"image": np.zeros((10, 8, 8), "uint8"), "label": labels}
-    data["mask"] = data["image"] + labels[:, None, None].astype("uint8")
+    sizes = [(32, 32)] * 5 + [(400, 40)] * 5  # Those of the pictures that the tests drop.
+    data = [
+        {"image": np.zeros(size, "uint8"), "mask": np.full(size, label, "uint8"), "label": label}
+        for size, label in zip(sizes, labels, strict=True)
+    ]
     calibration = {"threshold": 0.7} if task == "defect" else {}
-    export_run(drawn_run(folder / "run", model, data, calibration), str(folder / "v"), model=model)
+    run = drawn_run(folder / "run", model, data, calibration, image_size=8)
+    export_run(run, str(folder / "v"), model=model)
     return folder / "v"
 
 
