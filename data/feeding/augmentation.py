@@ -15,6 +15,7 @@ from towers.data.feeding.sampler import uniforms
 from towers.data.feeding.sampling import Sampling
 from towers.data.geometry.resizing import Size
 from towers.data.geometry.roles import CLASS_MASKS, PADDING, is_blended, spatial_names
+from towers.data.rows import stacked
 from towers.data.source import IGNORE_INDEX, Sample
 
 _WARPS = ("shift", "scale", "rotate", "crop")
@@ -79,7 +80,7 @@ def transformed(batch: Sample, keys: np.ndarray, transforms: Sequence[Transform]
         for transform in transforms:
             sample = transform(sample, rng)
         samples.append(sample)
-    return {name: np.stack([sample[name] for sample in samples]) for name in batch}
+    return stacked(samples)
 
 
 def _dice(rng: np.random.Generator) -> _Dice:

@@ -47,19 +47,19 @@ class Loaded:
         if not self.close.alive:
             raise UserError("This predictor has been closed. Call towers.load again.")
         samples = _named(frames, self._first_input)
-        for sample in samples if self._image else ():
-            sample |= {"image": self._checked(sample["image"])} if "image" in sample else {}
+        for sample in samples:
+            if self._image and "image" in sample:
+                sample["image"] = self._checked(sample["image"], self._image)
         return samples
 
-    def _checked(self, image: np.ndarray) -> np.ndarray:
-        assert self._image
-        image, channels = np.atleast_3d(image), self._image.shape[-1]
+    def _checked(self, image: np.ndarray, spec: tf.TensorSpec) -> np.ndarray:
+        image, channels = np.atleast_3d(image), spec.shape[-1]
         if image.shape[2] not in ((1, 3, 4) if channels in (1, 3) else (channels,)):
             raise UserError(
                 f"A frame of shape {image.shape} has {image.shape[2]} channels, since those come "
                 f"last. The model takes {channels}."
             )
-        takes_bytes = self._image.dtype == tf.uint8
+        takes_bytes = spec.dtype == tf.uint8
         if takes_bytes != (image.dtype == np.uint8) and not self._has_range:
             wanted = "uint8" if takes_bytes else "floats, as it was trained on"
             raise UserError(f"This model takes frames of {wanted}, not {image.dtype}.")
@@ -125,8 +125,7 @@ class LoadedRun(Loaded):
         is_bare = isinstance(data, np.ndarray) or (
             isinstance(data, list) and not any(isinstance(row, Mapping | tuple) for row in data)
         )
-        run = cls(job, checkpoint)
-        with run:
+        with cls(job, checkpoint) as run:
             if is_bare:
                 data = _named(data, run._first_input)
                 data = run._scaled(data) if data[0][run._first_input].dtype.kind in "ui" else data

@@ -39,7 +39,8 @@ def migrated_facts(
     conventions: Document = {}
     if not facts.get("stores_split"):  # Versions 1 and 2.
         conventions |= {"top_bits": True, "binary_masks": True}
+        first = began_in()
         for last, migrate in _OF_THE_MODEL.items():
-            if began_in() <= last:
+            if first <= last:
                 migrate(conventions, options())
     return {"stores_split": False, **facts, "conventions": conventions}
