@@ -20,20 +20,16 @@ from towers.data.io.lists import keyword
 from towers.data.io.options import Reading
 from towers.data.io.problems import Problems, some
 from towers.data.layouts import (
-    annotated,
     class_folders,
-    coco,
     cvat,
-    labelme,
     listed,
     packed,
     paired,
     records,
-    run_lists,
     verdicts,
-    voc,
-    yolo,
 )
+from towers.data.layouts.annotations import coco, labelme, run_lists, voc, yolo
+from towers.data.layouts.annotations import collecting as annotated
 from towers.data.layouts.folders import verdict_of
 from towers.data.layouts.layout import FOLDERS, KINDS, LAST_RESORT, WRITTEN, Layout
 from towers.data.layouts.pairing import pair_masks

@@ -13,6 +13,7 @@ from towers.data.io.images import is_image
 from towers.data.io.lists import Row, Table, read_table
 from towers.data.io.problems import some
 from towers.data.layouts import class_folders, columns
+from towers.data.layouts.annotations.run_lists import holds_runs
 from towers.data.layouts.columns import Cells
 from towers.data.layouts.folders import (
     split_named,
@@ -24,7 +25,6 @@ from towers.data.layouts.folders import (
 from towers.data.layouts.layout import KINDS, WRITTEN, Layout
 from towers.data.layouts.locating import locate, with_suffix
 from towers.data.layouts.pairing import is_photo, pair_masks
-from towers.data.layouts.run_lists import holds_runs
 from towers.data.scan.classes import Classes, is_background
 from towers.data.scan.listing import Entry, Listing
 from towers.data.source import NO_LABEL

@@ -11,9 +11,9 @@ import numpy as np
 
 from towers.data.io import storage
 from towers.data.io.pixels import PixelScale
+from towers.data.scan.likeness import THUMBNAIL, originals, thumbnails
 from towers.data.source import Dataset, Source
 from towers.data.splits.drawing import TRAINED, UNSEEN, VALIDATED, image_keys
-from towers.data.splits.likeness import THUMBNAIL, originals, thumbnails
 from towers.errors import UserError
 from towers.runs import documents
 from towers.runs.split_list import Row

@@ -12,7 +12,7 @@ from tests import inspection_kit as kit
 from tests.line_kit import DarkSpots, part, write_parts
 from towers import UserError
 from towers.data.adapters.arrays import ArraySource
-from towers.data.splits.likeness import originals, thumbnails
+from towers.data.scan.likeness import originals, thumbnails
 from towers.runs.folder import RunFolder
 
 

@@ -10,7 +10,7 @@ from towers.data.io.documents import parse_xml
 from towers.data.io.files import Files
 from towers.data.io.problems import naming
 from towers.data.io.shapes import Drawing, Shape, numbers_of
-from towers.data.layouts import annotated
+from towers.data.layouts.annotations import collecting as annotated
 from towers.data.layouts.layout import WRITTEN, Layout
 from towers.data.layouts.paired import listed_splits
 from towers.data.layouts.pairing import pair_masks

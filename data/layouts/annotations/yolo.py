@@ -17,7 +17,7 @@ from towers.data.io.images import is_image
 from towers.data.io.lists import unquote, whole_number
 from towers.data.io.problems import naming, some
 from towers.data.io.shapes import Drawing, Shape, numbers_of
-from towers.data.layouts import annotated
+from towers.data.layouts.annotations import collecting as annotated
 from towers.data.layouts.folders import split_named, stem_of
 from towers.data.layouts.layout import WRITTEN, Layout
 from towers.data.scan.listing import Listing

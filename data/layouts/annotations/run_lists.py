@@ -13,7 +13,7 @@ from towers.data.io.images import is_image
 from towers.data.io.lists import Row, Table, read_table, whole_number
 from towers.data.io.problems import BadFile, some
 from towers.data.io.shapes import Drawing, Shape
-from towers.data.layouts import annotated
+from towers.data.layouts.annotations import collecting as annotated
 from towers.data.layouts.columns import ID_HEADINGS, PLAIN_HEADINGS, RESULTS
 from towers.data.layouts.folders import split_named, stem_of
 from towers.data.layouts.layout import WRITTEN, Layout

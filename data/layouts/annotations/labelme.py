@@ -13,7 +13,7 @@ from towers.data.io.documents import field, parse_json
 from towers.data.io.files import Files
 from towers.data.io.problems import BadFile, naming, some
 from towers.data.io.shapes import OUTLINES, Drawing, Shape, numbers_of
-from towers.data.layouts import annotated
+from towers.data.layouts.annotations import collecting as annotated
 from towers.data.layouts.columns import verdict_headed
 from towers.data.layouts.layout import WRITTEN, Layout
 from towers.data.scan.listing import Listing
