@@ -15,7 +15,6 @@ from typing import Any
 
 from towers.data.io.files import Files
 from towers.data.io.masks import Colour
-from towers.data.scan.scanner import in_threads
 from towers.data.scan.stored import Checked, Decoding, StoredSource
 from towers.data.source import Dataset, Findings, Subset
 
@@ -34,7 +33,7 @@ class Manifest:
     checksums: dict[str, int]  # Of each file that had a say.
 
     @classmethod
-    def of(cls, files: Files, dataset: Dataset) -> Manifest | None:
+    def of(cls, files: Files, dataset: Dataset, used: set[str]) -> Manifest | None:
         """Returns None for samples that are no files of their own, such as packed arrays."""
         sources = {s: one for s, one in dataset.splits.items() if isinstance(one, StoredSource)}
         if not (sources and dataset.findings) or files.reading.classes:
@@ -44,7 +43,9 @@ class Manifest:
             decoding=next(iter(sources.values())).decoding,
             **{name: getattr(dataset, name) for name in _OF_A_DATASET},
             asked=_asked(files),
-            checksums=dict(sorted(files.checksums.items())),
+            checksums={
+                name: files.checksums[name] for name in sorted(used & files.checksums.keys())
+            },
         )
 
     def open(self, files: Files) -> Dataset | None:
@@ -55,7 +56,7 @@ class Manifest:
 
         if _asked(files) != self.asked:
             return None
-        with closing(in_threads(is_same, list(self.checksums))) as results:
+        with closing(files.each(is_same, list(self.checksums))) as results:
             if not all(each is True for each in results):
                 return None
         splits: dict[str, Any] = {

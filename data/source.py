@@ -36,6 +36,7 @@ class Known:
     kind: int = NO_KIND  # Of its defect; the largest, if it has several.
     kind_name: str = ""  # Also of a kind that the run has not learnt, which has no number.
     classes: tuple[int, ...] = ()  # Those in its segmentation mask.
+    original: str = ""  # The first of the images that are copies, or show the same part.
 
 
 _NOTHING_KNOWN, _AS_USUAL = Known(), Reading()
@@ -134,6 +135,7 @@ class Findings:
     reason: str
     unused: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()  # What was wrong with each file that --skip_bad left out.
+    kind: str = ""  # Of the data.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ class Server:
 
     def __init__(self):
         self.fault, self._app = lambda method, path: None, create_backend_app("s3")
-        self.writes = 0
+        self.writes, self.reads = 0, []  # Each read with its path and the bytes that it gave.
         self.http = make_server("127.0.0.1", 0, self._answer, threaded=True)
         # Nothing may look for real keys, or reach any other address.
         self.variables = {
@@ -40,6 +40,10 @@ class Server:
     def _answer(self, request, start_response):
         self.writes += request["REQUEST_METHOD"] not in ("GET", "HEAD")
         when = self.fault(request["REQUEST_METHOD"], request["PATH_INFO"])
+        if not when and request["REQUEST_METHOD"] in ("GET", "HEAD"):
+            body = b"".join(self._app(request, start_response))
+            self.reads.append((request["PATH_INFO"], len(body)))
+            return [body]
         if not when:
             return self._app(request, start_response)
         if when == "after":
@@ -57,11 +61,10 @@ def bucket():
     try:
         with mock.patch.dict(os.environ, server.variables):
             with contextlib.suppress(FileNotFoundError):  # A process's servers share their store.
-                storage._file_system("s3").rm(BUCKET, recursive=True)
-            storage._file_system("s3").mkdir(BUCKET)
+                storage.file_system(BUCKET).rm(BUCKET, recursive=True)
+            storage.file_system(BUCKET).mkdir(BUCKET)
             yield server
     finally:
-        storage._file_system.cache_clear()
         get_filesystem_class("s3").clear_instance_cache()
         server.http.shutdown()
 

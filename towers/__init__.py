@@ -14,6 +14,7 @@ from towers.internals.quiet import import_quietly
 # TensorFlow reads these once, when it is first imported.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "0")  # Or each read fetches 64 MiB.
 configure_tensorflow()
 # slim raises these for its layers, and its users can do nothing about them.
 warnings.filterwarnings("ignore", message=r"`(layer\.apply|tf\.layers\.flatten)` is deprecated")

@@ -10,14 +10,20 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from towers.data.io.files import Files
-from towers.data.io.images import IMAGE_SUFFIXES, decode_first_picture, decode_pixels, is_image
+from towers.data.io.images import (
+    IMAGE_SUFFIXES,
+    OTHER_PICTURES,
+    decode_first_picture,
+    decode_pixels,
+    is_image,
+)
 from towers.data.io.problems import naming, some
 from towers.data.layouts.pairing import pair_masks
 from towers.errors import UserError
 from towers.internals.console import log
 
 # Listed all the same, so that each gets an error and no part goes uninspected without a word.
-_UNREADABLE = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".dng")
+_UNREADABLE = (*OTHER_PICTURES, ".mp4", ".avi", ".mov", ".mkv", ".webm", ".wmv", ".mpg")
 _MOST_OUTLINE = 0.1
 
 

@@ -15,7 +15,7 @@ from defusedxml import DefusedXmlException, ElementTree
 from towers.errors import UserError
 
 MAX_DEPTH = 64
-MAX_YAML, MAX_XML = 2**18, 2**24  # Characters.
+MAX_YAML, MAX_XML = 2**18, 2**28  # Characters.
 
 _ALL_BUT_BRACKETS = re.compile(r'(?:"(?:[^"\\]++|\\.)*+"?|[^\[\]{}"]++)++', re.DOTALL)
 _TOO_DEEP = f"it is nested past the limit of {MAX_DEPTH} levels. Export it again."

@@ -5,29 +5,30 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-import stat
-import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import IO, Any, TypeVar
 
 from towers.data.io import storage
+from towers.data.io.archives import Archive
 from towers.data.io.images import is_image
+from towers.data.io.names import ABSOLUTE, points_outside, shared_folder, tidy
 from towers.data.io.options import Reading
 from towers.data.io.problems import BadFile
 from towers.data.io.text import decode_text
+from towers.data.io.threads import Item, in_threads
 from towers.errors import UserError
 
 Found = TypeVar("Found")
 
 MAX_FILE_BYTES = 4 * 2**30  # Of a file that is read whole.
 MAX_TEXT_BYTES = 2**30  # Of a list or an annotation file.
-MAX_ARCHIVE_BYTES = 2**40  # Unpacked.
-MAX_ARCHIVE_ENTRIES = 10_000_000
 
+_MOST_KEPT = 256 << 20  # Of a bucket's files, so that a second look costs no request.
+_MOST_FETCHED = 1 << 20  # A larger file waits until a reader asks for it.
 _JUNK = re.compile(
     r"(^|/)(\.|~\$|(__MACOSX|@eaDir)/"
     r"|(thumbs\.db|desktop\.ini|(licen[cs]e|readme|copying)(\.(txt|md|rst|pdf|html))?)$)",
@@ -35,7 +36,6 @@ _JUNK = re.compile(
 )
 _OTHER_ARCHIVE = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2?|txz|7z|rar)$", re.IGNORECASE)
 _REFERRING = (".csv", ".tsv", ".txt", ".json", ".yaml", ".yml")
-_ABSOLUTE = re.compile(r"/|[A-Za-z]:/|\w+://")
 
 
 class Files:
@@ -43,7 +43,6 @@ class Files:
 
     Names use forward slashes and composed accents, so a zip and its unpacked copy look the same.
     `chosen` is the file that the user named, when the path was neither a folder nor a zip.
-    `opened` gathers the names that were read, which tells what a reader has left unused.
     """
 
     def __init__(self, path: str, reading: Reading | None = None) -> None:
@@ -51,10 +50,11 @@ class Files:
         self.remarks: dict[str, str] = {}  # On the encodings of text files, by name.
         self._found: dict[Any, Any] = {}
         self.chosen: str | None = None
-        self.opened: set[str] = set()
         self.checksums: dict[str, int] = {}  # Of the files that were read whole.
         self._root = path
-        self._archive: zipfile.ZipFile | None = None
+        self._archive: Archive | None = None
+        self._is_remote, self._sizes = storage.is_url(path), dict[str, int | None]()
+        self._kept, self._room = dict[str, bytes](), _MOST_KEPT * self._is_remote
         if not storage.exists(path):
             raise UserError(f"{path} does not exist.")
         if storage.is_folder(path):
@@ -62,17 +62,17 @@ class Files:
         if _OTHER_ARCHIVE.search(path):
             raise UserError(f"{path} is an archive, but no zip. Unpack it and give the folder.")
         if path.lower().endswith(".zip"):
-            self._archive = _open_archive(path)
+            self._archive = Archive(path)
         else:
             self._root, name = os.path.split(path)
-            self.chosen = _tidy(name)
+            self.chosen = tidy(name)
             if self._lies_apart():
                 self._root, folder = os.path.split(storage.absolute(self._root))
-                self.chosen = _tidy(f"{folder}/{name}")
+                self.chosen = tidy(f"{folder}/{name}")
 
     def _lies_apart(self) -> bool:
         """Whether the chosen file is a list in a folder of its own, beside those of the images."""
-        is_at_the_top = storage.is_url(self.path) and self.path.count("/") < 4  # Of its bucket.
+        is_at_the_top = self._is_remote and self.path.count("/") < 4  # Of its bucket.
         if is_at_the_top or not self.path.lower().endswith(_REFERRING):
             return False
         return not any(map(is_image, storage.walk(self._root or ".")))
@@ -91,12 +91,13 @@ class Files:
         """The wrapping folders, and for each name what the storage calls that file."""
         stored: dict[str, Any]
         if self._archive:
-            stored = _archive_entries(self._archive, self.path)
+            stored = self._archive.entries()
         elif self.chosen and not self.chosen.lower().endswith(_REFERRING):
             return "", {self.chosen: self.path}  # Only a list refers to the files around it.
         else:
-            found = storage.walk(self._root or ".")
-            stored = {_tidy(name): os.path.join(self._root, name) for name in found}
+            found, root = storage.walk(self._root or "."), os.path.join(self._root, "")
+            stored = {tidy(name): root + name for name in found}
+            self._sizes = {root + name: size for name, size in found.items() if size is not None}
         names = sorted(name for name in stored if name == self.chosen or not _JUNK.search(name))
         wrapper = "" if self.chosen else shared_folder(names)
         return wrapper, {name[len(wrapper) :]: stored[name] for name in names}
@@ -104,6 +105,18 @@ class Files:
     @cached_property
     def names(self) -> list[str]:
         return list(self._index[1])
+
+    @cached_property
+    def images(self) -> list[str]:
+        return list(filter(is_image, self.names))
+
+    @cached_property
+    def others(self) -> list[str]:
+        """The names of all files but the images."""
+        return [name for name in self.names if not is_image(name)]
+
+    def with_suffix(self, *suffixes: str) -> list[str]:
+        return [name for name in self.others if name.lower().endswith(suffixes)]
 
     @property
     def root_name(self) -> str:
@@ -117,34 +130,73 @@ class Files:
 
     def size(self, name: str) -> int:
         stored = self._index[1][name]
-        return stored.file_size if self._archive else storage.size(stored)
+        if self._archive:
+            return int(stored.file_size)
+        with self._reading(name):
+            return storage.size(stored) if (size := self._sizes.get(stored)) is None else size
 
     @property
     def zipped(self) -> bool:
         return self._archive is not None
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._index[1]
+
     @contextmanager
-    def open(self, name: str) -> Iterator[IO[bytes]]:
+    def _reading(self, name: str) -> Iterator[Any]:
         if (stored := self._index[1].get(name)) is None:
             raise BadFile(f"{name} does not exist.")
-        self.opened.add(name)
         try:
-            with self._archive.open(stored) if self._archive else storage.open_file(stored) as file:
-                yield file
+            yield stored
         except (OSError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
             raise BadFile(f"{name} cannot be read ({error}). Copy it again.") from error
 
+    @contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        with (
+            self._reading(name) as stored,
+            self._archive.open(stored) if self._archive else storage.open_file(stored) as file,
+        ):
+            yield file
+
+    def head(self, name: str, count: int) -> bytes:
+        """Its first bytes."""
+        if name in self._kept:
+            return self._kept[name][:count]
+        with self._reading(name) as stored:
+            if self._archive:
+                with self._archive.open(stored) as file:
+                    return file.read(count)
+            # A store refuses any range of an empty file.
+            return b"" if self._sizes.get(stored) == 0 else storage.read_bytes(stored, 0, count)
+
     def read(self, name: str) -> bytes:
-        with self.open(name) as file:
-            size = self.size(name)
-            if size > MAX_FILE_BYTES:
-                raise UserError(f"{name} is past the limit of {MAX_FILE_BYTES >> 30} GiB a file.")
-            content = file.read(size)
+        size = self.size(name) if name in self else 0
+        if size > MAX_FILE_BYTES:
+            raise UserError(f"{name} is past the limit of {MAX_FILE_BYTES >> 30} GiB a file.")
+        if len(content := self.head(name, size + 1)) > size:
+            raise BadFile(f"{name} is still being written. Wait until it is whole.")
         self.checksums[name] = zlib.crc32(content)
+        if size < self._room and name not in self._kept:
+            self._kept[name], self._room = content, self._room - size
         return content
 
+    def each(
+        self, work: Callable[[Item], Found], items: Sequence[Item]
+    ) -> Generator[Found | UserError, None, None]:
+        """`in_threads`, for work that reads these files."""
+        return in_threads(work, items, waits=self._is_remote)
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """From a bucket, side by side, for readers that then take them one by one."""
+        if self._is_remote:
+            small = [name for name in names if self.size(name) < _MOST_FETCHED]
+            with closing(self.each(self.read, small)) as results:
+                for error in (one for one in results if isinstance(one, storage.Unreachable)):
+                    raise error
+
     def text(self, name: str) -> str:
-        if name in self._index[1] and self.size(name) > MAX_TEXT_BYTES:
+        if name in self and self.size(name) > MAX_TEXT_BYTES:
             raise UserError(f"{name} is past the limit of {MAX_TEXT_BYTES >> 30} GiB of text.")
         text, remark = decode_text(self.read(name), name, self.reading.encoding)
         if remark:
@@ -157,10 +209,10 @@ class Files:
         Lists travel between machines: they hold backslashes, another case, or whole paths to
         where the data once was. Nothing outside the root is ever opened.
         """
-        path = _tidy(written)
+        path = tidy(written)
         parts = posixpath.normpath(path).split("/")
         guesses = [posixpath.join(folder, path) for folder in folders]
-        if _ABSOLUTE.match(path):
+        if ABSOLUTE.match(path):
             guesses = ["/".join(parts[start:]) for start in range(1, len(parts))]
         elif self.root_name in parts:
             guesses.append("/".join(parts[parts.index(self.root_name) + 1 :]))
@@ -169,12 +221,12 @@ class Files:
             guesses += ["/".join(parts[1:])] * (len(parts) > 1 and not is_inside)
         guesses = [posixpath.normpath(guess) for guess in guesses]
         for guess in guesses:
-            if guess in self._index[1]:
+            if guess in self:
                 return guess
         for guess in guesses:
             if len(alike := self._by_lower_case.get(guess.lower(), [])) == 1:
                 return alike[0]
-        if _points_outside(path):
+        if points_outside(path):
             raise UserError(f"{written} is not inside the data's folder. Move or link it there.")
         raise BadFile(f"{written} does not exist. Correct the path or remove the line.")
 
@@ -188,61 +240,3 @@ class Files:
         for name in self.names:
             names.setdefault(name.lower(), []).append(name)
         return names
-
-
-def shared_folder(names: list[str]) -> str:
-    """The folders that all names begin with: empty, or ending in a slash."""
-    shared = posixpath.commonpath([posixpath.dirname(name) for name in names] or [""])
-    return shared and f"{shared}/"
-
-
-def _tidy(name: str) -> str:
-    # In an ASCII locale, as in many containers, the system hands over UTF-8 names undecoded.
-    raw = name.replace("\\", "/").encode(errors="surrogateescape")
-    with suppress(UnicodeError):
-        return unicodedata.normalize("NFC", raw.decode())
-    return raw.decode("latin-1")
-
-
-def _points_outside(name: str) -> bool:
-    return bool(_ABSOLUTE.match(name)) or ".." in name.split("/")
-
-
-def _open_archive(path: str) -> zipfile.ZipFile:
-    try:
-        return zipfile.ZipFile(storage.open_file(path) if storage.is_url(path) else path)
-    except (OSError, zipfile.BadZipFile) as error:
-        raise UserError(f"{path} is not a whole zip file ({error}). Copy it again.") from error
-
-
-def _archive_entries(archive: zipfile.ZipFile, path: str) -> dict[str, zipfile.ZipInfo]:
-    infos = archive.infolist()
-    if len(infos) > MAX_ARCHIVE_ENTRIES or sum(i.file_size for i in infos) > MAX_ARCHIVE_BYTES:
-        raise UserError(
-            f"{path} is past the limits of {MAX_ARCHIVE_ENTRIES:,} entries and "
-            f"{MAX_ARCHIVE_BYTES >> 30:,} GiB unpacked. If you trust it, unpack it first."
-        )
-    entries = {}
-    for info in infos:
-        name = _tidy(_entry_name(info))
-        if _points_outside(name) or stat.S_ISLNK(info.external_attr >> 16):
-            raise UserError(
-                f"{path} has an entry that is a link or points outside it: {name}. "
-                "Pack the files themselves, with relative paths."
-            )
-        if info.flag_bits & 0x1:
-            raise UserError(f"{path} is protected by a password. Unpack it first.")
-        if not name.endswith("/"):
-            entries[posixpath.normpath(name)] = info
-    return entries
-
-
-def _entry_name(info: zipfile.ZipInfo) -> str:
-    """macOS and Chinese Windows write names in their own encoding without marking it."""
-    if not info.flag_bits & 0x800:
-        for encoding in ("utf-8", "gb2312"):
-            try:
-                return info.filename.encode("cp437").decode(encoding)
-            except UnicodeError:
-                continue
-    return info.filename

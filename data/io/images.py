@@ -23,8 +23,10 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff"),
     *(".webp", ".gif", ".pgm", ".ppm", ".pbm"),
 )
+OTHER_PICTURES = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".dng")  # None of these is read.
 
 _TOO_LARGE = f"the image is past the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it up."
+_PREVIEW = 128  # The least side to which a JPEG is shrunk as it is checked.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 
@@ -72,9 +74,11 @@ def opened(data: bytes) -> Iterator[tuple[Image.Image, Header]]:
 
 def _orientation(image: Image.Image) -> int:
     # TIFF has no "exif" entry, rightly so here: both libraries turn a TIFF as they read it.
+    if "exif" not in image.info:
+        return 1
     exif = Image.Exif()
     try:
-        exif.load(image.info.get("exif", b""))
+        exif.load(image.info["exif"])
         code = exif.get(ExifTags.Base.Orientation, 1)
     except (SyntaxError, ValueError, struct.error):  # Viewers, too, pass over broken EXIF.
         return 1
@@ -96,7 +100,7 @@ def check_image(data: bytes) -> Header:
     """The header of an image that is whole, found out as cheaply as its format allows."""
     with opened(data) as (image, header):
         _check_compressed_data(image, data)
-        if header.format == "JPEG" and jpeg.checked_pixels(data, small=True) is not None:
+        if header.format == "JPEG" and jpeg.checked_pixels(data, side=1) is not None:
             return header
         if header.format != "PNG":
             image.draft("L", (1, 1))  # Has a JPEG decoded at an eighth of its size.
@@ -112,26 +116,44 @@ def _check_compressed_data(image: Image.Image, data: bytes) -> None:
         check_strips(data)
 
 
-def inspect_image(data: bytes) -> tuple[Header, Known]:
-    """Checks an image. Only one of more than 8 bits is decoded whole, to measure its values."""
+def inspect_image(data: bytes, stored_white: bool = False) -> tuple[Header, Known, np.ndarray]:
+    """Checks an image. Also returns its pixels, perhaps in grey and shrunk, to compare it by."""
     if not _is_deep(data):
-        header = check_image(data)
-        return header, Known(header.shape, "uint8")
-    pixels, header = _deep_pixels(data)
+        header, pixels = _preview(data)
+        return header, Known(header.shape, "uint8"), pixels
+    pixels, header = _deep_pixels(data, stored_white)
     if pixels.dtype == np.uint8:
-        return header, Known(header.shape, "uint8")
+        return header, Known(header.shape, "uint8"), pixels
     known = Known(header.shape, pixels.dtype.name, span_of(pixels), extremes_of(pixels))
     try:
         as_bytes(pixels)
     except UserError:
-        return header, replace(known, fits_bytes=False)
-    return header, known
+        return header, replace(known, fits_bytes=False), pixels
+    return header, known, pixels
 
 
-def decode_pixels(data: bytes) -> np.ndarray:
-    """An upright image, [height, width, 1] or RGB [height, width, 3], with its file's values."""
+def _preview(data: bytes) -> tuple[Header, np.ndarray]:
+    with opened(data) as (image, header):
+        _check_compressed_data(image, data)
+        pixels = None
+        if header.format == "JPEG":
+            pixels = jpeg.checked_pixels(data, side=_PREVIEW)
+            image.draft("L", (_PREVIEW, _PREVIEW))
+        elif header.format == "PNG":
+            flags = cv2.IMREAD_GRAYSCALE | cv2.IMREAD_IGNORE_ORIENTATION
+            if (pixels := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is None:
+                return header, decode_first_picture(data)
+        pixels = np.asarray(image.convert("L")) if pixels is None else pixels
+    return header, upright(pixels, header.orientation)
+
+
+def decode_pixels(data: bytes, stored_white: bool = False) -> np.ndarray:
+    """An upright image, [height, width, 1] or RGB [height, width, 3], with its file's values.
+
+    With `stored_white`, a deep TIFF that says "white is zero" is not inverted.
+    """
     if _is_deep(data):
-        return _deep_pixels(data)[0]
+        return _deep_pixels(data, stored_white)[0]
     with opened(data) as (image, header):
         _check_compressed_data(image, data)
         if header.format == "JPEG":
@@ -143,21 +165,24 @@ def decode_pixels(data: bytes) -> np.ndarray:
 
 def _is_deep(data: bytes) -> bool:
     """Whether it may have more than 8 bits. A file of several pictures is refused."""
+    if data.startswith(b"\xff\xd8"):
+        return False
     if tiff.is_tiff(data):
         with tiff.only_page(data) as page:
             return bool(page.bitspersample not in range(9) or page.sampleformat != 1)
     with opened(data) as (image, header):
-        if header.format != "JPEG" and getattr(image, "is_animated", False):
+        if getattr(image, "is_animated", False):
             raise UserError("the file holds several pictures. Save each as a file of its own.")
     return header.format == "PPM" or (header.format == "PNG" and data[24] == 16)
 
 
-def _deep_pixels(data: bytes) -> tuple[np.ndarray, Header]:
+def _deep_pixels(data: bytes, stored_white: bool) -> tuple[np.ndarray, Header]:
     if tiff.is_tiff(data):
         with tiff.only_page(data) as page:
             if page.imagelength * page.imagewidth > MAX_PIXELS:
                 raise UserError(_TOO_LARGE)
             pixels, is_upright = tiff.pixels_of(page, data)
+            pixels = pixels if stored_white else tiff.with_black_lowest(page, pixels)
             turn = 1 if is_upright else int(page.tags.valueof("Orientation", 1))
         pixels = upright(pixels.astype(pixels.dtype.newbyteorder("=")), turn)
         height, width, channels = pixels.shape

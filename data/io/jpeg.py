@@ -27,11 +27,14 @@ _FILLER = bytes(range(37, 101))
 Part = tuple[bytes, bytes]  # A segment and, if it starts a scan, the coded data behind it.
 
 
-def checked_pixels(data: bytes, colours: str = "GRAY", small: bool = False) -> np.ndarray | None:
-    """The stored pixels, or None for a sound file with quirks. Damage raises ValueError."""
+def checked_pixels(data: bytes, colours: str = "GRAY", side: int = 0) -> np.ndarray | None:
+    """The stored pixels, or None for a sound file with quirks. Damage raises ValueError.
+
+    With a `side`, they are decoded at down to an eighth of their size, but no smaller than that.
+    """
     parts = list(_parts(data))
     try:
-        pixels = simplejpeg.decode_jpeg(data, colours, min_height=small, min_width=small)
+        pixels = simplejpeg.decode_jpeg(data, colours, min_height=side, min_width=side)
     except ValueError:
         _check_despite_quirks(parts)
         pixels = None

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from towers.data.io.images import IMAGE_SUFFIXES
 from towers.errors import UserError
 
+_MOST_TITLES = 100
 _DELIMITERS = "\t;,|"
 _SUFFIX = "(?:{})".format("|".join(map(re.escape, IMAGE_SUFFIXES)))
 _AFTER_PATH = re.compile(rf"""{_SUFFIX}["']? *([{_DELIMITERS}]| (?=\S))""", re.IGNORECASE)
@@ -53,26 +54,38 @@ def read_table(
 ) -> Table:
     """Splits a list into its header and rows.
 
-    `headings` gives each column's spellings, best first. Rows above the first that `is_data`
-    accepts are titles or the header; all rows from there on are returned, for the caller to check.
+    `headings` gives patterns for each column's heading, best first. Rows above the first that
+    `is_data` accepts are titles or the header. All below are returned, for the caller to check.
     """
-    rows = read_rows(text, file)
+    return table_of(read_rows(text, file), headings, is_data, is_spaced=_delimiter(text) == " ")
+
+
+def table_of(
+    rows: list[Row],
+    headings: Mapping[str, Collection[str]],
+    is_data: Callable[[Sequence[str]], bool],
+    is_spaced: bool = False,
+) -> Table:
     start = next((i for i, row in enumerate(rows) if is_data(row.cells)), len(rows))
-    headers = [(_columns(row, headings), i) for i, row in enumerate(rows[:start])]
+    headers = [
+        (_columns(row, headings), i) for i, row in enumerate(rows[: min(start, _MOST_TITLES)])
+    ]
     columns, at = max(headers, key=lambda header: (len(header[0]), header[1]), default=({}, 0))
     if not columns:
         # Between spaces, a title's words could pass for headings.
         is_headed = 0 < start < len(rows) and len(rows[start - 1].cells) == len(rows[start].cells)
-        header = rows[start - 1].cells if is_headed and _delimiter(text) != " " else ()
+        header = rows[start - 1].cells if is_headed and not is_spaced else ()
         return Table(rows[start:], {}, header)
     header = rows[at].cells
+    at = next(i for i, row in enumerate(rows) if row.cells == header)  # Joined lists repeat it.
     return Table([row for row in rows[at + 1 :] if row.cells != header], columns, header)
 
 
 def _columns(row: Row, headings: Mapping[str, Collection[str]]) -> dict[str, int]:
     cells = [keyword(cell) for cell in row.cells]
     found = {
-        name: [cells.index(s) for s in known if s in cells] for name, known in headings.items()
+        name: [at for one in known for at, cell in enumerate(cells) if re.fullmatch(one, cell)]
+        for name, known in headings.items()
     }
     return {name: places[0] for name, places in found.items() if places}
 

@@ -14,3 +14,4 @@ class Reading:
     classes: tuple[str, ...] = ()  # A trained run's, whose indices the samples must get.
     kinds: tuple[str, ...] | None = None  # Likewise, its kinds of defect.
     binary_masks: bool = False  # Every marked pixel is a defect: none has a kind, or is ignored.
+    stored_white: bool = False  # A deep TIFF that says "white is zero" is not inverted.

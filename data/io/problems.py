@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from towers.data.io.storage import Unreachable
 from towers.errors import UserError
+
+_MOST_LINES = 12
 
 
 class BadFile(UserError):
@@ -44,13 +47,27 @@ class Problems:
         heading = f"--skip_bad leaves out {len(self.skipped)}:"
         return ["\n    ".join([heading, *self.skipped])] if self.skipped else []
 
-    def raise_if_any(self) -> None:
+    def raise_if_any(self, way_on: str = "") -> None:
         if self._lines:
             lines = [*self._lines, *self.skipped]
             count = f"{len(lines)} problem{'s' * (len(lines) > 1)}"
-            text = "\n  ".join([f"{self._subject} has {count}:", *lines])
-            way_on = "\nTo go on without the files that are missing or unreadable, add --skip_bad."
-            raise UserError(text + way_on * bool(self._bad_files))
+            text = "\n  ".join([f"{self._subject} has {count}:", *few(lines)])
+            skipping = "To go on without the files that are missing or unreadable, add --skip_bad."
+            way_on = way_on or skipping * (self._bad_files == len(self._lines))
+            raise UserError(f"{text}\n{way_on}".rstrip())
+
+
+def few(lines: Sequence[str]) -> list[str]:
+    """The first lines of each cause, which is told by the remedy that ends them."""
+    if len(lines) <= _MOST_LINES:
+        return list(lines)
+    by_cause = defaultdict(list)
+    for line in lines:
+        by_cause[line.rpartition(". ")[2][:20]].append(line)
+    each, shown = max(1, _MOST_LINES // len(by_cause) // 2), list[str]()
+    for alike in list(by_cause.values())[:_MOST_LINES]:
+        shown += alike[:each]
+    return [*shown, f"... and {len(lines) - len(shown)} more of these kinds."]
 
 
 @contextmanager

@@ -37,6 +37,7 @@ Numbers = Annotated[np.ndarray, _AsLists]
 
 MAX_POINTS = 100_000  # Of one shape.
 _FARTHEST = 4  # A point may lie this many image sizes from the origin.
+_ELLIPSE_POINTS = 128
 _LINE_WIDTH, _POINT_RADIUS = 10, 5  # As LabelMe draws them.
 
 
@@ -52,6 +53,11 @@ class Shape:
     @property
     def is_in_pixels(self) -> bool:
         return self.form in ("box", "polygon") or self.form.startswith("outlined")
+
+    @property
+    def is_outline(self) -> bool:
+        """Otherwise it is a mask, which may well be empty."""
+        return self.is_in_pixels or self.form.startswith(("relative", "rings"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +86,41 @@ def numbers_of(values: Any, least: int, what: str) -> np.ndarray:
             f"{what} must be {least} to {MAX_POINTS:,} pairs of numbers, not {values!r:.60}."
         )
     return pairs
+
+
+def turned(points: np.ndarray, degrees: Any, around: np.ndarray) -> np.ndarray:
+    """Clockwise, as the image is shown."""
+    turn = np.radians(numbers_of([degrees, 0], 1, "a rotation")[0, 0])
+    return around + (points - around) @ [
+        [np.cos(turn), np.sin(turn)],
+        [-np.sin(turn), np.cos(turn)],
+    ]
+
+
+def box_of(
+    name: str,
+    first: np.ndarray,
+    last: np.ndarray,
+    degrees: Any = 0,
+    around: np.ndarray | None = None,
+) -> Shape:
+    """From two corners. It turns around its centre, unless another point is given."""
+    if not degrees:
+        return Shape(name, "box", np.array([first, last]), is_box=True)
+    corners = np.array([first, (last[0], first[1]), last, (first[0], last[1])])
+    around = corners.mean(axis=0) if around is None else around
+    return Shape(name, "polygon", turned(corners, degrees, around), is_box=True)
+
+
+def ellipse_of(name: str, centre: np.ndarray, radii: np.ndarray, degrees: Any = 0) -> Shape:
+    angles = np.linspace(0, 2 * np.pi, _ELLIPSE_POINTS, endpoint=False)
+    outline = centre + radii * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    return Shape(name, "polygon", turned(outline, degrees, centre))
+
+
+def outline_of(name: str, form: str, values: Any) -> Shape:
+    """One of the OUTLINES."""
+    return Shape(name, f"outlined {form}", numbers_of(values, OUTLINES[form], f"a {form}"))
 
 
 def _near(points: np.ndarray, size: Size) -> np.ndarray:
@@ -145,6 +186,24 @@ def run_lengths(counts: Any) -> np.ndarray:
     return np.array(counts, np.int64)
 
 
+def row_runs(numbers: np.ndarray, size: Size) -> Patch:
+    """Takes a window's left, top, width and height, and then runs along its rows."""
+    (left, top, width, height), lengths = numbers[:4].tolist(), numbers[4:]
+    if min(left, top) < 0 or top + height > size[0] or left + width > size[1]:
+        raise UserError("a run-length mask leaves its image. Export it again.")
+    inside = runs(np.append((width, height), lengths), (width, height))[1].T
+    return np.s_[top : top + height, left : left + width], inside
+
+
+def rings(points: np.ndarray, size: Size) -> Patch:
+    """A polygon with holes. A third column numbers its outlines, and 0 is the outer one."""
+    outer, *holes = (points[points[:, 2] == ring, :2] for ring in np.unique(points[:, 2]))
+    inside = outlined("polygon", outer, size)[1]
+    for hole in holes:
+        inside &= ~outlined("polygon", hole, size)[1]
+    return ..., inside
+
+
 def starts_and_lengths(text: str) -> np.ndarray:
     """Of a cell of EncodedPixels, as [count, 2]."""
     cells = text.split()
@@ -202,7 +261,7 @@ OUTLINES = {  # LabelMe's types of shape, with the least number of points of eac
 }
 # A run's manifest stores these names.
 FORMS: dict[str, Callable[[np.ndarray, Size], Patch]] = {
-    **{draw.__name__: draw for draw in (box, polygon, runs, placed_runs, pasted)},
+    **{draw.__name__: draw for draw in (box, polygon, rings, runs, row_runs, placed_runs, pasted)},
     **{f"relative {draw.__name__}": partial(relative, draw) for draw in (box, polygon)},
     **{f"outlined {form}": partial(outlined, form) for form in OUTLINES},
 }

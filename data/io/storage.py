@@ -7,7 +7,6 @@ all. A missing file raises FileNotFoundError everywhere; any other fault of a UR
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import random
 import re
@@ -24,6 +23,7 @@ from towers.internals.other_names import as_listed
 
 PARTIAL = ".partial"
 _BLOCK_BYTES = 1 << 20  # What a read of an open file fetches ahead.
+_NO_FILE = re.compile(r"(^|/)\.[^/]*/|/$")  # In a hidden folder, or a folder's marker.
 _BIDS = 10  # For a new file in a bucket, before a rival's bid is taken for a dead process's.
 
 
@@ -50,55 +50,58 @@ def is_folder(path: str) -> bool:
 
 
 def size(path: str) -> int:
-    with _reaching(path) as system:
-        return int(system.size(path))
+    if not is_url(path):
+        return os.path.getsize(path)
+    with _reaching(path) as (system, own):
+        return int(system.size(own))
 
 
 def children(folder: str) -> list[str]:
-    try:
-        with _reaching(folder) as system:
-            paths = system.ls(folder, detail=False)
-    except OSError as error:
-        raise UserError(f"{folder} cannot be listed: {error.strerror or 'it is gone'}.") from error
+    with _listing(folder), _reaching(folder) as (system, own):
+        paths = system.ls(own, detail=False)
     # Some tools mark a bucket's folder with an empty file of its name.
-    own = as_listed(system, folder)
     names = (path.rstrip("/").rpartition("/")[2] for path in paths if path.rstrip("/") != own)
     return list(dict.fromkeys(names))
 
 
-def walk(folder: str) -> Iterator[str]:
-    """The relative paths of the files below a folder, through links but not hidden folders."""
+def walk(folder: str) -> dict[str, int | None]:
+    """The relative paths of the files below a folder, through links but not hidden folders.
+
+    Each has its size, where the listing tells it.
+    """
     if not is_url(folder):
-        yield from _walk_links(folder, ())
-        return
-    with _reaching(folder) as system:
-        top, paths = as_listed(system, folder), system.find(folder)
-    for name in (path[len(top) + 1 :] for path in paths):
-        *above, last = name.split("/")
-        if last and not any(part.startswith(".") for part in above):
-            yield name
+        return dict.fromkeys(_walk_links(folder, ()))
+    with _reaching(folder) as (system, own):
+        found = system.find(own, detail=True)
+    sizes = {path[len(own.rstrip("/")) + 1 :]: info.get("size") for path, info in found.items()}
+    return {name: sizes[name] for name in sizes if name and not _NO_FILE.search(name)}
 
 
 def open_file(path: str, mode: str = "rb") -> IO[bytes]:
     """A file that is written in a bucket appears when it is closed."""
     if not is_url(path):
         return open(path, mode)
-    with _reaching(path) as system:
+    with _reaching(path) as (system, own):
         options = {"block_size": _BLOCK_BYTES} if mode == "rb" else {}
-        return _RemoteFile(path, system.open(path, mode, **options))  # type: ignore[return-value]
+        return _RemoteFile(path, system.open(own, mode, **options))  # type: ignore[return-value]
 
 
 def read_bytes(path: str, start: int | None = None, end: int | None = None) -> bytes:
-    with _reaching(path) as system:
-        return bytes(system.cat_file(path, start=start, end=end))
+    """In a bucket, a range takes one request, and nothing beyond it is fetched."""
+    if not is_url(path):
+        with open(path, "rb") as file:
+            file.seek(start or 0)
+            return file.read(-1 if end is None else end - (start or 0))
+    with _reaching(path) as (system, own):
+        return bytes(system.cat_file(own, start=start, end=end))
 
 
 def write_bytes(path: str, content: bytes) -> None:
     """A reader sees the old file or the new one, never a part."""
     if is_url(path):
         try:
-            with _reaching(path) as system:
-                system.pipe_file(path, content)
+            with _reaching(path) as (system, own):
+                system.pipe_file(own, content)
         except FileNotFoundError:
             bucket = "/".join(path.split("/")[:3])
             raise UserError(f"{bucket} does not exist. Check its name, or make it first.") from None
@@ -150,14 +153,14 @@ def append(path: str, content: bytes) -> None:
 
 def make_folder(path: str) -> None:
     """A bucket's folders exist through their files, and no bucket is ever made."""
-    with _reaching(path) as system:
+    with _reaching(path) as (system, own):
         if not system.async_impl:
-            system.makedirs(path, exist_ok=True)
+            system.makedirs(own, exist_ok=True)
 
 
 def remove(path: str) -> None:
-    with _reaching(path) as system:
-        system.rm_file(path)
+    with _reaching(path) as (system, own):
+        system.rm_file(own)
 
 
 def rename(path: str, target: str) -> None:
@@ -165,15 +168,15 @@ def rename(path: str, target: str) -> None:
     if not is_url(path):
         os.rename(path, target)
         return
-    with _reaching(path) as system:
-        system.cp_file(path, target)
-        system.rm_file(path)
+    with _reaching(path) as (system, own):
+        system.cp_file(own, as_listed(system, target))
+        system.rm_file(own)
 
 
 def upload(local: str, path: str) -> None:
     make_folder(os.path.dirname(path))
-    with _reaching(path) as system:
-        system.put_file(local, path)
+    with _reaching(path) as (system, own):
+        system.put_file(local, own)
 
 
 @contextlib.contextmanager
@@ -183,8 +186,8 @@ def fetched(paths: Sequence[str]) -> Iterator[str]:
         for path in paths:
             local = os.path.join(folder, os.path.basename(path))
             if is_url(path):
-                with _reaching(path) as system:
-                    system.get_file(path, local)
+                with _reaching(path) as (system, own):
+                    system.get_file(own, local)
             else:
                 os.symlink(os.path.abspath(path), local)
         yield folder
@@ -230,27 +233,39 @@ def _kind(path: str) -> str | None:
     if not is_url(path):
         return "directory" if os.path.isdir(path) else "file" if os.path.exists(path) else None
     try:
-        with _reaching(path) as system:
-            return str(system.info(path)["type"])
+        with _reaching(path) as (system, own):
+            return str(system.info(own)["type"])
     except FileNotFoundError:
         return None
+
+
+@contextlib.contextmanager
+def _listing(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{folder} cannot be listed: {error.strerror or 'it is gone'}.") from error
 
 
 def _walk_links(folder: str, above: tuple[str, ...]) -> Iterator[str]:
     if (real := os.path.realpath(folder)) in above:  # A link back to a folder above it.
         return
-    for child in children(folder):
-        path = os.path.join(folder, child)
-        if not is_folder(path):
+    with _listing(folder), os.scandir(folder) as entries:
+        found = [(entry.name, entry.is_dir()) for entry in entries]
+    for child, holds_more in found:
+        if not holds_more:
             yield child
         elif not child.startswith("."):
-            yield from (f"{child}/{name}" for name in _walk_links(path, (*above, real)))
+            below = _walk_links(os.path.join(folder, child), (*above, real))
+            yield from (f"{child}/{name}" for name in below)
 
 
 @contextlib.contextmanager
-def _reaching(path: str) -> Iterator[Any]:
+def _reaching(path: str) -> Iterator[tuple[Any, str]]:
+    """Yields the file system, and what it calls the path."""
     try:
-        yield _file_system(path.partition("://")[0] if is_url(path) else "file")
+        system = file_system(path)
+        yield system, as_listed(system, path) or "/"
     except (UserError, FileNotFoundError):
         raise
     except Exception as error:  # Each store's client has errors of its own.
@@ -263,11 +278,14 @@ def _reaching(path: str) -> Iterator[Any]:
         ) from error
 
 
-@functools.cache
-def _file_system(scheme: str) -> Any:
+def file_system(path: str) -> Any:
+    """fsspec keeps one for each host, and for each thread where threads cannot share it."""
+    if not is_url(path):
+        return fsspec.filesystem("file")
+    scheme, host = path.partition("://")[0], "/".join(path.split("/")[:3])
     with contextlib.suppress(ImportError, ValueError):
         # A remembered listing would hide what another host has written since.
-        return fsspec.filesystem(scheme, use_listings_cache=False)
+        return fsspec.url_to_fs(host, use_listings_cache=False)[0]
     from towers.data.io.tensorflow_files import TensorFlowFiles
 
     if TensorFlowFiles.serves(scheme):

@@ -10,7 +10,10 @@ from typing import Any
 import fsspec
 import tensorflow as tf
 
+from towers.internals.tensorflow_names import read_range
+
 _gfile = tf.io.gfile
+_PIECE = 32 << 20
 
 
 @contextlib.contextmanager
@@ -52,10 +55,10 @@ class TensorFlowFiles(fsspec.AbstractFileSystem):
             self.info(path)  # Or a missing file would raise only at the first read.
         return _gfile.GFile(path, mode)
 
+    @_missing_as_usual()
     def cat_file(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
-        with self._open(path) as file:
-            file.seek(start or 0)
-            return bytes(file.read(-1 if end is None else end - (start or 0)))
+        end = _gfile.stat(path).length if end is None else end
+        return read_range(path, start or 0, end - (start or 0))
 
     def pipe_file(self, path: str, value: bytes, *_: Any, **__: Any) -> None:
         """By way of another name, since not all of these systems write a file in one step."""
@@ -67,7 +70,13 @@ class TensorFlowFiles(fsspec.AbstractFileSystem):
     def cp_file(self, path: str, target: str, **_: Any) -> None:
         _gfile.copy(path, target, overwrite=True)
 
-    get_file = put_file = cp_file
+    put_file = cp_file
+
+    def get_file(self, path: str, local: str, **_: Any) -> None:
+        """Not by `copy`, which would make a request for every 128 KiB."""
+        with open(local, "wb") as file:
+            for start in range(0, self.size(path), _PIECE):
+                file.write(self.cat_file(path, start, start + _PIECE))
 
     @_missing_as_usual()
     def rm_file(self, path: str) -> None:

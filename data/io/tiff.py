@@ -69,6 +69,17 @@ def pixels_of(page: Any, data: bytes) -> tuple[np.ndarray, bool]:
     return pixels[..., :channels][..., ::-1], True
 
 
+def with_black_lowest(page: Any, pixels: np.ndarray) -> np.ndarray:
+    """As viewers show a page that says "white is zero", and as Pillow reads one of 8 bits."""
+    if page.photometric != 0:
+        return pixels
+    if pixels.dtype.kind == "i":
+        return ~pixels
+    return np.asarray(
+        pixels.dtype.type(1 if pixels.dtype.kind == "f" else 2**page.bitspersample - 1) - pixels
+    )
+
+
 def encode_tiff(pixels: np.ndarray) -> bytes:
     file, is_grey = io.BytesIO(), pixels.shape[2] == 1
     planes = pixels[..., 0] if is_grey else pixels

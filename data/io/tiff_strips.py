@@ -17,7 +17,7 @@ def check_strips(data: bytes) -> None:
         if page.compression == _JPEG:
             for strip in strips:
                 shared = page.jpegtables  # A JPEG of their own, with a start and an end marker.
-                jpeg.checked_pixels(shared[:-2] + strip[2:] if shared else strip, small=True)
+                jpeg.checked_pixels(shared[:-2] + strip[2:] if shared else strip, side=1)
         elif page.compression in _DEFLATE and page.fillorder == 1:
             for strip in strips:
                 _inflate(strip)

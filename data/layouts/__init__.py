@@ -15,24 +15,26 @@ from towers.config.fields import refuse_unknown
 from towers.config.references import find
 from towers.data.io import storage
 from towers.data.io.files import Files
-from towers.data.io.images import IMAGE_SUFFIXES, is_image
 from towers.data.io.lists import keyword
 from towers.data.io.options import Reading
 from towers.data.io.problems import Problems, some
-from towers.data.layouts import (
-    class_folders,
-    cvat,
-    listed,
-    packed,
-    paired,
-    records,
-    verdicts,
+from towers.data.layouts import class_folders, cvat, listed, packed, paired, records, verdicts
+from towers.data.layouts.annotations import (
+    coco,
+    cvat_xml,
+    hugging_face,
+    label_studio,
+    labelme,
+    run_lists,
+    supervisely,
+    via,
+    voc,
+    yolo,
 )
-from towers.data.layouts.annotations import coco, labelme, run_lists, voc, yolo
-from towers.data.layouts.annotations import collecting as annotated
 from towers.data.layouts.folders import verdict_of
 from towers.data.layouts.layout import FOLDERS, KINDS, LAST_RESORT, WRITTEN, Layout
-from towers.data.layouts.pairing import pair_masks
+from towers.data.layouts.refusals import contents, what_was_found
+from towers.data.layouts.review.accounting import account
 from towers.data.manifest import Manifest
 from towers.data.scan.class_lists import read_classes
 from towers.data.scan.comparing import difference_of
@@ -48,6 +50,11 @@ LAYOUTS = (
     coco.LAYOUT,
     yolo.LAYOUT,
     labelme.LAYOUT,
+    cvat_xml.LAYOUT,
+    label_studio.LAYOUT,
+    via.LAYOUT,
+    supervisely.LAYOUT,
+    hugging_face.LAYOUT,
     cvat.LAYOUT,
     voc.LAYOUT,
     run_lists.LAYOUT,
@@ -61,6 +68,9 @@ LAYOUTS = (
     verdicts.ALL_GOOD,
 )
 
+_OF_FOLDERS = (class_folders.LAYOUT, verdicts.LAYOUT, verdicts.MVTEC, verdicts.ALL_GOOD)
+_TEXTS = (".txt", ".csv", ".json", ".xml", ".yaml")
+
 Fit = tuple[Layout, str]  # With the reason why it fits.
 
 
@@ -73,37 +83,36 @@ class Remembered(Protocol):
 
 def open_dataset(
     path: str | os.PathLike[str],
-    kind: str,
+    kind: str | None,
     classes: Sequence[str] | None = None,
     reading: Reading | None = None,
     manifest: Remembered | None = None,
 ) -> Dataset:
     """Reads a folder or zip as data of one of the KINDS, and checks every file in it.
 
+    Without a `kind`, it takes the likeliest, which the data set's findings then name.
     `classes` are a trained run's class names, for data that the run is evaluated on. The data
     may lack some or order them otherwise; its samples get the run's indices. Files that the run's
     `manifest` describes are read as it says.
     """
-    if kind not in KINDS:
+    if kind not in (*KINDS, None):
         raise UserError(f"No reader knows {kind!r} data. The kinds are {', '.join(KINDS)}.")
     reading = replace(reading or Reading(), classes=tuple(classes or ()))
-    files = _open_files(path, [kind], reading)
+    files = _open_files(path, reading)
     if known := manifest and manifest.open(files):
         return replace(known, name=data_name(files.path), reading=reading)
+    files.fetch(files.with_suffix(*_TEXTS))
+    kind = kind or _likeliest_kind(files)
     fitting = [_named(files, kind)] if reading.layout else detect(files, kind)
     if not fitting:
-        found = _contents(files)
-        if guess := _guess(files):
-            found = (
-                f"It looks like {guess[0]} data ({guess[1].title}), which needs another --model."
-            )
-        found = " ".join([found, *_passed_over(files)])
-        raise UserError(f"No {kind} data was found in {files.path!r}. {found} {_shown([kind])}")
+        guess = _guess(files)
+        found = what_was_found(files, [kind], guess and (guess[0], guess[1].title))
+        raise UserError(f"No {kind} data was found in {files.path!r}. {found}")
     (layout, reason), *others = fitting
     rivals = [fit for fit in others if fit[0].rank == layout.rank]
     dataset = _read_agreed(files, kind, (layout, reason), rivals)
     # A list of masks only repeats what their folders say.
-    has_shapes = layout.kinds == annotated.KINDS
+    has_shapes = layout.kinds[0] == "defect" and layout is not listed.SINGLE
     lower = [one for one, _ in others if LAST_RESORT < one.rank < WRITTEN]
     outranked = [one for one in lower if has_shapes or len(one.kinds) == 1]
     if layout.rank == WRITTEN and outranked:
@@ -126,15 +135,12 @@ def detect(files: Files, kind: str) -> list[Fit]:
     return fitting
 
 
-def guess_kind(path: str | os.PathLike[str], reading: Reading | None = None) -> str:
-    """The kind of data that a folder or zip most likely holds."""
-    files = _open_files(path, KINDS, reading or Reading())
+def _likeliest_kind(files: Files) -> str:
     if guess := _guess(files):
         return guess[0]
     if files.reading.layout:
         return layout_named(files.reading.layout).kinds[0]  # Reading it says what is missing.
-    found = " ".join([_contents(files), *_passed_over(files)])
-    raise UserError(f"No data was found in {files.path!r}. {found} {_shown(KINDS)}")
+    raise UserError(f"No data was found in {files.path!r}. {what_was_found(files, KINDS)}")
 
 
 def layout_named(name: str) -> Layout:
@@ -159,7 +165,7 @@ def _named(files: Files, kind: str) -> Fit:
         fitting = some(one.name for one, _ in detect(files, kind)) or "none"
         raise UserError(
             f"{files.path} is not in the layout {layout.name} ({layout.example}). "
-            f"{_contents(files)} Layouts that fit: {fitting}. Give another --layout, or auto."
+            f"{contents(files)} Layouts that fit: {fitting}. Give another --layout, or auto."
         )
     return layout, "--layout names it"
 
@@ -167,9 +173,9 @@ def _named(files: Files, kind: str) -> Fit:
 def _read_agreed(files: Files, kind: str, chosen: Fit, rivals: Sequence[Fit]) -> Dataset:
     """The data in the chosen layout, if all others of its rank read it alike."""
     if not rivals:
-        return read_as(files, kind, *chosen)
+        return read_as(files, kind, [chosen])[0]
     try:
-        dataset, *others = (read_as(files, kind, *fit) for fit in (chosen, *rivals))
+        dataset, *others = read_as(files, kind, [chosen, *rivals])
         difference = next(filter(None, (difference_of(dataset, other) for other in others)), "")
     except UserError as error:
         difference = f"One of them cannot be read: {error}"
@@ -181,28 +187,58 @@ def _read_agreed(files: Files, kind: str, chosen: Fit, rivals: Sequence[Fit]) ->
     return replace(dataset, notes=(*dataset.notes, note))
 
 
-def read_as(files: Files, kind: str, layout: Layout, reason: str) -> Dataset:
-    files.opened.clear()  # Recognising a layout reads files that it may not use.
+def read_as(files: Files, kind: str, fits: Sequence[Fit]) -> list[Dataset]:
+    """The data in each layout. A file that one of them reads does not count against the others."""
+    listings = [_listed(files, kind, layout) for layout, _ in fits]
+    used = set().union(*(listing.files_used() for listing, _ in listings))
+    datasets = []
+    for (layout, reason), (listing, packed_data) in zip(fits, listings, strict=True):
+        if listing.is_reviewed and not packed_data and layout is not records.LAYOUT:
+            _review(files, listing, layout, used)
+        dataset = packed_data or scan(files, listing)
+        datasets.append(_described(files, listing, dataset, Findings(layout.name, reason), layout))
+    return datasets
+
+
+def _listed(files: Files, kind: str, layout: Layout) -> tuple[Listing, Dataset | None]:
     classes = replace(read_classes(files, kind), expected=files.reading.classes)
     listing = Listing(kind, files, classes, Problems(files.path, files.reading.skip_bad))
-    dataset = layout.read(files, listing) or scan(files, _with_labels(listing))
-    unused = [name for name in files.names if name not in files.opened]
-    notes = [remark for name, remark in files.remarks.items() if name in files.opened]
+    dataset = layout.read(files, listing)
+    if ":" in (files.reading.layout or ""):  # A user's layout has understood whatever it has read.
+        listing.used.update(files.checksums)
+    return _with_labels(listing), dataset
+
+
+def _review(files: Files, listing: Listing, layout: Layout, used: set[str]) -> None:
+    """Stops at once, since the files that were not read may overturn all that a scan finds."""
+    if account(files, listing, layout.name, used) and not files.reading.skip_bad:
+        # Naming a layout of folders makes their labels sure. Lacking a mask never makes one sure.
+        may_be_named = layout in _OF_FOLDERS or not listing.presumed
+        listing.problems.raise_if_any(
+            "If these files say nothing of the images, move them away"
+            + f", or give --layout {layout.name}" * may_be_named
+            + "."
+        )
+
+
+def _described(
+    files: Files, listing: Listing, dataset: Dataset, findings: Findings, layout: Layout
+) -> Dataset:
+    used = listing.files_used()
+    unused = [name for name in files.names if name not in used]
+    notes = [remark for name, remark in files.remarks.items() if name in used]
     notes += [*dataset.notes, *_on_unused(unused), *listing.problems.notes()]
-    notes += listed.on_unused_splits(files, unused)
+    skipped = tuple(listing.problems.skipped)
     dataset = replace(
         dataset,
         name=data_name(files.path),
         layout=layout.title,
         notes=tuple(dict.fromkeys(notes)),
         reading=files.reading,
-        findings=Findings(layout.name, reason, tuple(unused), tuple(listing.problems.skipped)),
+        findings=replace(findings, unused=tuple(unused), skipped=skipped, kind=listing.kind),
     )
-    return (
-        replace(dataset, manifest=Manifest.of(files, dataset))
-        if listing.store is files
-        else dataset
-    )
+    is_of_files = listing.store is files
+    return replace(dataset, manifest=Manifest.of(files, dataset, used) if is_of_files else None)
 
 
 def _with_labels(listing: Listing) -> Listing:
@@ -222,13 +258,13 @@ def _with_labels(listing: Listing) -> Listing:
     return listing
 
 
-def _open_files(path: str | os.PathLike[str], kinds: Sequence[str], reading: Reading) -> Files:
+def _open_files(path: str | os.PathLike[str], reading: Reading) -> Files:
     path = os.path.expanduser(path)
     if not storage.exists(path):
-        raise UserError(f"The data path {path!r} does not exist. {_shown(kinds)}")
+        raise UserError(f"The data path {path!r} does not exist. Give a folder, a zip or a list.")
     files = Files(path, reading)
     if not files.names:
-        raise UserError(f"The data path {path!r} holds no files. {_shown(kinds)}")
+        raise UserError(f"The data path {path!r} holds no files. Give a folder, a zip or a list.")
     return files
 
 
@@ -237,7 +273,7 @@ def _guess(files: Files) -> tuple[str, Layout] | None:
     fits = ((kind, one) for one in layouts for kind in one.kinds if one.fits(files, kind))
     kind, layout = next(fits, ("", None))
     takes_masks = layout and (layout.rank <= FOLDERS or "classification" in layout.kinds)
-    if layout is paired.APART and paired.mostly_unmasked(files):
+    if layout in (paired.APART, cvat.LAYOUT) and paired.mostly_unmasked(files):
         kind = "defect"
     if layout and takes_masks and kind == "defect" and "segmentation" in layout.kinds:
         with suppress(UserError):  # A verdict has two classes, so a longer list means otherwise.
@@ -253,24 +289,6 @@ def _on_unused(names: Sequence[str]) -> list[str]:
         by_suffix[posixpath.splitext(name)[1].lower() or "without a suffix"].append(name)
     parts = [f"{len(names)} {suffix} ({some(names, 2)})" for suffix, names in by_suffix.items()]
     return [f"Files that are not used: {'; '.join(parts)}."] if parts else []
-
-
-def _passed_over(files: Files) -> list[str]:
-    strays = [f"{mask}: {why}" for mask, why in pair_masks(files).strays.items()]
-    return [*strays[:1], *listed.passed_over(files), *files.remarks.values()]
-
-
-def _contents(files: Files) -> str:
-    if all(is_image(name) and "/" not in name for name in files.names):
-        return f"It holds only the images of {files.root_name!r}, without masks or a second class."
-    return f"It holds {some(sorted({''.join(name.partition('/')[:2]) for name in files.names}))}."
-
-
-def _shown(kinds: Sequence[str]) -> str:
-    layouts = [one for one in LAYOUTS if set(kinds) & set(one.kinds)]
-    lines = [f"  {one.title} (--layout {one.name}): {one.example}" for one in layouts]
-    images = f"Images are files that end in {' '.join(IMAGE_SUFFIXES)}."
-    return "\n".join(["Give a folder or zip in one of these layouts:", *lines, images])
 
 
 def data_name(path: str) -> str:

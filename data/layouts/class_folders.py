@@ -5,8 +5,10 @@ from __future__ import annotations
 import posixpath
 from collections import defaultdict
 
-from towers.data.io.files import Files, shared_folder
+from towers.data.io.files import Files
 from towers.data.io.images import IMAGE_SUFFIXES, is_image
+from towers.data.io.lists import keyword
+from towers.data.io.names import shared_folder
 from towers.data.io.problems import some
 from towers.data.layouts.folders import place_of, split_named
 from towers.data.layouts.layout import FOLDERS, LAST_RESORT, Layout
@@ -17,12 +19,13 @@ from towers.errors import UserError
 
 # A folder of nothing else is no class.
 _NO_PICTURES = (".txt", ".csv", ".tsv", ".json", ".xml", ".yaml", ".md", ".py", ".ipynb", ".npz")
+_OF_A_PROJECT = ("src", "doc", "docs", "assets", "figures", "notebooks", "scripts", "outputs")
 
 
 def _fits(files: Files, kind: str) -> str:
     # Folders of parts, or images/ and masks/, are not classes. A photo in mask/ is no mask, though.
     masks = [mask for mask in pair_masks(files).masks if not mask.lower().endswith(("jpg", "jpeg"))]
-    labels = [label for name, (_, label) in _filed(files).items() if is_image(name)]
+    labels = [label for name, (_, label) in files.once(_filed).items() if is_image(name)]
     if all(_wraps(label, "") for label in set(labels)):
         return ""
     if not files.reading.layout and are_images_and_masks(set(labels)):
@@ -39,7 +42,7 @@ def are_images_and_masks(folders: set[str]) -> bool:
 
 
 def _read_classes(files: Files, listing: Listing) -> None:
-    filed = _filed(files)
+    filed = files.once(_filed)
     images = {name: place for name, place in filed.items() if is_image(name)}
     readable = set(images.values())
     for (split, label), name in {place: name for name, place in filed.items()}.items():
@@ -49,6 +52,14 @@ def _read_classes(files: Files, listing: Listing) -> None:
                 f"it holds files such as {name}, but no image ({' '.join(IMAGE_SUFFIXES)}). "
                 "Convert or rename them, or move the folder away.",
             )
+    labels = sorted({label for _, label in readable})
+    odd = [label for label in labels if keyword(label) in _OF_A_PROJECT or _wraps(label, "")]
+    if odd and listing.is_reviewed and not files.reading.layout:
+        listing.problems.add(
+            "",
+            f"The images lie in {some(labels)}, but a folder such as {odd[0]} is seldom a class. "
+            "Give the folder of the classes; or, if these are, give --layout class_folders.",
+        )
     _read(files, images, listing)
 
 
@@ -80,6 +91,8 @@ def _read(files: Files, filed: dict[str, tuple[str, str]], listing: Listing) -> 
         for image, (split, label) in filed.items()
         if label in indices
     ]
+    if not files.reading.layout:
+        listing.presumed.update(filed)
 
 
 def _filed(files: Files) -> dict[str, tuple[str, str]]:

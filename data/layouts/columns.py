@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
-from itertools import product
 
 from towers.data.io.images import is_image
 from towers.data.io.lists import Row, Table, keyword
@@ -20,7 +18,16 @@ PLAIN_HEADINGS = {
         *("image", "imagepath", "imagefile", "path", "filepath", "filename", "file", "img"),
         *("imgpath", "imagename", "imageid", "images"),
     ),
-    "mask": ("mask", "maskpath", "maskfile", "masks", "annotation", "groundtruth", "gt"),
+    "mask": (
+        "mask",
+        "maskpath",
+        "maskfile",
+        "maskfilename",
+        "masks",
+        "annotation",
+        "groundtruth",
+        "gt",
+    ),
     "label": (
         *("label", "labels", "class", "classname", "category", "target", "classid"),
         *("defect", "defective", "isdefect", "isdefective"),
@@ -31,41 +38,35 @@ PLAIN_HEADINGS = {
 ID_HEADINGS = ("id", "idcode", "imgid", "name")
 RESULTS = re.compile(r"prediction|submission", re.IGNORECASE)  # Such a list holds no labels.
 
-_GOOD = (
-    *("ok", "okay", "good", "pass", "passed", "passes", "normal", "clean", "accept", "accepted"),
-    *("approved", "conform", "conforming", "inspec", "defectfree", "nodefect", "io", "gut"),
+_QUESTION = "(is|has|was|qc|qa|quality|part|test|inspection)?({})(part|flag|qc|yn)?"
+_GOOD = _QUESTION.format(
+    "ok|okay|good|pass(e[ds])?|normal|clean|accept(ed)?|approved|conform(ing)?|inspec|defectfree"
+    "|nodefect|io|gut"
 )
-_BAD = (
-    *("nok", "notok", "ng", "nio", "bad", "fail", "failed", "reject", "rejected", "scrap"),
-    *("defect", "defects", "anomaly", "anomalous", "abnormal", "faulty", "damaged"),
+_BAD = _QUESTION.format(
+    "nok|notok|ng|nio|bad|fail(ed)?|reject(ed)?|scrap|defect(s|ive)?|anomal(y|ous)|abnormal|faulty"
+    "|damaged"
 )
-_BEFORE = ("", "is", "has", "was", "qc", "qa", "quality", "part", "test", "inspection")
-_AFTER = ("", "part", "flag", "qc", "yn")
 _PLAIN_LABELS = ("y", "ytrue", "labelid", "targets", "classes")  # A 1 is defective, as in "label".
 _NOTHING = ("", "none", "null", "nan", "na")  # How scripts and spreadsheets write an empty cell.
 # A spreadsheet's errors, in any language, and the same of scripts.
 _NO_VALUE = re.compile(
     r"#[^\s#]*[!?]|#N[/.]?[A-Z]{1,2}|#\w/\w|#+|Err:\d+|<?N/?A>?|(?i:n/a|nan|null)|[-?]+"
 )
-
-
-@cache
-def _spelled(words: Sequence[str]) -> tuple[str, ...]:
-    return tuple(map("".join, product(_BEFORE, words, _AFTER)))
-
-
-def headings() -> Headings:
-    kind = ("kind", "defectkind", "defecttype", "defectclass", "defectname")
-    label = (*PLAIN_HEADINGS["label"], *_spelled(_BAD))
-    return PLAIN_HEADINGS | {"label": label, "good": _spelled(_GOOD), "kind": kind}
+HEADINGS = PLAIN_HEADINGS | {
+    "label": (*PLAIN_HEADINGS["label"], _BAD),
+    "good": (_GOOD,),
+    "kind": ("kind", "defect(kind|type|class|name)"),
+    "serial": ("(part|unit|product)?(serial(no|nr|num|number|id)?|sn)", "seriennummer"),
+}
 
 
 def verdict_headed(heading: str) -> int | None:
     """The verdict that a yes gives under this heading, if the heading tells."""
     word = keyword(heading)
-    if word in _spelled(_GOOD):
+    if re.fullmatch(_GOOD, word):
         return 0
-    return 1 if word in (*_spelled(_BAD), "isdefective") else verdict_named(word)
+    return 1 if re.fullmatch(_BAD, word) else verdict_named(word)
 
 
 def has_no_value(cell: str) -> bool:
@@ -79,7 +80,11 @@ def cells_of(table: Table, row: Row) -> Cells:
         cells |= _recognise(row.cells, taken=cells)
     if is_image(cells.get("label", "")):  # Segmentation lists often head their masks "label".
         cells.setdefault("mask", cells.pop("label"))
-    blank = [key for key in ("mask", "group", "kind") if keyword(cells.get(key, "")) in _NOTHING]
+    blank = [
+        key
+        for key in ("mask", "group", "kind", "serial")
+        if keyword(cells.get(key, "")) in _NOTHING
+    ]
     cells = {key: cell for key, cell in cells.items() if key not in blank}
     if "good" in cells:  # Here a yes means the opposite of what it means in a label.
         flag = flag_of(cells["good"])

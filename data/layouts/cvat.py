@@ -19,7 +19,7 @@ _LINE = re.compile(r'"?(.+?)\s*:\s*(\d{1,3})\s*,\s*(\d{1,3})\s*,\s*(\d{1,3})\s*(
 
 
 def _label_map(files: Files) -> str:
-    names = [name for name in files.names if posixpath.basename(name).lower() == "labelmap.txt"]
+    names = [name for name in files.others if posixpath.basename(name).lower() == "labelmap.txt"]
     return min(names, key=len, default="")
 
 
@@ -49,7 +49,7 @@ def _read(files: Files, listing: Listing) -> None:
     unmarked = next((label for label in colours if colours[label] == (0, 0, 0)), "background")
     background = "background" if "background" in colours else unmarked
     colours = {background: colours.get(background, (0, 0, 0))} | colours
-    classes = Classes(tuple(colours), tuple(colours.values()), name)
+    classes = Classes(tuple(colours), tuple(colours.values()), name, (name,))
     listing.classes = replace(classes, expected=listing.classes.expected)
     paired.read(files, listing)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ _ROLE = re.compile(
     r"(?P<rest>.*?)(?:(?:jpeg)?images?|imgs?(?:dir)?|(?P<masks>(?:seg|segmentation)?(?:masks?|labels?)"
     r"|annotations?|ann(?:dir)?|gt|groundtruth|segmentation(?:s|class)?))"
 )
+_FOLDER_WORD = re.compile(r"(?<=\w)[_\- ](dir|folder)$", re.IGNORECASE)  # As in normal_dir.
 _FLAGS = {"0": 0, "false": 0, "no": 0, "n": 0, "1": 1, "true": 1, "yes": 1, "y": 1}
 
 
@@ -84,14 +84,14 @@ class Place:
 
 
 def place_of(name: str) -> Place:
-    return _place(posixpath.dirname(name))
+    return _place(name.rpartition("/")[0])
 
 
 @lru_cache(maxsize=4096)
 def _place(path: str) -> Place:
     split, verdict, holds_masks, rest = None, None, False, []
     for folder in filter(None, path.split("/")):
-        word = keyword(folder)
+        word = keyword(_FOLDER_WORD.sub("", folder))
         role = _ROLE.fullmatch(word)
         word = role["rest"] if role else word  # As in "masks", "train_masks" or "good_images".
         if split_named(word):
@@ -116,4 +116,5 @@ def may_be_parts(places: Sequence[Place]) -> bool:
 
 
 def stem_of(name: str) -> str:
-    return posixpath.splitext(posixpath.basename(name))[0].lower()
+    file = name.rpartition("/")[2]
+    return (file.rpartition(".")[0] or file).lower()

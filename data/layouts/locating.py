@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import difflib
 import posixpath
 from collections import defaultdict
 from functools import lru_cache
 
 from towers.data.io.files import Files
-from towers.data.io.images import is_image
 from towers.data.io.problems import some
 from towers.data.layouts.folders import place_of, split_within, stem_of
 from towers.errors import UserError
+
+_MOST_COMPARED = 5000
 
 
 def locate(files: Files, written: str, list_name: str, split: str | None, mask: bool) -> str:
@@ -39,6 +41,13 @@ def with_suffix(files: Files, identifier: str, split: str | None) -> str:
     return identifier + "".join(suffixes[:1])
 
 
+def nearest(files: Files, written: str) -> str:
+    """The image whose name is most like it, for a message."""
+    names = {posixpath.basename(name): name for name in files.images[:_MOST_COMPARED]}
+    own = posixpath.basename(written.replace("\\", "/"))
+    return names[difflib.get_close_matches(own[:200], names, n=1, cutoff=0)[0]]
+
+
 def _with_stem(files: Files, stem: str, split: str | None, mask: bool) -> list[str]:
     """Those in the split's folder, else in no split's, else in train/. Never another split's."""
     names = [
@@ -52,7 +61,7 @@ def _with_stem(files: Files, stem: str, split: str | None, mask: bool) -> list[s
 
 def _by_stem(files: Files) -> dict[str, list[str]]:
     names = defaultdict(list)
-    for name in filter(is_image, files.names):
+    for name in files.images:
         names[stem_of(name)].append(name)
     return names
 

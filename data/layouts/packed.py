@@ -37,26 +37,27 @@ _TOO_LARGE = f"it unpacks past the limit of {MAX_FILE_BYTES >> 30} GiB. Use a fo
 
 
 def _has_idx(files: Files, kind: str) -> str:
-    return next((f"{name} is an IDX file" for name in files.names if _IDX_NAME.search(name)), "")
+    return next((f"{name} is an IDX file" for name in files.others if _IDX_NAME.search(name)), "")
 
 
 def _has_npz(files: Files, kind: str) -> str:
-    return next((f"{n} holds arrays" for n in files.names if n.lower().endswith(".npz")), "")
+    return next((f"{n} holds arrays" for n in files.with_suffix(".npz")), "")
 
 
 def _read_idx(files: Files, listing: Listing) -> Dataset:
     # Download tools leave each file beside its gzipped twin.
-    names = [n for n in files.names if _IDX_NAME.search(n) and f"{n}.gz" not in files.names]
+    names = [n for n in files.names if _IDX_NAME.search(n) and f"{n}.gz" not in files]
+    listing.used.update(names)
     arrays = {(name, ""): _idx_array(files.read(name), name) for name in names}
     return _dataset(files, arrays, listing.classes)
 
 
 def _read_npz(files: Files, listing: Listing) -> Dataset:
     arrays: dict[tuple[str, str], np.ndarray] = {}
-    names = [name for name in files.names if name.lower().endswith(".npz")]
+    names = files.with_suffix(".npz")
     for name in names:
-        if not (found := _npz_arrays(files.read(name), name)):
-            files.opened.discard(name)
+        if found := _npz_arrays(files.read(name), name):
+            listing.used.add(name)
         arrays |= {(name, key): array for key, array in found.items()}
     if not arrays:
         raise UserError(

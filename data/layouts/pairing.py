@@ -10,12 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 
-import numpy as np
-
 from towers.data.io.files import Files
-from towers.data.io.images import decode_first_picture, is_image
-from towers.data.io.problems import BadFile, Problems, some
+from towers.data.io.images import decode_first_picture
+from towers.data.io.masks import decode_defect_mask
+from towers.data.io.problems import BadFile, some
 from towers.data.layouts.folders import place_of, split_within, stem_of, words
+from towers.data.scan.listing import Listing
+from towers.data.scan.looks import has_many_shades
 from towers.errors import UserError
 
 # The tail allows for "12_GT (copy).png", which KolektorSDD2 ships.
@@ -44,9 +45,9 @@ class Pairs:
     def masks(self) -> list[str]:
         return [mask for masks in self.masks_of.values() for mask in masks]
 
-    def report(self, problems: Problems) -> None:
+    def report(self, listing: Listing) -> None:
         for mask, reason in self.strays.items():
-            problems.record(mask, BadFile(reason))
+            listing.lose(mask, BadFile(reason))
 
 
 def pair_masks(files: Files) -> Pairs:
@@ -56,7 +57,7 @@ def pair_masks(files: Files) -> Pairs:
 def _pair(files: Files) -> Pairs:
     """A mask lies in a mask folder, has a mask suffix, or is a PNG beside its namesake."""
     usual = usual_names(files)
-    names = {n: usual.get(n, n) for n in files.names if is_image(n) and usual.get(n, n)}
+    names = {n: usual.get(n, n) for n in files.images if usual.get(n, n)}
     not_png = {posixpath.splitext(n)[0] for n in names if not n.lower().endswith(".png")}
     masks = {}
     masks_of: dict[str, tuple[str, ...]] = {}
@@ -83,7 +84,27 @@ def _pair(files: Files) -> Pairs:
         else:
             masks_of[owners[0]] += (mask,)
             apart |= place_of(meant).holds_masks
+    if len(strays) == len(masks) and (numbered := _by_number(list(masks), list(masks_of))):
+        return Pairs(
+            masks_of | numbered, {}, any(place_of(one).holds_masks for one in masks.values())
+        )
     return Pairs(masks_of, strays, apart)
+
+
+def _by_number(masks: Sequence[str], images: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Where no name pairs, as with mask7.png and image7.png, every mask's number may."""
+    owners = defaultdict(list)
+    for image in images if masks else ():
+        owners[_number(image)].append(image)
+    found = [_closest(mask, owners[_number(mask)]) if _number(mask) else [] for mask in masks]
+    pairs: dict[str, tuple[str, ...]] = {
+        own[0]: (mask,) for mask, own in zip(masks, found, strict=True) if len(own) == 1
+    }
+    return pairs if len(pairs) == len(masks) > 1 else {}
+
+
+def _number(name: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", stem_of(name))))
 
 
 def _is_named_a_mask(name: str) -> bool:
@@ -123,7 +144,7 @@ def usual_names(files: Files) -> dict[str, str]:
 
     A word alone proves nothing, as in with_mask/. Other images must have the same names.
     """
-    images = [name for name in files.names if is_image(name)]
+    images = files.images
     by_folder = defaultdict(list)
     for name in images:
         by_folder[posixpath.dirname(name)].append(name)
@@ -162,11 +183,16 @@ def _usual_folder(path: str) -> str:
 
 
 def is_photo(files: Files, name: str) -> bool:
-    """A mask has few values, or one that fills much of it."""
     with suppress(UserError):
-        counts = np.unique(decode_first_picture(files.read(name)), return_counts=True)[1]
-        return bool(len(counts) > 64 and 4 * counts.max() < counts.sum())
+        return has_many_shades(decode_first_picture(files.read(name)))
     return False
+
+
+def marks_anything(files: Files, masks: Sequence[str]) -> bool:
+    """One that cannot be read may well."""
+    with suppress(UserError):
+        return any(decode_defect_mask(files.read(mask)).any() for mask in masks)
+    return True
 
 
 def _closest(mask: str, images: Sequence[str]) -> list[str]:

@@ -9,12 +9,11 @@ from dataclasses import replace
 from itertools import accumulate
 
 from towers.data.io.files import Files
-from towers.data.io.images import is_image
 from towers.data.layouts.folders import Place, loose_split, place_of, split_named
 
 
 def place_in(files: Files, name: str) -> Place:
-    return files.once(settled).get(posixpath.dirname(name)) or place_of(name)
+    return files.once(settled).get(name.rpartition("/")[0]) or place_of(name)
 
 
 def splits_among(files: Files, folders: Collection[str]) -> dict[str, str | None]:
@@ -28,8 +27,8 @@ def splits_among(files: Files, folders: Collection[str]) -> dict[str, str | None
 
 def settled(files: Files) -> dict[str, Place]:
     """By folder: with splits whose names have further words, and with verdicts that clash."""
-    paths = set(map(posixpath.dirname, files.names))
-    with_images = {posixpath.dirname(name) for name in files.names if is_image(name)}
+    with_images = {name.rpartition("/")[0] for name in files.images}
+    paths = with_images | {name.rpartition("/")[0] for name in files.others}
     splits, clashes = _split_folders(files, paths, with_images), _clashes(with_images)
     places = {}
     for path in paths:

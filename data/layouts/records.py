@@ -23,7 +23,6 @@ from towers.data.layouts.folders import split_within
 from towers.data.layouts.layout import KINDS, RECORDS, Layout
 from towers.data.scan.classes import Classes
 from towers.data.scan.listing import Entry, Listing
-from towers.data.scan.scanner import in_threads
 from towers.data.source import NO_LABEL
 from towers.errors import UserError
 
@@ -43,6 +42,7 @@ KIND = "image/defect/kind"
 _SHARD = re.compile(r"(?P<stem>.*\D)(?P<number>\d+)-of-(?P<count>\d{1,6})(\.tfrecords?|\.gz)*$")
 _RECORDS = re.compile(r"\.(tfrecords?|tfrec|record)(\.gz)?$", re.IGNORECASE)
 _MAX_LABEL = 1_000_000
+_MOST_AWAITED = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +63,7 @@ class _RecordStore:
         self.paths: dict[str, str] = {}
         self.places: dict[str, tuple[str, int, str]] = {}
         self._bounds: dict[str, list[int]] = {}  # Where each shard's records start, and its end.
+        self._awaiting_mask: dict[tuple[str, int], Features] = {}
 
     def index(self, files: Files, shard: str) -> list[_Record]:
         self.paths[shard] = self._seekable(files, shard)
@@ -73,30 +74,40 @@ class _RecordStore:
 
     def read(self, name: str) -> bytes:
         shard, offset, key = self.places[name]
+        # A mask is asked for right after its image, which lies in the same record.
+        features = self._awaiting_mask.pop((shard, offset), None) if key == MASK else None
+        features = features or self._features(shard, offset)
+        if key == IMAGE and MASK in features:
+            if len(self._awaiting_mask) > _MOST_AWAITED:  # A good image's mask is not read.
+                self._awaiting_mask.clear()
+            self._awaiting_mask[shard, offset] = {MASK: features[MASK]}
+        return value if isinstance(value := features[key], bytes) else b""
+
+    def _features(self, shard: str, offset: int) -> Features:
         end = self._bounds[shard][bisect.bisect(self._bounds[shard], offset)]
         with naming(shard):
             record = storage.read_bytes(self.paths[shard], offset, end)  # One request in a bucket.
             if len(record) < end - offset:
                 raise UserError("it has been cut short. Copy it again.")
-            value = next(read_records(io.BytesIO(record)))[1][key]
-        return value if isinstance(value, bytes) else b""
+            return next(read_records(io.BytesIO(record)))[1]
 
     def _seekable(self, files: Files, shard: str) -> str:
         """The shard's path, or that of an unpacked copy: compressed data cannot be entered."""
-        with files.open(shard) as file:
-            start = file.read(12)
-            gzipped = start.startswith(b"\x1f\x8b") and not is_header(start)
-            if not gzipped and not files.zipped:
-                return files.locate(shard)
-            file.seek(0)
-            with tempfile.NamedTemporaryFile(prefix="towers-", delete=False) as copy:
-                weakref.finalize(self, storage.remove, copy.name)
-                shutil.copyfileobj(gzip.GzipFile(fileobj=file) if gzipped else file, copy)
-            return copy.name
+        start = files.head(shard, 12)
+        gzipped = start.startswith(b"\x1f\x8b") and not is_header(start)
+        if not gzipped and not files.zipped:
+            return files.locate(shard)
+        with (
+            files.open(shard) as file,
+            tempfile.NamedTemporaryFile(prefix="towers-", delete=False) as copy,
+        ):
+            weakref.finalize(self, storage.remove, copy.name)
+            shutil.copyfileobj(gzip.GzipFile(fileobj=file) if gzipped else file, copy)
+        return copy.name
 
 
 def _fits(files: Files, kind: str) -> str:
-    if UNFINISHED + MANIFEST in files.names:
+    if UNFINISHED + MANIFEST in files:
         raise UserError(
             f"{files.path} is the output of a `towers prepare` that has not finished. "
             "Wait for it, or delete the folder and run it again."
@@ -111,10 +122,11 @@ def _read(files: Files, listing: Listing) -> None:
     manifest, store = _manifest(files), _RecordStore()
     kind, classes, problems = listing.kind, listing.classes, listing.problems
     shards = _shards(files)
+    listing.used.update([*shards, MANIFEST, *classes.sources])
     if missing := _missing(shards, manifest):
         problems.add("", f"shards are missing: {some(missing)}. Copy them again.")
     records: list[tuple[str, int, _Record]] = []
-    indexed = in_threads(lambda shard: store.index(files, shard), shards, chunk=1)
+    indexed = files.each(lambda shard: store.index(files, shard), shards)
     for shard, found in zip(shards, indexed, strict=True):
         if isinstance(found, storage.Unreachable):
             raise found
@@ -128,7 +140,9 @@ def _read(files: Files, listing: Listing) -> None:
     if manifest:
         palette = tuple((red, green, blue) for red, green, blue in manifest["palette"])
         names = tuple(manifest["class_names"])
-        classes = Classes(names, palette, MANIFEST, 1, ignores=True, expected=classes.expected)
+        classes = Classes(
+            names, palette, MANIFEST, first_number=1, ignores=True, expected=classes.expected
+        )
     else:
         classes = _foreign_classes(classes, [record for _, _, record in records])
     splits = {shard: split_within(shard) or "train" for shard in shards}
@@ -159,7 +173,7 @@ def _read(files: Files, listing: Listing) -> None:
 
 
 def _shards(files: Files) -> list[str]:
-    return [name for name in files.names if _SHARD.match(name) or _RECORDS.search(name)]
+    return [name for name in files.others if _SHARD.match(name) or _RECORDS.search(name)]
 
 
 def _missing(shards: list[str], manifest: dict[str, Any]) -> list[str]:
@@ -176,7 +190,7 @@ def _missing(shards: list[str], manifest: dict[str, Any]) -> list[str]:
 
 
 def _manifest(files: Files) -> dict[str, Any]:
-    if MANIFEST not in files.names:
+    if MANIFEST not in files:
         return {}
     try:
         manifest = json.loads(files.read(MANIFEST))

@@ -21,19 +21,19 @@ _DENIAL = re.compile(r"\b(n|no[nt]?|ng|nok|bad|fail|defect(s|ive)?)\b")
 
 
 def _fits(files: Files, kind: str) -> str:
-    filed = ((image, v) for image, v in _verdicts(files).items() if v is not None)
+    filed = ((image, v) for image, v in files.once(_verdicts).items() if v is not None)
     return next((f"{image} is filed as {('good', 'defective')[v]}" for image, v in filed), "")
 
 
 def _is_mvtec(files: Files, kind: str) -> str:
-    good = {(place_in(files, image).split, v == 0) for image, v in _verdicts(files).items()}
+    good = {(place_in(files, image).split, v == 0) for image, v in files.once(_verdicts).items()}
     fits = ("train", True) in good and ("train", False) not in good and ("test", False) in good
     return "train/ holds only good images, and test/ holds the defects" * fits
 
 
 def _read(files: Files, listing: Listing) -> None:
-    pairs, verdicts = pair_masks(files), _verdicts(files)
-    pairs.report(listing.problems)
+    pairs, verdicts = pair_masks(files), files.once(_verdicts)
+    pairs.report(listing)
     places = {image: place_in(files, image) for image in verdicts}
     listing.folders_may_be_parts = may_be_parts(list(places.values()))
     # Where only the good folder is named, its neighbours are kinds of defect.
@@ -61,6 +61,7 @@ def _read(files: Files, listing: Listing) -> None:
                 continue
             verdict = 1
             kinds.add(place.rest[-1])
+            listing.presumed.update(() if files.reading.layout else [image])
         elif verdict == 0 and place.verdict is None and place.rest:
             goods.add(place.folder)
         label, split = NO_LABEL if verdict is None else verdict, place.split or "train"
@@ -126,6 +127,8 @@ def _has_only_images(files: Files, kind: str) -> str:
 def _read_as_good(files: Files, listing: Listing) -> None:
     for image in pair_masks(files).masks_of:
         listing.add(image, label="good", split=place_in(files, image).split or "train")
+    if not files.reading.layout:
+        listing.presumed.update(pair_masks(files).masks_of)
     listing.notes.append("All images count as good.")
 
 

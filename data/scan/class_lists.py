@@ -54,17 +54,16 @@ class _Line:
 def read_classes(files: Files, kind: str) -> Classes:
     """What the class files beside the data say; no names if there are none."""
     if kind == "defect":  # A list can only name kinds of defect, so a faulty one is left unused.
-        before = set(files.opened)
         try:
             return read_classes(files, "segmentation")
         except UserError:
-            files.opened &= before
             return Classes()
     masked = kind == "segmentation"
     classes = _read(files, _NAME_FILES, masked)
     if masked and not classes.names:
         classes = _read(files, pixel_value_files(files), masked)
     dictionary = _read(files, _DICTIONARY_FILES, masked)
+    sources = (*classes.sources, *dictionary.sources)
     # A plain list of names often leaves out the background that the dictionary has.
     if set(classes.names) < set(dictionary.names):
         classes = dictionary
@@ -73,25 +72,24 @@ def read_classes(files: Files, kind: str) -> Classes:
         classes = replace(classes, palette=tuple(colours[name] for name in classes.names))
     if masked and not classes.palette:
         try:
-            palette = _read(files, ("palette.txt",), masked, needs_colours=True).palette
-            classes = replace(classes, palette=palette)
+            listed = _read(files, ("palette.txt",), masked, needs_colours=True)
+            classes, sources = replace(classes, palette=listed.palette), sources + listed.sources
         except UserError as error:  # Training on class indices does not need the colours.
             classes = replace(classes, notes=(f"The palette is not used. {error}",))
-    return classes
+    return replace(classes, sources=sources)
 
 
 def pixel_value_files(files: Files) -> tuple[str, ...]:
     """Roboflow gives this name to the classes of its masks, and to its lists of images too."""
-    names = [name for name in files.names if posixpath.basename(name) == "_classes.csv"]
+    names = [name for name in files.others if posixpath.basename(name) == "_classes.csv"]
     is_of_masks = names and keyword(files.text(names[0])[:20]).startswith("pixelvalue")
-    files.opened -= set(names)
     return ("_classes.csv",) if is_of_masks else ()
 
 
 def _read(
     files: Files, basenames: tuple[str, ...], masked: bool, needs_colours: bool = False
 ) -> Classes:
-    found = [name for name in files.names if posixpath.basename(name).lower() in basenames]
+    found = [name for name in files.others if posixpath.basename(name).lower() in basenames]
     if not found:
         return Classes()
     file = min(found, key=lambda name: (name.count("/"), name))
@@ -116,9 +114,8 @@ def _read(
         names[line.name or f"class_{number}"] = line.colour
     palette = tuple(colour for colour in names.values() if colour)
     palette = palette if len(palette) == len(names) else ()
-    return Classes(
-        tuple(names), palette, file, first, ignores=ignores, is_plain=not (numbered or palette)
-    )
+    sources, is_plain = (file,) * bool(names), not (numbered or palette)
+    return Classes(tuple(names), palette, file, sources, first, ignores=ignores, is_plain=is_plain)
 
 
 def _lines(text: str, file: str, needs_colours: bool) -> list[_Line]:

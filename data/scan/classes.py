@@ -38,6 +38,7 @@ class Classes:
     names: tuple[str, ...] = ()
     palette: tuple[Colour, ...] = ()
     file: str = ""  # Where the names come from.
+    sources: tuple[str, ...] = ()  # The class lists that were read.
     first_number: int = 0  # What that file calls the first class.
     notes: tuple[str, ...] = ()
     ignores: bool = False  # Whether that file says that 255 marks pixels to ignore.

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from towers.data.io.files import Files
 from towers.data.io.problems import BadFile, some
 from towers.data.scan.classes import Classes, is_background
 from towers.data.scan.defect_values import ANY_KIND, DefectValues, interpret_codes
+from towers.data.scan.inspecting import Surveyed
 from towers.data.scan.listing import Entry, Listing
 from towers.data.scan.mask_doubts import doubt_masks
 from towers.data.scan.mask_values import MaskSurvey, interpret_masks
@@ -22,15 +22,8 @@ from towers.data.source import IGNORE_INDEX, NO_KIND, NO_LABEL
 from towers.errors import UserError
 
 _LEAST_PARTS = 3  # One for each split.
+_FEW_EMPTY = 0.2  # Of the masks of defects. Where more are empty, the labels are in doubt.
 _LARGEST_PART = 0.9  # Its share of a class, which must leave some for the other splits.
-
-
-@dataclass(frozen=True, slots=True)
-class Surveyed:
-    sample: Checked
-    masks: tuple[Any, ...]  # For each, its Codes, or its counts and whether it is a JPEG.
-    is_marked: bool
-    is_resized: bool
 
 
 def label_classes(
@@ -70,10 +63,10 @@ def label_defects(
     codes = [codes for one in surveyed for codes in one.masks]
     is_binary = files.reading.binary_masks
     values = DefectValues() if is_binary else interpret_codes(codes, listing.classes)
-    if not (listing.masks_are_ours or is_binary):
+    if listing.is_reviewed and not (listing.masks_are_ours or is_binary):
         pairs = (zip(one.sample.entry.masks, one.masks, strict=False) for one in surveyed)
         masks = dict(chain.from_iterable(pairs))
-        listing.notes += doubt_masks(masks, values, listing.classes.ignores)
+        doubt_masks(masks, values, listing.classes.ignores)
     if values.ignores:
         listing.notes.append(f"Mask pixels with the value {IGNORE_INDEX} are ignored.")
     samples, areas = _with_verdicts(listing, surveyed, values)
@@ -115,7 +108,7 @@ def _with_verdicts(
     samples, areas, unmasked = [], [], []
     # Where good images have black masks, one without any has lost it.
     with_blanks = {one.sample.entry.folder for one in surveyed if one.masks and not one.is_marked}
-    for one in surveyed:
+    for one in _without_empty_masks(listing, surveyed):
         entry, area = one.sample.entry, Counter[int]()
         for codes in one.masks if values.table else ():
             for code, pixels in codes.areas.items():
@@ -140,6 +133,25 @@ def _with_verdicts(
             f"{len(unmasked)} images have no mask file, and count as good: {some(unmasked, 3)}."
         )
     return samples, areas
+
+
+def _without_empty_masks(listing: Listing, surveyed: Sequence[Surveyed]) -> Sequence[Surveyed]:
+    """Public sets have a few defects whose masks were left empty."""
+    masked = [one for one in surveyed if one.masks and one.sample.entry.label == 1]
+    empty = {one.sample.entry.image for one in masked if not one.is_marked}
+    if not 0 < len(empty) <= _FEW_EMPTY * len(masked):
+        return surveyed
+    listing.notes.append(
+        f"{len(empty)} defective images have an empty mask, and count as having none: "
+        f"{some(sorted(empty), 10)}."
+    )
+
+    def unmasked(one: Surveyed) -> Surveyed:
+        entry = replace(one.sample.entry, masks=(), drawing=None)
+        known = replace(one.sample.known, has_mask=False)
+        return replace(one, sample=replace(one.sample, entry=entry, known=known), masks=())
+
+    return [unmasked(one) if one.sample.entry.image in empty else one for one in surveyed]
 
 
 def _verdict(is_marked: bool, entry: Entry) -> int:

@@ -13,12 +13,11 @@ _SPECK = 9  # So few pixels are more likely a tool's stray than a defect.
 _NEARLY_ALL = 0.9
 
 
-def doubt_masks(masks: Mapping[str, Codes], values: DefectValues, is_declared: bool) -> list[str]:
-    """Raises, or returns warnings. `is_declared` if a class list says that 255 means ignore."""
-    notes = _on_background(masks, values)
+def doubt_masks(masks: Mapping[str, Codes], values: DefectValues, is_declared: bool) -> None:
+    """Raises if they do. `is_declared` if a class list says that 255 means ignore."""
+    _on_background(masks, values)
     if values.table.get(IGNORE_INDEX) == IGNORE_INDEX and not is_declared:
-        notes += _on_ignoring(masks, values)
-    return notes
+        _on_ignoring(masks, values)
 
 
 def _marked(codes: Codes, values: DefectValues) -> int:
@@ -28,26 +27,21 @@ def _marked(codes: Codes, values: DefectValues) -> int:
     return sum(area for code, area in areas if values.table[code] not in (0, IGNORE_INDEX))
 
 
-def _on_background(masks: Mapping[str, Codes], values: DefectValues) -> list[str]:
+def _on_background(masks: Mapping[str, Codes], values: DefectValues) -> None:
     shares = {name: _marked(codes, values) / codes.pixels for name, codes in masks.items()}
-    if not all(shares.values()):  # An empty mask shows that the background is read as such.
-        return []
-    cause = "Their background seems not to be black (0)"
-    remedy = "Save them with a black background, inverted if need be."
-    full = [name for name, share in shares.items() if share > _NEARLY_ALL]
-    if full and 2 * len(full) >= len(shares):
+    large = [name for name, share in shares.items() if share > 0.5]
+    full = sum(share > _NEARLY_ALL for share in shares.values())
+    is_usual = 2 * len(large) > len(shares) or (full and 2 * full >= len(shares))
+    if is_usual and all(shares.values()):  # An empty mask shows what the background is.
         raise UserError(
-            f"{len(full)} of {len(shares)} masks mark nearly all of their image as a defect: "
-            f"{some(full, 3)}. {cause}. {remedy} If the defects are that large, give a good image "
+            f"{len(large)} of {len(shares)} masks mark most of their image as a defect: "
+            f"{some(large, 3)}. Their background seems not to be black (0). Save them with a black "
+            "background, inverted if need be. If the defects are that large, give a good image "
             "an all-black mask."
         )
-    large = [name for name, share in shares.items() if share > 0.5]
-    if 2 * len(large) <= len(shares):
-        return []
-    return [f"Warning: most masks mark most of their image: {some(large, 3)}. {cause}. {remedy}"]
 
 
-def _on_ignoring(masks: Mapping[str, Codes], values: DefectValues) -> list[str]:
+def _on_ignoring(masks: Mapping[str, Codes], values: DefectValues) -> None:
     white = {n: codes for n, codes in masks.items() if IGNORE_INDEX in (codes.areas or ())}
     beside = {n: area for n, codes in white.items() if (area := _marked(codes, values))}
     remedy = (
@@ -60,9 +54,8 @@ def _on_ignoring(masks: Mapping[str, Codes], values: DefectValues) -> list[str]:
             f"255 mean ignore in all {len(white)} masks that hold it. {remedy}"
         )
     only = [name for name in white if name not in beside]
-    if len(only) <= len(beside):
-        return []
-    return [
-        f"Warning: {len(only)} masks hold only 0 and 255, and mark no defect ({some(only, 3)}), "
-        f"since 255 lies beside small values in {some(beside, 3)}. {remedy}"
-    ]
+    if len(only) > len(beside):
+        raise UserError(
+            f"{len(only)} masks hold only 0 and 255, and would mark no defect ({some(only, 3)}), "
+            f"since 255 lies beside small values in {some(beside, 3)}. {remedy}"
+        )

@@ -2,46 +2,31 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
-import zlib
-from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
-import cv2
 import numpy as np
 
 from towers.data.io.files import Files
-from towers.data.io.images import inspect_image
-from towers.data.io.masks import align, decode_class_mask, decode_defect_mask
-from towers.data.io.problems import BadFile, naming, some
-from towers.data.io.storage import Unreachable
+from towers.data.io.problems import BadFile, some
 from towers.data.scan.classes import DEFECT_CLASSES, Classes
-from towers.data.scan.defect_values import Codes, survey_codes
-from towers.data.scan.labelling import Surveyed, label_classes, label_defects
-from towers.data.scan.listing import Entry, Listing, Store
-from towers.data.scan.stored import Checked, Decoding, StoredSource, read_marks
+from towers.data.scan.drawings import Drawn
+from towers.data.scan.families import with_families
+from towers.data.scan.inspecting import Surveyed, inspect, upright
+from towers.data.scan.labelling import label_classes, label_defects
+from towers.data.scan.likeness import DETAIL, is_coarse
+from towers.data.scan.listing import Entry, Listing
+from towers.data.scan.looks import masks_among
+from towers.data.scan.stored import Checked, StoredSource
 from towers.data.source import SPLITS, Dataset, Source, Subset
 from towers.errors import UserError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-_CHUNK = 16  # Items a task. A small file costs less than handing it to a thread.
 
 
 def scan(files: Files, listing: Listing) -> Dataset:
     """The entries as a data set, or one error with their problems and those found earlier."""
-    entries = sorted(listing.entries, key=lambda entry: entry.image)
-    inspector = _Inspector(listing.store, listing.kind, listing.classes)
-    surveyed = []
-    for entry, result in zip(entries, in_threads(inspector, entries), strict=True):
-        if isinstance(result, UserError):
-            listing.problems.record(entry.where, result)
-        else:
-            surveyed.append(result)
+    surveyed = _surveyed(files, listing, sorted(listing.entries, key=lambda entry: entry.image))
+    surveyed = _photos(files, listing, _right_way_up(files, listing, surveyed))
     kinds: tuple[str, ...] = ()
     if listing.kind == "defect":
         classes = Classes(DEFECT_CLASSES)
@@ -49,6 +34,13 @@ def scan(files: Files, listing: Listing) -> Dataset:
     else:
         samples, decoding, classes = label_classes(listing, surveyed)
     listing.problems.raise_if_any()
+    if listing.is_reviewed:
+        samples = with_families(listing, samples, _details(surveyed, samples))
+    blank = (one.entry for one in samples if one.entry.drawing and not one.entry.where)
+    if good := [entry.image for entry in blank if entry.image in listing.presumed]:
+        listing.notes.append(
+            f"{len(good)} images have no annotation file, and count as good: {some(good, 3)}."
+        )
     if resized := [one.sample.entry.image for one in surveyed if one.is_resized]:
         listing.notes.append(
             f"The masks of {len(resized)} images have another size, and are resized to fit: "
@@ -56,6 +48,7 @@ def scan(files: Files, listing: Listing) -> Dataset:
         )
     if several := [one.entry.image for one in samples if len(one.entry.masks) > 1]:
         listing.notes.append(f"Several masks of one image are joined: {some(several, 2)}.")
+    decoding = replace(decoding, stored_white=files.reading.stored_white)
     parts = {split: [one for one in samples if one.entry.split == split] for split in SPLITS}
     sources = {s: StoredSource(listing.store, part, decoding) for s, part in parts.items() if part}
     if not sources and listing.problems.skipped:
@@ -82,80 +75,61 @@ def gather(sources: Mapping[str, Source], classes: Classes, notes: Sequence[str]
     )
 
 
-@dataclass(frozen=True)
-class _Inspector:
-    store: Store
-    kind: str
-    classes: Classes
-
-    def __call__(self, entry: Entry) -> Surveyed:
-        try:
-            return self._survey(entry)
-        except Unreachable:
-            raise
-        except UserError as error:
-            raise BadFile(str(error)) from None
-
-    def _survey(self, entry: Entry) -> Surveyed:
-        image = self.store.read(entry.image)
-        with naming(entry.image):
-            header, known = inspect_image(image)
-        known = replace(known, has_mask=bool(entry.masks or entry.drawing))
-        key = hashlib.sha256(image).hexdigest()[:16]
-        sample = Checked(entry, key, header.channels, header.orientation, known)
-        if entry.drawing:
-            return self._drawn(sample)
-        found: list[Any] = []
-        is_marked = is_resized = False
-        for name in entry.masks:
-            data = self.store.read(name)
-            key += f":{zlib.crc32(data):08x}"
-            with naming(name):
-                if self.kind == "defect":
-                    mask = decode_defect_mask(data)
-                    found.append(survey_codes(data, mask, self.classes))
-                else:
-                    mask = decode_class_mask(data, self.classes.palette)
-                    found.append((_counts(mask), data.startswith(b"\xff\xd8")))
-                is_marked |= bool(align(mask, header.shape, header.orientation).any())
-            is_resized |= mask.shape not in (header.shape, header.stored_shape)
-        return Surveyed(replace(sample, key=key), tuple(found), is_marked, is_resized)
-
-    def _drawn(self, sample: Checked) -> Surveyed:
-        """A drawing is surveyed as the mask of class indices that it gives."""
-        drawing, decoding = sample.entry.drawing, Decoding(self.kind, self.classes.drawn)
-        with naming(sample.entry.image):
-            mask = read_marks(self.store, sample, decoding)
-            assert drawing and mask is not None
-            if any(decoding.drawn[shape.name] for shape in drawing.shapes) and not mask.any():
-                raise UserError("its shapes lie outside it. Correct or remove them.")
-        counts = _counts(mask)
-        areas = {int(value) + 1: int(counts[value + 1]) for value in np.flatnonzero(counts[1:])}
-        found = Codes(areas) if self.kind == "defect" else (counts, False)
-        key = f"{sample.key}:{zlib.crc32(np.ascontiguousarray(mask).data):08x}"
-        is_resized = sorted(drawing.size or mask.shape) != sorted(mask.shape)
-        return Surveyed(replace(sample, key=key), (found,), bool(areas), is_resized)
+def _surveyed(files: Files, listing: Listing, entries: Sequence[Entry]) -> list[Surveyed]:
+    surveyed, work = [], partial(inspect, listing, files.reading.stored_white)
+    for entry, result in zip(entries, files.each(work, entries), strict=True):
+        if isinstance(result, UserError):
+            listing.problems.record(entry.where, result)
+        else:
+            surveyed.append(result)
+    return surveyed
 
 
-def _counts(mask: np.ndarray) -> np.ndarray:
-    return cv2.calcHist([mask], [0], None, [256], [0, 256]).ravel().astype(np.int64)
+def _right_way_up(files: Files, listing: Listing, surveyed: list[Surveyed]) -> list[Surveyed]:
+    """Shapes that fit an image both ways were drawn as those that fit only one way."""
+    ways = {one.way_up for one in surveyed} - {None, Drawn.EITHER}
+    unclear = [one.sample.entry for one in surveyed if one.way_up is Drawn.EITHER]
+    if not unclear or ways == {Drawn.STORED}:
+        return surveyed
+    surveyed = [one for one in surveyed if one.way_up is not Drawn.EITHER]
+    if ways == {Drawn.UPRIGHT}:
+        surveyed += _surveyed(files, listing, list(map(upright, unclear)))
+        return sorted(surveyed, key=lambda one: one.sample.entry.image)
+    for entry in unclear:
+        what = (
+            f"EXIF turns {entry.image}, but its size is given as stored, so its shapes may lie "
+            "either way. If your tool showed it upright, swap its width and height there; if "
+            "not, remove the image's EXIF orientation."
+        )
+        listing.problems.record(entry.where, BadFile(what))
+    return surveyed
 
 
-def in_threads(
-    work: Callable[[Item], Result], items: Sequence[Item], chunk: int = _CHUNK
-) -> Generator[Result | UserError, None, None]:
-    """Each item's result or UserError, in order."""
+def _photos(files: Files, listing: Listing, surveyed: list[Surveyed]) -> list[Surveyed]:
+    """Without masks that were taken for photos. Those may be the masks of any other image."""
+    names, looks = [one.sample.entry.image for one in surveyed], [one.look for one in surveyed]
+    sizes = [one.sample.known.size for one in surveyed]
+    is_guessed = not files.reading.layout and listing.store is files
+    alone = listing.kind != "classification" and not listing.masks_are_ours
+    masks = masks_among(names, sizes, looks, alone, is_guessed) if listing.is_reviewed else []
+    # One that has a mask or an annotation of its own was meant as a photo.
+    masks = [
+        i for i in masks if not (surveyed[i].sample.entry.masks or surveyed[i].sample.entry.where)
+    ]
+    for index in masks:
+        what = (
+            "it is taken for a photo, but looks like a mask. Move it into a folder called masks, "
+            "under its image's name, or remove it."
+        )
+        listing.lose(names[index], BadFile(what))
+    left_out = listing.in_doubt() | {names[index] for index in masks}
+    return [one for one in surveyed if one.sample.entry.image not in left_out]
 
-    def attempt(item: Item) -> Result | UserError:
-        try:
-            return work(item)
-        except UserError as error:
-            return type(error)(str(error))  # Its traceback would keep the file's bytes alive.
 
-    chunks = [items[start : start + chunk] for start in range(0, len(items), chunk)]
-    pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
-    try:
-        for results in pool.map(lambda part: [attempt(item) for item in part], chunks):
-            yield from results
-    finally:
-        pool.shutdown(cancel_futures=True)
+def _details(surveyed: Sequence[Surveyed], samples: Sequence[Checked]) -> np.ndarray:
+    by_name = {one.sample.entry.image: one.detail for one in surveyed}
+    details = np.zeros(len(samples), DETAIL)
+    for cells, one in zip(details["cells"], samples, strict=True):
+        cells.flat = np.frombuffer(by_name[one.entry.image], np.int8)
+    details["is_coarse"] = [is_coarse(one.known.size or (0, 0)) for one in samples]
+    return details

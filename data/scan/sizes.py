@@ -9,7 +9,7 @@ import numpy as np
 
 from towers.data.feeding.sampler import evenly_spaced
 from towers.data.geometry.resizing import Size
-from towers.data.scan.scanner import in_threads
+from towers.data.io.threads import in_threads
 from towers.data.source import IGNORE_INDEX, Source
 from towers.errors import UserError
 

@@ -13,7 +13,6 @@ from towers.data.io.problems import naming
 from towers.data.scan.defect_values import ANY_KIND, DefectValues
 from towers.data.scan.listing import Entry, Store
 from towers.data.source import IGNORE_INDEX, Known, Sample, Source
-from towers.errors import UserError
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +28,7 @@ class Checked:
 
 @dataclass(frozen=True)
 class Decoding:
-    """How all masks of one data set are read."""
+    """How the files of one data set are read."""
 
     kind: str
     drawn: Mapping[str, int] = field(default_factory=dict)  # The value of each shape's name.
@@ -37,6 +36,7 @@ class Decoding:
     kinds: tuple[int, ...] = ()  # Turns the marks of defects into those of the data set's kinds.
     classes: tuple[int, ...] = ()  # Turns the values of a segmentation mask into classes.
     palette: tuple[Colour, ...] = ()
+    stored_white: bool = False  # As in `Reading`.
 
     def decode_mask(self, data: bytes) -> np.ndarray:
         if self.kind == "defect":
@@ -49,10 +49,6 @@ def read_marks(store: Store, one: Checked, decoding: Decoding) -> np.ndarray | N
     entry, size = one.entry, one.known.size
     assert size
     if drawing := entry.drawing:
-        if drawing.size:  # Refuses another shape before memory is spent on it.
-            align(np.broadcast_to(np.uint8(0), drawing.size), size, one.orientation)
-            if drawing.size[0] * drawing.size[1] > 100 * size[0] * size[1]:
-                raise UserError("it was annotated at over ten times its size. Export it again.")
         return align(
             drawing.mask(drawing.size or size, dict(decoding.drawn)), size, one.orientation
         )
@@ -72,7 +68,7 @@ class StoredSource(Source):
         super().__init__(
             [entry.label for entry in entries],
             [entry.image for entry in entries],
-            [entry.group or entry.image for entry in entries],
+            [one.entry.group or one.known.original or one.entry.image for one in samples],
         )
         self._store, self.samples, self.decoding = store, samples, decoding
         self.channels = max((one.channels for one in samples), default=0) or None
@@ -83,7 +79,7 @@ class StoredSource(Source):
     def get(self, index: int) -> Sample:
         image, one, decoding = self.encoded_image(index), self.samples[index], self.decoding
         with naming(self.names[index]):
-            sample = {"image": decode_pixels(image)}
+            sample = {"image": decode_pixels(image, decoding.stored_white)}
             if decoding.kind != "defect":
                 marks = read_marks(self._store, one, decoding)
                 return sample if marks is None else sample | {"mask": marks}

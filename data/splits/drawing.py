@@ -1,4 +1,4 @@
-"""Seeded, stratified splits and folds that keep groups and identical images together.
+"""Seeded, stratified splits and folds that keep groups and copies of an image together.
 
 Groups are ordered by a hash of seed and name, so the order of the samples plays no part.
 """
@@ -11,7 +11,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
 
 import numpy as np
 
@@ -20,6 +19,8 @@ from towers.data.layouts.folders import folder_of
 from towers.data.source import NO_LABEL, Dataset, Source, Subset, lacking_masks
 from towers.data.splits.balancing import balanced
 from towers.data.splits.folds import read_folds
+from towers.data.splits.leaks import families_of, image_keys, on_leaks, related
+from towers.data.splits.linking import Links
 from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 
@@ -57,6 +58,9 @@ def split_dataset(
         folds = folds_file if isinstance(folds_file, Mapping) else read_folds(folds_file, reading)
         train, test = take_fold(pooled(dataset), folds, fold, notes)
         val = None
+    if val and related(val, train).all():
+        notes.append("Every image of val has a copy in train, so another val is drawn from both.")
+        train, val = pooled(Dataset(train=train, val=val)), None
     if val is None and test is None and test_fraction:
         later = bool(val_fraction)
         how = partial(draw, f"test {seed}", later, reading.good_only)
@@ -128,10 +132,6 @@ def fingerprint(dataset: Dataset) -> str:
     return digest.hexdigest()[:16]
 
 
-def image_keys(source: Source) -> list[str]:
-    return [source.content_key(index).partition(":")[0] for index in range(len(source))]
-
-
 def _kinds(source: Source) -> np.ndarray:
     """Labels, with each kind of defect apart, and so those without a mask: no split takes all."""
     kinds = np.array([source.known(index).kind + 1 for index in range(len(source))], np.int64)
@@ -140,22 +140,13 @@ def _kinds(source: Source) -> np.ndarray:
 
 def _strata(source: Source, salt: str) -> dict[int, list[list[int]]]:
     """Shuffled units of samples that must stay together, under each unit's rarest kind."""
-    leader = {group: group for group in source.groups}
-
-    def leader_of(group: str) -> str:
-        while leader[group] != group:
-            leader[group] = leader[leader[group]]
-            group = leader[group]
-        return group
-
-    first_with: dict[str, str] = {}
-    for group, key in zip(source.groups, image_keys(source), strict=True):
-        if key:
-            low, high = sorted((leader_of(group), leader_of(first_with.setdefault(key, group))))
-            leader[high] = low
-    units = defaultdict(list)
-    for index, group in enumerate(source.groups):
-        units[leader_of(group)].append(index)
+    links = Links(len(source))
+    for keys in (source.groups, image_keys(source), families_of(source)):
+        links.join_equal(keys)
+    linked = defaultdict(list)
+    for index in range(len(source)):
+        linked[links.first(index)].append(index)
+    units = {min(source.groups[index] for index in unit): unit for unit in linked.values()}
 
     labels = _kinds(source).tolist()
     rarity = {label: (count, -label) for label, count in Counter(labels).items()}
@@ -246,7 +237,7 @@ def take_fold(
         raise UserError(
             f"There is no fold {fold}. Choose from {some(sorted({*folds.values()}), 20)}."
         )
-    groups = [_listed_as(group, folds) for group in source.groups]
+    groups = [_listed_as(*pair, folds) for pair in zip(source.groups, source.names, strict=True)]
     held = np.array([folds.get(group) == fold for group in groups], bool)
     if not held.any():
         raise UserError(
@@ -260,9 +251,9 @@ def take_fold(
     return _divide(source, held)
 
 
-def _listed_as(group: str, folds: Mapping[str, int]) -> str:
-    """A folds file may name a folder, also where folders are not taken as parts."""
-    return group if group in folds or folder_of(group) not in folds else folder_of(group)
+def _listed_as(group: str, name: str, folds: Mapping[str, int]) -> str:
+    """A folds file may name an image or its folder, also where that is not its group."""
+    return next((one for one in (group, name, folder_of(name)) if one in folds), group)
 
 
 def split_warnings(dataset: Dataset) -> list[str]:
@@ -276,18 +267,4 @@ def split_warnings(dataset: Dataset) -> list[str]:
             notes.append(
                 f"Warning: {split} has no sample of class {names}, so it cannot measure it."
             )
-    return [*notes, *_leaks(dataset)]
-
-
-def _leaks(dataset: Dataset) -> list[str]:
-    """Notes on identical images and on groups that lie on two sides of a split."""
-    splits, notes = dataset.splits, []
-    names = {s: dict(zip(image_keys(one), one.names, strict=True)) for s, one in splits.items()}
-    for first, second in combinations(splits, 2):
-        shared = (names[first].keys() & names[second].keys()) - {""}
-        if copies := sorted(f"{names[first][key]} = {names[second][key]}" for key in shared):
-            notes.append(f"Identical images are in both {first} and {second}: {some(copies, 2)}.")
-        one, other = splits[first], splits[second]
-        if one.groups != one.names and (groups := sorted(set(one.groups) & set(other.groups))):
-            notes.append(f"The data puts groups in both {first} and {second}: {some(groups)}.")
-    return notes
+    return [*notes, *on_leaks(dataset)]

@@ -10,7 +10,7 @@ import numpy as np
 from towers.data.io.pixels import joined
 from towers.data.scan.sizes import measure_sizes
 from towers.data.source import Dataset, Source
-from towers.data.splits.drawing import image_keys
+from towers.data.splits.leaks import image_keys
 from towers.data.splits.pooling import pooled
 
 

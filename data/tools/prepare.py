@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from towers.data.io import storage
-from towers.data.io.images import encode_png, inspect_image
+from towers.data.io.images import encode_png, opened
 from towers.data.io.options import Reading
 from towers.data.io.tfrecord import write_record
+from towers.data.io.threads import in_threads
 from towers.data.io.tiff import encode_tiff
-from towers.data.layouts import guess_kind, open_dataset, records
-from towers.data.scan.scanner import in_threads
+from towers.data.layouts import open_dataset, records
 from towers.data.scan.stored import StoredSource
 from towers.data.source import IGNORE_INDEX, NO_LABEL, Dataset, Sample, Source
 from towers.errors import UserError, needing_extra
@@ -60,14 +60,13 @@ def prepare(
         raise UserError(f"Unknown options: {' '.join(beam_args)}. Beam's options need --runner.")
     run = _beam_runner(runner, beam_args) if runner else _run_on_threads
     _check_output(data_dir, output)
-    kind = kind or guess_kind(data_dir, reading)
     # With good_only, MVTec's published split is written as it is.
     reading = replace(reading or Reading(), good_only=True)
     dataset = open_dataset(data_dir, kind, reading=reading)
     shards = _plan(dataset, shard_size)
     manifest = {
         "version": records.MANIFEST_VERSION,
-        "kind": kind,
+        "kind": dataset.findings and dataset.findings.kind,
         "layout": dataset.layout,
         "class_names": list(dataset.class_names),
         "kind_names": list(dataset.kind_names),
@@ -173,8 +172,11 @@ def _portable_bytes(source: Source, index: int) -> bytes | None:
     """The image's own file, if every decoder reads it alike: no EXIF turn, CMYK or alpha."""
     if not isinstance(source, StoredSource):
         return None
-    header = inspect_image(data := source.encoded_image(index))[0]
-    plain = header.format in ("JPEG", "PNG") and header.mode in ("L", "RGB")
+    data = source.encoded_image(index)
+    if not data.startswith(tuple(_FORMATS)):
+        return None
+    with opened(data) as (_, header):
+        plain = header.format in ("JPEG", "PNG") and header.mode in ("L", "RGB")
     return data if plain and header.orientation == 1 else None
 
 

@@ -7,7 +7,9 @@ import numpy as np
 from PIL import Image
 
 from towers.data.io.images import decode_pixels
+from towers.data.io.options import Reading
 from towers.data.io.pixels import as_bytes
+from towers.data.layouts import open_dataset
 
 
 def encode(pixels, format="PNG", **options):
@@ -61,3 +63,11 @@ def labelled(dataset):
 def decode_image(data):
     """As a run of 8 bits sees the file."""
     return as_bytes(decode_pixels(data))
+
+
+def guess_kind(path):
+    return open_dataset(path, None, reading=Reading(skip_bad=True)).findings.kind
+
+
+def class_list(names):
+    return {"classes.txt": names} if names else {}

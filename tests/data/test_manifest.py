@@ -39,7 +39,9 @@ def test_it_gives_the_same_samples_without_a_layout(case, kind, tmp_path, no_lay
     np.testing.assert_equal(*(list(map(each.train.get, range(8))) for each in (again, first)))
 
 
-@pytest.mark.parametrize("change", [{"1.txt": ""}, {"5.txt": "0 .5 .5 .4 .4"}])
+@pytest.mark.parametrize(
+    "change", [{f"{n}.txt": "" for n in (1, 4, 5, 6, 7)}, {"5.txt": "0 .5 .5 .4 .4"}]
+)
 def test_a_changed_or_added_file_is_read(change, tmp_path):
     first = layouts.open_dataset(write_folder(tmp_path, FOLDERS["yolo"]), "defect")
     again = layouts.open_dataset(write_folder(tmp_path, change), "defect", manifest=first.manifest)

@@ -42,6 +42,7 @@ def add_flags(parser: Parser) -> None:
 def run(values: dict[str, Any], typed: list[str]) -> Result:
     kind, preview = values.pop("kind", None), values.pop("preview", None)
     settings = merge_settings([Layer.of(values)])
+    from towers.data.io.problems import few
     from towers.data.tools.describing import describe
     from towers.data.tools.preview import check_place, write_preview
 
@@ -58,7 +59,7 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
         notes = [note for note in facts["notes"] if skipped[0] not in note]
         facts |= {"skipped": [], "notes": notes}
         heading = f"Error: training would stop at {len(skipped)} files, unless given --skip_bad:"
-        print("\n  ".join([heading, *skipped]), file=sys.stderr)
+        print("\n  ".join([heading, *few(skipped)]), file=sys.stderr)
     if preview:
         write_preview(dataset, preview, prepare)
     return Result(facts, _text(facts), exit_status=2 if facts["problems"] else 0)
@@ -68,13 +69,13 @@ def _for_any_model(settings: Settings, kind: str | None) -> tuple[Dataset, str, 
     """Unreadable files are always skipped here, so that all the rest can be shown."""
     from towers.data.geometry.resizing import resize_by_role, resize_defects
     from towers.data.geometry.roles import spatial_names
-    from towers.data.layouts import guess_kind, open_dataset
+    from towers.data.layouts import open_dataset
     from towers.data.scan.scaling import measure_scale, scaled
     from towers.data.splits.drawing import split_dataset
 
     path, reading = str(settings.data_dir), replace(settings.reading, skip_bad=True)
-    kind = kind or guess_kind(path, reading)
     dataset = open_dataset(path, kind, reading=reading)
+    kind = dataset.findings.kind if dataset.findings else str(kind)
     if len(dataset.train) or settings.folds_file:
         dataset = split_dataset(
             dataset,
@@ -158,7 +159,7 @@ def _text(facts: Mapping[str, Any]) -> str:
         lines.append(f"Defects: {defects['measured']} measured, in pixels of the original images.")
         lines += [f"  {name}: {_spread(defects[name])}" for name in ("area", "length", "width")]
     copies = some((" = ".join(names) for names in facts["duplicates"]), 3)
-    lines.append(f"Identical images: {copies or 'none'}.")
+    lines.append(f"Identical files: {copies or 'none'}.")
     lines += [note if note.startswith("Warning") else f"Note: {note}" for note in facts["notes"]]
     lines += [f"Problem: {line}" for line in facts["problems"][:5]]
     return "\n".join([*lines, *([f"Preview: {facts['preview']}"] if facts["preview"] else [])])

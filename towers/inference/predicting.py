@@ -68,7 +68,8 @@ def predict_job(
             f"The run was trained on {blank.dtype} images, whose scale files do not tell. Train on "
             "uint8 images to predict on files."
         )
-    listed = list_images(paths, lambda file: scale.checked(decode_pixels(file)))
+    stored_white = job.facts.conventions.stored_white
+    listed = list_images(paths, lambda file: scale.checked(decode_pixels(file, stored_white)))
     files = [file for file in listed if not is_earlier_output(file)]
     if not files:
         raise UserError("Name the images to score: towers predict FILE_OR_FOLDER...")

@@ -14,6 +14,7 @@ from towers.data.io.problems import some
 from towers.data.scan.scaling import scaled
 from towers.data.source import Dataset, Source, Subset
 from towers.data.splits.drawing import UNSEEN
+from towers.data.splits.leaks import related
 from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 from towers.runs import inputs
@@ -42,16 +43,18 @@ def data_to_score(job: Job, data: Any, asked: str | None) -> tuple[Dataset, str,
     refuse_unknown([split], [*dataset.splits, "all"], "split")
     source = pooled(dataset) if split == "all" else dataset.splits[split]
     if split == "val" and is_own:
-        return dataset, split, source
-    seen = seen_in(job, dataset, source)
+        return dataset, split, Subset(source, np.flatnonzero(~related(source, dataset.train)))
+    seen = seen_in(job, source, dataset if is_own else None)
     if asked not in (None, "test"):
         return _flattered(dataset, seen), split, source
     dataset, source = without(seen, dataset, source, split)
     return dataset, split, source
 
 
-def seen_in(job: Job, dataset: Dataset, source: Source) -> np.ndarray:
-    return np.asarray(job.folder.seen().uses_of(source, dataset.pixel_scale) != UNSEEN)
+def seen_in(job: Job, source: Source, own: Dataset | None = None) -> np.ndarray:
+    """In the run's `own` data, other pictures of a part that it saw count as seen too."""
+    seen = job.folder.seen().uses_of(source) != UNSEEN
+    return np.asarray(seen | related(source, own.train, own.val) if own else seen)
 
 
 def without(
@@ -73,7 +76,7 @@ def without(
 def _arrays(job: Job, source: Source, asked: str | None) -> tuple[Dataset, str, Source]:
     dataset = Dataset(train=source, class_names=tuple(job.facts.class_names), name="arrays")
     job.task.check_data(dataset)
-    seen = seen_in(job, dataset, source)
+    seen = seen_in(job, source)
     if asked == "all" or seen.all():  # The training arrays themselves give a training figure.
         return _flattered(dataset, seen), "all" if asked == "all" else "train", source
     dataset, source = without(seen, dataset, source, "all")

@@ -14,6 +14,7 @@ from tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver import
 from tensorflow.python.eager.context import eager_mode
 from tensorflow.python.framework.config import disable_op_determinism, is_op_determinism_enabled
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
+from tensorflow.python.lib.io import _pywrap_file_io
 from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 from tensorflow.python.util import _pywrap_util_port
 
@@ -71,6 +72,13 @@ def nodes_of_function(graph: tf.Graph, name: str) -> Any:
 def must_compile(function: Any) -> bool:
     """Tells whether XLA runs this FunctionDef."""
     return "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b
+
+
+def read_range(path: str, start: int, length: int) -> bytes:
+    """Not by `GFile`, which fetches half a megabyte whatever it is asked for."""
+    stream = _pywrap_file_io.BufferedInputStream(path, max(length, 1))
+    stream.seek(start)
+    return bytes(stream.read(length))
 
 
 def steps_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:

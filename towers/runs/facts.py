@@ -47,6 +47,7 @@ class Conventions:
 
     top_bits: bool = False  # Files of any depth are cut to 8 bits.
     binary_masks: bool = False  # Every marked pixel is a defect: none has a kind, or is ignored.
+    stored_white: bool = False  # A deep TIFF that says "white is zero" is not inverted.
     moving: tuple[str, ...] | None = None  # The only arrays that augmentation moves.
     outer_norms: bool = False  # A `slim.arg_scope`'s normaliser reaches into built-in backbones.
     options: dict[str, Any] = field(default_factory=dict)  # The model's, whatever its code says.

@@ -65,8 +65,12 @@ def reading_of(model: Model, settings: Settings, known: DataFacts | None) -> Rea
     reading = dataclasses.replace(settings.reading, good_only=model.learns_from_good_only)
     if known is None:
         return reading
-    binary_masks = known.conventions.binary_masks
-    return dataclasses.replace(reading, kinds=tuple(known.kind_names), binary_masks=binary_masks)
+    return dataclasses.replace(
+        reading,
+        kinds=tuple(known.kind_names),
+        binary_masks=known.conventions.binary_masks,
+        stored_white=known.conventions.stored_white,
+    )
 
 
 def read_data(

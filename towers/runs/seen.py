@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from towers.data.io import storage
-from towers.data.io.pixels import PixelScale
-from towers.data.scan.likeness import THUMBNAIL, originals, thumbnails
+from towers.data.scan.likeness import DETAIL, details_of, originals
 from towers.data.source import Dataset, Source
-from towers.data.splits.drawing import TRAINED, UNSEEN, VALIDATED, image_keys
+from towers.data.splits.drawing import TRAINED, UNSEEN, VALIDATED
+from towers.data.splits.leaks import image_keys
 from towers.errors import UserError
 from towers.runs import documents
 from towers.runs.split_list import Row
 
-_CHECKSUMS, _THUMBNAILS = "seen.json", "seen_thumbnails.npy"
-PICTURE = np.dtype([("thumbnail", THUMBNAIL), ("use", "i1")])
+_CHECKSUMS, _DETAILS = "seen.json", "seen_details.npy"
+PICTURE = np.dtype([("detail", DETAIL), ("use", "i1")])
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Seen:
     pictures: np.ndarray = field(default_factory=lambda: np.zeros(0, PICTURE))
     is_whole: bool = True  # Otherwise it has only checksums.
 
-    def uses_of(self, source: Source, scale: PixelScale | None = None) -> np.ndarray:
+    def uses_of(self, source: Source) -> np.ndarray:
         """For each sample, the most that was made of it or of a copy: UNSEEN at the least."""
         uses = np.array([self.checksums.get(key, UNSEEN) for key in image_keys(source)], int)
-        if len(self.pictures) and len(own := thumbnails(source, scale)):
+        if len(self.pictures) and len(own := details_of(source)):
             pictures = self.pictures[np.argsort(-self.pictures["use"], kind="stable")]
-            found = originals(own, pictures["thumbnail"])
+            found = originals(own, pictures["detail"])
             uses = np.maximum(uses, np.where(found < 0, UNSEEN, pictures["use"][found]))
         return uses
 
@@ -45,18 +45,18 @@ class Seen:
             if not source:
                 continue
             checksums |= {k: max(use, checksums.get(k, use)) for k in image_keys(source) if k}
-            own = thumbnails(source, dataset.pixel_scale)
+            own = details_of(source)
             parts.append(np.zeros(len(own), PICTURE))
-            parts[-1]["thumbnail"], parts[-1]["use"] = own, use
+            parts[-1]["detail"], parts[-1]["use"] = own, use
         return Seen(checksums, np.concatenate(parts))
 
 
 def write_seen(folder: str, seen: Seen) -> None:
     np.save(content := io.BytesIO(), seen.pictures)
-    with documents.writing(path := os.path.join(folder, _THUMBNAILS)):
+    with documents.writing(path := os.path.join(folder, _DETAILS)):
         storage.write_bytes(path, content.getvalue())
     validated = sorted(key for key, use in seen.checksums.items() if use == VALIDATED)
-    listed = {"images": sorted(seen.checksums), "only_validated": validated}
+    listed = {"images": sorted(seen.checksums), "only_validated": validated, "has_details": True}
     documents.write_json(os.path.join(folder, _CHECKSUMS), listed)
 
 
@@ -67,10 +67,12 @@ def read_seen(folder: str, split: Callable[[], list[Row]]) -> Seen:
         if "only_validated" not in content:
             return Seen(checksums | _only_validated(split()), is_whole=False)
         checksums |= dict.fromkeys(documents.typed(list[str], content["only_validated"]), VALIDATED)
-        path = os.path.join(folder, _THUMBNAILS)
+        if not content.get("has_details"):
+            return Seen(checksums, is_whole=False)
+        path = os.path.join(folder, _DETAILS)
         pictures = np.lib.format.read_array(io.BytesIO(documents.read_bytes(path)))
-        if pictures.dtype != PICTURE or not np.isfinite(pictures["thumbnail"]["cells"]).all():
-            raise ValueError("it holds something other than thumbnails")
+        if pictures.dtype != PICTURE:
+            raise ValueError("it holds something other than the details of pictures")
         return Seen(checksums, pictures.ravel())
     except (ValueError, KeyError) as error:
         raise UserError(

@@ -24,12 +24,15 @@ from towers.tasks import Task
 
 def remembered(folder: RunFolder, settings: Settings, task: Task) -> Remembered | None:
     """Returns what the run knows of how its files were read."""
-    if (manifest := folder.manifest()) or folder.split() or settings.reading.layout:
+    if manifest := folder.manifest():
         return manifest
 
     def is_own(dataset: Dataset) -> bool:
-        is_alike = list(dataset.class_names) == folder.facts().class_names
-        return is_alike and _found_again(dataset, settings, folder, from_python=False) is not None
+        if list(dataset.class_names) != folder.facts().class_names:
+            return False
+        if rows := folder.split():
+            return not compare(dataset, rows).differences()
+        return _found_again(dataset, settings, folder, from_python=False) is not None
 
     return LostManifest(task.kind, folder.seen().checksums, is_own)
 

@@ -78,8 +78,9 @@ class _Api:
             )
         self._admitted += 1
         try:
+            body, stored_white = await self._body(request), version.manifest.stored_white
             query = await run_in_threadpool(
-                protocol.parse_query, await self._body(request), model.signatures, self._options
+                protocol.parse_query, body, model.signatures, self._options, stored_white
             )
             try:
                 outputs = await self._compute(model.run, query.signature, query.inputs)

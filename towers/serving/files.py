@@ -36,14 +36,14 @@ def size_of(what: str, file: bytes) -> tuple[int, int]:
         raise BadFile(f"{what}: {error} {_HOW}", str(error)) from None
 
 
-def for_the_graph(what: str, file: bytes) -> bytes:
+def for_the_graph(what: str, file: bytes, stored_white: bool) -> bytes:
     """The same pixels as training reads, in a PNG if need be."""
     try:
         if file.startswith(_JPEG):
             check_image(file)  # TensorFlow paints over damage inside it.
         if file.startswith(_DECODED_BY_THE_GRAPH):
             return file
-        return encode_png(_as_in_a_png(decode_pixels(file)))
+        return encode_png(_as_in_a_png(decode_pixels(file, stored_white)))
     except UserError as error:
         raise BadFile(f"{what}: {error}", str(error)) from None
 

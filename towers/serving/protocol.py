@@ -45,7 +45,9 @@ class Query:
     in_rows: bool  # Asked with "instances", and so answered with "predictions".
 
 
-def parse_query(body: bytes, signatures: Mapping[str, Any], options: Options) -> Query:
+def parse_query(
+    body: bytes, signatures: Mapping[str, Any], options: Options, stored_white: bool = False
+) -> Query:
     try:
         request = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -73,7 +75,9 @@ def parse_query(body: bytes, signatures: Mapping[str, Any], options: Options) ->
             f"{options.max_request_pixels:,}. Split the request, or raise --max_request_pixels.",
         )
     if files:
-        inputs[IMAGE_BYTES] = np.array([for_the_graph(*each) for each in files.items()], object)
+        inputs[IMAGE_BYTES] = np.array(
+            [for_the_graph(*each, stored_white) for each in files.items()], object
+        )
     return Query(signature, inputs, in_rows)
 
 

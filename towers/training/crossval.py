@@ -82,7 +82,7 @@ def cross_validate(
         # Scored as `evaluate` scores it by default: in float32, whatever training used.
         hardware = {"num_gpus": job.settings.num_gpus, "device": job.settings.device}
         job, test = stored_job(model_dir, model, hardware), dataset.splits["test"]
-        dataset, test = without(seen_in(job, dataset, test), dataset, test, "test")
+        dataset, test = without(seen_in(job, test, dataset), dataset, test, "test")
         with restored(job) as (engine, marker):
             evaluations.append(evaluate_source(predictor_for(job, engine, {}), test))
             notes += [*dataset.notes, *engine.graph.notices]

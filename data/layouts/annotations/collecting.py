@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-import posixpath
-import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
 from towers.data.io.files import Files
-from towers.data.io.images import is_image
 from towers.data.io.lists import whole_number
 from towers.data.io.problems import BadFile, some
 from towers.data.io.shapes import Drawing, Size
-from towers.data.layouts.folders import (
-    folder_of,
-    loose_split,
-    place_of,
-    stem_of,
-    verdict_named,
-    words,
-)
+from towers.data.layouts.annotations.finding import namesakes
+from towers.data.layouts.columns import verdict_headed
+from towers.data.layouts.folders import flag_of, verdict_named, words
+from towers.data.layouts.formats import layout_of
 from towers.data.layouts.pairing import pair_masks
 from towers.data.layouts.places import place_in
-from towers.data.scan.classes import Classes, is_background
+from towers.data.scan.classes import DEFECT_CLASSES, Classes, is_background
 from towers.data.scan.listing import Entry, Listing
 from towers.data.source import IGNORE_INDEX, NO_LABEL
 from towers.errors import UserError
@@ -37,57 +27,13 @@ from towers.errors import UserError
 KINDS = ("defect", "segmentation")
 
 _MOST_CLASSES = 253
-_MOST_SNIFFED = 50
+_STRAY_BLANKS = 10  # With fewer than one empty file to so many missing ones, a tool left it behind.
 
 
-def with_suffix(files: Files, *suffixes: str) -> list[str]:
-    return [name for name in files.names if name.lower().endswith(suffixes)]
-
-
-def first_holding(files: Files, names: Sequence[str], *marks: bytes) -> str:
-    """The first of a few files that holds all marks. It need not be whole, or in UTF-8."""
-    for name in names[:: len(names) // _MOST_SNIFFED + 1]:
-        with suppress(BadFile):
-            data = files.read(name).replace(b"\0", b"")
-            if all(mark in data for mark in marks):
-                return name
-    return ""
-
-
-def files_for_images(files: Files, suffix: str, mark: bytes) -> list[str]:
-    """Those called like an image, even if they are damaged, and the others that hold the mark."""
-    names = with_suffix(files, suffix)
-    own = [name for name in names if namesakes(files, name) or first_holding(files, [name], mark)]
-    files.opened -= set(names) - set(own)
-    return own
-
-
-def split_of(name: str) -> str | None:
-    """What a path hints at on its own. It matches annotations with images."""
-    return place_of(name).split or loose_split(posixpath.dirname(name))
-
-
-def namesakes(files: Files, name: str) -> list[str]:
-    return files.once(_images_by_stem).get(stem_of(name.replace("\\", "/")), [])
-
-
-def _images_by_stem(files: Files) -> dict[str, list[str]]:
-    """By "a" and by "/train/a" alike."""
-    images = defaultdict(list)
-    for name in filter(is_image, files.names):
-        images[stem_of(name)].append(name)
-        images["/" + posixpath.splitext(name)[0].lower()].append(name)
-    return images
-
-
-def _in_the_usual_places(files: Files, annotation: str, path: str) -> list[str]:
-    """Spares comparing all namesakes, of which a folder for each part can give thousands."""
-    own = f"/{annotation.lower()}"
-    places = [own, "/images/".join(own.rsplit("/labels/", 1))]
-    if path:
-        places = [posixpath.join(posixpath.dirname(own), path), *[f"/{path}"] * ("/" in path)]
-    found = (files.once(_images_by_stem).get(posixpath.splitext(place)[0]) for place in places)
-    return next(filter(None, found), [])
+def files_for_images(files: Files, suffix: str, layout: str) -> list[str]:
+    """Those called like an image, even if they are damaged, and the others in that format."""
+    names = files.with_suffix(suffix)
+    return [name for name in names if namesakes(files, name) or layout_of(files, name) == layout]
 
 
 def class_name(written: Any) -> str:
@@ -96,41 +42,12 @@ def class_name(written: Any) -> str:
     return name
 
 
-def image_of(files: Files, annotation: str, written: str = "") -> str:
-    """The image that an annotation file names or, failing a name, that is called like it."""
-    if "%" in written and not namesakes(files, written):  # Label Studio writes URLs.
-        written = unquote(written)
-    folder = posixpath.dirname(annotation)
-    path = unicodedata.normalize("NFC", written).replace("\\", "/").lower()
-    found = _in_the_usual_places(files, annotation, path) or namesakes(files, path or annotation)
-    exact = [name for name in found if posixpath.basename(path) == name.lower().split("/")[-1]]
-    photos = (
-        [name for name in exact or found if name in pair_masks(files).masks_of] or exact or found
-    )
-    own = set(words(re.sub(r"(?<=\D)(?=\d)", " ", annotation if written else folder)))
-    split = split_of(f"{posixpath.splitext(annotation)[0]}/" if written else annotation)
-    likeness = {
-        name: (
-            name.lower() == posixpath.normpath(posixpath.join(folder.lower(), path or "/")),
-            len(posixpath.commonprefix([f"/{name.lower()}"[::-1], f"/{path}"[::-1]]).split("/")),
-            posixpath.dirname(name) == folder,
-            split_of(name) == split,
-            folder_of(name) == folder_of(annotation),
-            len(own & set(words(posixpath.dirname(name)))),
-        )
-        for name in photos
-        # Where splits have folders, a missing image is never taken from another's.
-        if len(photos) == 1 or split_of(name) in (None, split) or split is None
-        if split_of(annotation) in (None, split_of(name)) or split_of(name) is None
-    }
-    best = max(likeness.values(), default=None)
-    images = [name for name in likeness if likeness[name] == best]
-    if not images:
-        what = written or f"an image called {stem_of(annotation)}"
-        raise BadFile(f"{what} does not exist in the data's folder. Add it there.")
-    if len(images) > 1:
-        raise UserError(f"its image could be {some(images)}. Put it beside its image.")
-    return images[0]
+def tag_of(question: str, answer: str) -> str:
+    """A yes or no says what its question does: "no" to has_defect is good, to blurred nothing."""
+    flag, verdict = flag_of(answer), verdict_headed(question)
+    if flag is None or (verdict is None and answer.isdecimal()):
+        return class_name(answer)
+    return question * flag if verdict is None else DEFECT_CLASSES[flag == verdict]
 
 
 def size_of(height: Any, width: Any) -> Size | None:
@@ -140,62 +57,131 @@ def size_of(height: Any, width: Any) -> Size | None:
 
 
 def read_each(
-    files: Files, listing: Listing, names: Iterable[str], read: Callable[[str], tuple[str, Drawing]]
+    files: Files,
+    listing: Listing,
+    names: Iterable[str],
+    read: Callable[[str], tuple[str, Drawing] | None],
 ) -> set[str]:
-    """Lists the image of each file that annotates one. Returns the stems of those that fail."""
+    """Lists the image of each file that annotates one. Returns the images of those that fail."""
     failed = set()
     by_image: dict[str, str] = {}
     for name in names:
         try:
-            image, drawing = read(name)
+            found = read(name)
         except UserError as error:
-            listing.problems.record(name, BadFile(str(error)))
-            failed.add(stem_of(name))
+            own = namesakes(files, name)
+            (listing.problems.record if own else listing.lose)(name, BadFile(str(error)))
+            failed.update(own)
+            listing.used.add(name)
             continue
+        if found is None:
+            listing.set_aside.add(name)
+            continue
+        image, drawing = found
         if by_image.setdefault(image, name) != name:
             listing.problems.add(name, f"{by_image[image]} annotates {image} already. Keep one.")
         split = place_in(files, image).split or place_in(files, name).split or "train"
         listing.entries.append(Entry(image, split=split, where=name, drawing=drawing))
+        listing.used.add(name)
     return failed
 
 
-def add_unannotated(files: Files, listing: Listing, failed: Collection[str]) -> None:
-    """These tools write no file for an image on which nothing was drawn."""
-    listed, splits = {e.image for e in listing.entries}, {e.split for e in listing.entries}
+def add_unannotated(
+    files: Files, listing: Listing, failed: Collection[str], splits: Mapping[str, str]
+) -> None:
+    """These tools write no file for an image without shapes. `splits` are those of any lists."""
+    if splits:
+        left_out = {entry.where for entry in listing.entries if entry.image not in splits}
+        listing.used -= left_out
+        listing.set_aside |= left_out
+        kept = (entry for entry in listing.entries if entry.image in splits)
+        listing.entries = [replace(entry, split=splits[entry.image]) for entry in kept]
+    listed, labelled = {e.image for e in listing.entries}, {e.split for e in listing.entries}
+    blanks = [e.where for e in listing.entries if _is_blank(e) and e.label != 1]
+    missing = []
     for image in pair_masks(files).masks_of:
-        split = place_in(files, image).split or "train"
+        place = place_in(files, image)
+        split = splits.get(image) if splits else place.split or "train"
         # A split without any annotation has not been labelled.
-        if image not in listed and stem_of(image) not in failed and split in splits:
-            listing.entries.append(Entry(image, split=split, drawing=Drawing(())))
+        if image not in listed and image not in failed and split in labelled:
+            missing.append((Entry(image, split=str(split), drawing=Drawing(())), place.verdict))
+    unsaid = sum(not _says(files, verdict) for _, verdict in missing)
+    are_lost = listing.is_reviewed and unsaid <= _STRAY_BLANKS * len(blanks)
+    for entry, verdict in missing:
+        if are_lost and not _says(files, verdict):
+            lost = BadFile(
+                f"it has no annotation file, though good images have one, such as {blanks[0]}. "
+                "Restore it; or, if the image is good, add one without shapes."
+            )
+            listing.problems.record(entry.image, lost)
+        else:
+            listing.entries.append(entry)
+
+
+def _is_blank(entry: Entry) -> bool:
+    return not (entry.drawing and entry.drawing.shapes)
+
+
+def _says(files: Files, verdict: int | None) -> bool:
+    """A folder such as defects/ that holds every image is only the data's name."""
+    return verdict == 0 or (verdict == 1 and files.once(_is_sorted))
+
+
+def _is_sorted(files: Files) -> bool:
+    return any(place_in(files, image).verdict != 1 for image in pair_masks(files).masks_of)
+
+
+def label_by_tags(files: Files, listing: Listing, tags: Mapping[str, Sequence[str]]) -> None:
+    """A tag of a whole image may be a verdict, or a class that is drawn on other images."""
+    drawn = {shape.name for e in listing.entries if e.drawing for shape in e.drawing.shapes}
+    drawn = {name for name in drawn if not _means_good(name)}
+    unknown: dict[str, str] = {}
+    for number, entry in enumerate(listing.entries):
+        own = tags.get(entry.image, ())
+        verdicts = {verdict for verdict in map(verdict_headed, own) if verdict is not None}
+        if len(verdicts) > 1:
+            what = f"the tags of {entry.image} say both good and defective. Remove one."
+            listing.problems.add(entry.where, what)
+        elif verdicts or drawn & set(own):
+            listing.entries[number] = replace(entry, label=max(verdicts, default=1))
+        elif _is_blank(entry) and not _says(files, place_in(files, entry.image).verdict):
+            unknown = dict.fromkeys(own, entry.where) | unknown
+    if unknown and listing.is_reviewed and not files.reading.layout:
+        listing.problems.add(
+            next(iter(unknown.values())),
+            f"images without shapes have the tags {some(map(repr, sorted(unknown)))}, which may "
+            "or may not mean a defect. Tag them good or defect too; or, if they are all good, "
+            "name this --layout.",
+        )
 
 
 def judge_blanks(files: Files, listing: Listing) -> None:
     """An image without a shape is good, unless its label or its folder says otherwise."""
-    # A folder such as defects/ that holds every image is only the data's name.
-    is_sorted = any(place_in(files, image).verdict != 1 for image in pair_masks(files).masks_of)
     entries, good, unmasked = [], [], []
     for entry in listing.entries:
-        place, is_blank = place_in(files, entry.image), not (entry.drawing and entry.drawing.shapes)
+        place, is_blank = place_in(files, entry.image), _is_blank(entry)
         by_folder = is_blank and entry.label == NO_LABEL
+        verdict = place.verdict if by_folder and _says(files, place.verdict) else entry.label
         if by_folder and place.clash:
             listing.problems.add(entry.image, place.clash)
-        elif (is_blank and entry.label == 1) or (by_folder and is_sorted and place.verdict == 1):
+        elif is_blank and verdict == 1:
             unmasked.append(entry.image)
             entries += [replace(entry, label=1, drawing=None)] * (listing.kind == "defect")
         else:
-            good += [entry.image] * (not entry.where)
+            good += [entry.image] * (not entry.where and verdict != 0)
             entries.append(entry if listing.kind == "defect" else replace(entry, label=NO_LABEL))
     listing.entries = entries
-    if good:
-        listing.notes.append(
-            f"{len(good)} images have no annotation file, and count as good: {some(good, 3)}."
-        )
+    listing.presumed.update(good)
     if unmasked:
         fate = "count as defective" if listing.kind == "defect" else "are left out"
         listing.notes.append(
-            f"{len(unmasked)} images have no shape, though their folder or flag names a defect. "
+            f"{len(unmasked)} images have no shape, though their folder or tag names a defect. "
             f"They {fate}: {some(unmasked, 3)}."
         )
+
+
+def _means_good(name: str) -> bool:
+    return is_background(name) or verdict_named(name) == 0
 
 
 def refuse_shares(listing: Listing) -> None:
@@ -217,8 +203,7 @@ def name_classes(listing: Listing, declared: Sequence[str] = ()) -> None:
     every = list(dict.fromkeys([*declared, *sorted(used)]))
     drawn = {name: IGNORE_INDEX for name in every if name == "__ignore__"}
     for name in every:
-        is_good = is_background(name) or verdict_named(name) == 0
-        if is_good if listing.kind == "defect" else words(name) == ["background"]:
+        if _means_good(name) if listing.kind == "defect" else words(name) == ["background"]:
             drawn[name] = 0
     if blank := [repr(name) for name in drawn if name in used and not drawn[name]]:
         listing.notes.append(f"Shapes of the class {some(blank)} count as background.")
@@ -237,4 +222,5 @@ def name_classes(listing: Listing, declared: Sequence[str] = ()) -> None:
         )
     drawn |= {name: index for index, name in enumerate(names, 1)}
     known = Classes(("background", *names), file="the annotations", ignores=True, drawn=drawn)
+    listing.used.update(listing.classes.sources)
     listing.classes = replace(known, expected=listing.classes.expected)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,11 @@ import numpy as np
 
 from towers.data.io.documents import field, parse_json
 from towers.data.io.files import Files
-from towers.data.io.problems import BadFile, naming, some
+from towers.data.io.problems import BadFile, naming
 from towers.data.io.shapes import OUTLINES, Drawing, Shape, numbers_of
 from towers.data.layouts.annotations import collecting as annotated
-from towers.data.layouts.columns import verdict_headed
+from towers.data.layouts.annotations.finding import image_of, namesakes
+from towers.data.layouts.formats import first_for
 from towers.data.layouts.layout import WRITTEN, Layout
 from towers.data.scan.listing import Listing
 from towers.errors import UserError
@@ -36,42 +37,21 @@ class _Images:
 
 
 def _fits(files: Files, kind: str) -> str:
-    names = [] if files.chosen else annotated.with_suffix(files, ".json")
-    name = annotated.first_holding(files, names, b'"shapes"', b'"imagePath"')
+    name = "" if files.chosen else first_for(files, "labelme", files.with_suffix(".json"))
     return f"{name} holds the shapes of an image" if name else ""
 
 
 def _read(files: Files, listing: Listing) -> None:
-    names = annotated.files_for_images(files, ".json", b'"shapes"')
+    names = annotated.files_for_images(files, ".json", "labelme")
     flags: dict[str, list[str]] = {}
     failed = annotated.read_each(files, listing, names, partial(_annotation, files, flags))
     if any(entry.image == entry.where for entry in listing.entries):
         listing.store = _Images(files)
-    _label_by_flags(listing, flags)
-    annotated.add_unannotated(files, listing, failed)
+    annotated.label_by_tags(files, listing, {e.image: flags[e.where] for e in listing.entries})
+    annotated.add_unannotated(files, listing, failed, {})
     annotated.refuse_shares(listing)
     annotated.judge_blanks(files, listing)
     annotated.name_classes(listing, listing.classes.names)
-
-
-def _label_by_flags(listing: Listing, flags: dict[str, list[str]]) -> None:
-    """A ticked flag may be a verdict, or a class that is drawn on other images."""
-    drawn = {shape.name for e in listing.entries if e.drawing for shape in e.drawing.shapes}
-    unknown = set()
-    for number, entry in enumerate(listing.entries):
-        ticked = flags[entry.where]
-        verdicts = {verdict for verdict in map(verdict_headed, ticked) if verdict is not None}
-        if len(verdicts) > 1:
-            listing.problems.add(entry.where, "its flags say both good and defective. Untick one.")
-        elif verdicts or drawn & set(ticked):
-            listing.entries[number] = replace(entry, label=max(verdicts, default=1))
-        elif entry.drawing and not entry.drawing.shapes:
-            unknown.update(ticked)
-    if unknown:
-        listing.notes.append(
-            f"Warning: the flags {some(sorted(unknown))} are not understood, so they make no image "
-            "defective. If they mark defects, tick a flag called defect too, or draw the defects."
-        )
 
 
 def _annotation(files: Files, flags: dict[str, list[str]], name: str) -> tuple[str, Drawing]:
@@ -83,11 +63,9 @@ def _annotation(files: Files, flags: dict[str, list[str]], name: str) -> tuple[s
             shapes.append(_shape(shape))
     size = annotated.size_of(document.get("imageHeight"), document.get("imageWidth"))
     # Files are renamed in pairs, which leaves the path inside them behind.
-    written = (
-        "" if len(annotated.namesakes(files, name)) == 1 else field(document, "imagePath", str, "")
-    )
+    written = "" if len(namesakes(files, name)) == 1 else field(document, "imagePath", str, "")
     try:
-        return annotated.image_of(files, name, written), Drawing(shapes, size)
+        return image_of(files, name, written), Drawing(shapes, size)
     except BadFile:
         if not document.get("imageData"):
             raise

@@ -5,17 +5,17 @@ from __future__ import annotations
 import posixpath
 import re
 from collections import defaultdict
-from contextlib import suppress
 
 from towers.data.io import shapes
 from towers.data.io.files import Files
 from towers.data.io.images import is_image
 from towers.data.io.lists import Row, Table, read_table, whole_number
-from towers.data.io.problems import BadFile, some
+from towers.data.io.problems import some
 from towers.data.io.shapes import Drawing, Shape
 from towers.data.layouts.annotations import collecting as annotated
 from towers.data.layouts.columns import ID_HEADINGS, PLAIN_HEADINGS, RESULTS
 from towers.data.layouts.folders import split_named, stem_of
+from towers.data.layouts.formats import layout_of
 from towers.data.layouts.layout import WRITTEN, Layout
 from towers.data.layouts.locating import locate, with_suffix
 from towers.data.layouts.pairing import pair_masks
@@ -28,20 +28,13 @@ _HEADINGS = {
     "class": ("classid", "class", "classname", "label", "category"),
     "runs": ("encodedpixels",),
 }
-_MARK = re.compile(rb"encoded[_ ]?pixels", re.IGNORECASE)
 _WITH_CLASS = re.compile(r"(.+\.[A-Za-z]{3,4})_([^./]+)")  # As in a.jpg_3.
 
 
-def holds_runs(files: Files, name: str) -> bool:
-    with suppress(BadFile), files.open(name) as file:
-        return bool(_MARK.search(file.read(1000).replace(b"\0", b"")))
-    return False
-
-
 def _lists(files: Files) -> list[str]:
-    names = annotated.with_suffix(files, ".csv", ".tsv")
+    names = files.with_suffix(".csv", ".tsv")
     names = [n for n in names if (n == files.chosen if files.chosen else not RESULTS.search(n))]
-    return [name for name in names if holds_runs(files, name)]
+    return [name for name in names if layout_of(files, name) == "rle_csv"]
 
 
 def _fits(files: Files, kind: str) -> str:
@@ -57,14 +50,17 @@ def _read(files: Files, listing: Listing) -> None:
         if not {"image", "runs"} <= table.columns.keys():
             raise UserError(f"{name}: head its columns ImageId, ClassId and EncodedPixels.")
         split = split_named(stem_of(name))
+        listing.used.add(name)
         for row in table.rows:
-            with listing.problems.at(row.where):
+            try:
                 image, found = _row(files, table, row, split)
                 own = split or place_in(files, image).split or "train"
                 entry = Entry(image, split=own, where=name, drawing=Drawing(drawn[image]))
                 if (first := entries.setdefault(image, entry).where) != name:
                     raise UserError(f"{first} lists {image} too. Keep one.")
                 drawn[image] += found
+            except UserError as error:
+                listing.lose(row.where, error)
     # Other folders hold test images, whose masks are not public.
     beside = {posixpath.dirname(e.image) for e in entries.values() if e.split == "train"}
     for image in pair_masks(files).masks_of:

@@ -5,13 +5,15 @@ import sys
 import unicodedata
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.data.making import picture, write_folder, write_zip
+from towers.data.io import archives, storage
 from towers.data.io import files as files_module
-from towers.data.io import storage
 from towers.data.io.files import Files
 from towers.errors import UserError
 
@@ -29,8 +31,9 @@ def test_junk_and_a_wrapping_folder_are_passed_over(tmp_path, write):
 
 
 def test_the_listing_ignores_the_file_systems_order(tmp_path, monkeypatch):
-    root, listdir = write_folder(tmp_path, CONTENT), os.listdir
-    monkeypatch.setattr(os, "listdir", lambda path: sorted(listdir(path), reverse=True))
+    root, scandir = write_folder(tmp_path, CONTENT), os.scandir
+    backwards = partial(sorted, key=lambda entry: entry.name, reverse=True)
+    monkeypatch.setattr(os, "scandir", lambda path: nullcontext(backwards(scandir(path))))
     assert Files(root).names == sorted(CONTENT)
 
 
@@ -71,7 +74,7 @@ def test_a_link_in_a_zip_is_refused(tmp_path):
 
 @pytest.mark.parametrize("limit", ["MAX_FILE_BYTES", "MAX_ARCHIVE_BYTES", "MAX_ARCHIVE_ENTRIES"])
 def test_size_limits(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(files_module, limit, 2)
+    monkeypatch.setattr(archives if "ARCHIVE" in limit else files_module, limit, 2)
     with pytest.raises(UserError, match="past the limit"):
         Files(write_zip(tmp_path / "d.zip", CONTENT)).read("b/2.PNG")
 

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as coco
 
-from tests.data.making import encode, labelled, pixels, write_folder
+from tests.data.making import encode, guess_kind, labelled, pixels, write_folder
 from towers.data.io import shapes
 from towers.data.io.documents import parse_json, parse_xml, parse_yaml
 from towers.data.io.options import Reading
-from towers.data.layouts import guess_kind, open_dataset
+from towers.data.layouts import open_dataset
 from towers.data.tools.prepare import prepare
 from towers.errors import UserError
 
@@ -313,6 +313,8 @@ def test_labelmes_flags_give_the_verdict(read, flags, label):
 
 
 def test_unclear_flags_are_named(read):
-    assert "Warning: the flags dent" in " ".join(read(flagged(dent=True)).notes)
-    with pytest.raises(UserError, match=r"b\.json: its flags say both"):
+    with pytest.raises(UserError, match=r"b\.json: images without shapes have the tags 'dent'"):
+        read(flagged(dent=True))
+    assert list(read(flagged(dent=True), layout="labelme").train.labels) == [1, 0]
+    with pytest.raises(UserError, match=r"b\.json: the tags of b\.png say both"):
         read(flagged(ok=True, NG=True))

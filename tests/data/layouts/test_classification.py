@@ -82,7 +82,8 @@ def test_rival_lists_are_not_chosen_between(tmp_path):
     ],
 )
 def test_a_folder_per_class(tmp_path, expected):
-    files = {name: picture(0) for names in expected.values() for name in names}
+    names = [name for names in expected.values() for name in names]
+    files = {name: picture(seed) for seed, name in enumerate(names)}
     dataset = opened(tmp_path, files | {"preview.png": picture(0)})
     assert labelled(dataset) == expected
     assert "preview.png" in dataset.notes[0]

@@ -5,13 +5,14 @@ from PIL import Image
 from tests.data.making import (
     blot,
     encode,
+    guess_kind,
     labelled,
     mask_file,
     picture,
     write_folder,
     write_zip,
 )
-from towers.data.layouts import guess_kind, open_dataset
+from towers.data.layouts import open_dataset
 from towers.errors import UserError
 from towers.tasks.defect.detection import DefectDetection
 
@@ -192,13 +193,14 @@ def test_only_good_images_are_refused_as_one_class(tmp_path):
     [
         (None, "does not exist"),
         ({".DS_Store": ""}, "holds no files"),
-        ({"notes.doc": ""}, "It holds notes.doc"),
-        ({"a.png": picture(0)}, "without masks"),
-        ({"cat/a.png": picture(0), "dog/a.png": picture(1)}, "looks like classification data"),
+        ({"notes.doc": ""}, "0 images, and other files: 1 .doc"),
+        ({"a.png": picture(0)}, "Nothing labels them.*good/ and defect/"),
+        ({"cat/a.png": picture(0), "dog/a.png": picture(1)}, "classification data.*resnet18"),
     ],
 )
-def test_a_wrong_path_shows_the_layouts(tmp_path, files, message):
+def test_a_wrong_path_says_what_is_there(tmp_path, files, message):
     if files:
         write_folder(tmp_path / "here", files)
-    with pytest.raises(UserError, match=f"(?s)here'.*{message}.*MVTec.*masks beside images"):
+    with pytest.raises(UserError, match=f"here'.*{message}") as caught:
         open_dataset(tmp_path / "here", "defect")
+    assert "\n" not in str(caught.value)

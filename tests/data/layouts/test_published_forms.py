@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.data.layouts.test_annotations import coco_file, photo, voc_file
-from tests.data.making import blot, labelled, mask_file, picture, write_folder
-from towers.data.layouts import guess_kind, open_dataset
+from tests.data.making import blot, guess_kind, labelled, mask_file, picture, write_folder
+from towers.data.layouts import open_dataset
 from towers.errors import UserError
 
 RUNS = " ".join(f"{column * 12 + 3} 4" for column in range(3, 8))  # Those of blot().
@@ -33,10 +33,10 @@ def test_trainval_gives_the_training_split(read, marks, lists, sizes):
     assert {split: len(source) for split, source in dataset.splits.items()} == sizes
 
 
-def test_a_split_in_a_subfolder_is_pointed_to(read, tmp_path):
+def test_a_split_in_a_subfolder_is_used(read, tmp_path):
     rows = "split,label,image\ntrain,normal,Normal/0.jpg\ntest,anomaly,Anomaly/0.jpg"
     files = photos("Normal/{}.jpg", 1) | photos("Anomaly/{}.jpg", 1) | {"split_csv/1cls.csv": rows}
-    assert read(files).notes[-1].startswith("Warning: the split in split_csv/1cls.csv")
+    assert read(files).test.names == ["Anomaly/0.jpg"]
     assert list(open_dataset(tmp_path / "d/split_csv/1cls.csv", "defect").splits) == [
         "train",
         "test",
@@ -106,8 +106,8 @@ def test_roboflows_classes_name_the_mask_values(read):
 
 def test_tables_that_are_passed_over_are_named(tmp_path):
     files = photos("train/{}.jpg") | photos("test/{}.jpg")
-    files["train/_classes.csv"] = "filename, crack, good\n0.jpg, 1, 0"
-    with pytest.raises(UserError, match=r"Not read.*train/_classes\.csv"):
+    files["train/_classes.csv"] = "filename, xmin, ymin, class\n0.jpg, 1, 0, pit"
+    with pytest.raises(UserError, match=r"train/_classes\.csv: a table of boxes"):
         guess_kind(write_folder(tmp_path, files))
 
 

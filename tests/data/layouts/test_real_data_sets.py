@@ -3,8 +3,9 @@ import os
 import numpy as np
 import pytest
 
+from tests.data.making import guess_kind
 from towers.data.io.options import Reading
-from towers.data.layouts import guess_kind, open_dataset
+from towers.data.layouts import open_dataset
 from towers.data.splits.drawing import split_dataset
 from towers.data.tools.prepare import prepare
 

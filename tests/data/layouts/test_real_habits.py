@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.data.making import blot, encode, labelled, mask_file, picture, write_folder
+from tests.data.making import blot, class_list, encode, labelled, mask_file, picture, write_folder
 from tests.data.splits.test_splits import Listed
 from towers.data.io.options import Reading
 from towers.data.layouts import open_dataset
@@ -131,8 +131,8 @@ def test_merged_cells_are_named(read, column, cell):
 
 
 def test_an_unused_column_says_how_to_group_by_it(read):
-    dataset = read(table("image,label,serial", "0,S1", "1,S1"))
-    assert noted(dataset, "not used: 'serial'. To keep rows that share a value in one split")
+    dataset = read(table("image,label,lot", "0,S1", "1,S1"))
+    assert noted(dataset, "not used: 'lot'. To keep rows that share a value in one split")
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_an_ignored_strip_is_no_defect(read):
 )
 def test_mask_values_are_kinds(read, values, names, kinds):
     files = {f"{i}_mask.png": mask_file(value) for i, value in enumerate(values)}
-    dataset = read(files | {"0.jpg": picture(0), "1.jpg": picture(1), "classes.txt": names})
+    dataset = read(files | {"0.jpg": picture(0), "1.jpg": picture(1)} | class_list(names))
     sample = dataset.train.get(1)
     assert dataset.kind_names == kinds
     np.testing.assert_array_equal(sample["mask"], blot(), strict=True)

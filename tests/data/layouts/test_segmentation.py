@@ -16,7 +16,7 @@ MASK = blot(2) + np.eye(12, 10, -6, np.uint8)
 
 def opened(tmp_path, mask, **extra):
     files = {"images/a b.jpg": picture(0), "masks/a b.png": encode(mask)}
-    files |= {name.replace("_txt", ".txt"): text for name, text in extra.items()}
+    files |= {name.replace("_txt", ".txt"): text for name, text in extra.items() if text}
     return open_dataset(write_folder(tmp_path, files), "segmentation")
 
 

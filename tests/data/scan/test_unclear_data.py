@@ -3,8 +3,17 @@
 import numpy as np
 import pytest
 
-from tests.data.making import blot, encode, labelled, picture, pixels, write_folder
-from towers.data.layouts import guess_kind, open_dataset
+from tests.data.making import (
+    blot,
+    class_list,
+    encode,
+    guess_kind,
+    labelled,
+    picture,
+    pixels,
+    write_folder,
+)
+from towers.data.layouts import open_dataset
 from towers.data.source import Subset
 from towers.data.splits.pooling import pooled
 from towers.errors import UserError
@@ -70,7 +79,7 @@ def test_notes_name_the_used_list_and_all_that_it_leaves_out(read):
     ("names", "message"),
     [
         ([*PETS, "bird/1.jp2"], "folder bird: it holds files such as bird/1.jp2, but no image"),
-        (["cat/1.jpg", "bird/1.jp2"], "(?s)It holds bird/, cat/.*end in .jpg"),
+        (["cat/1.jpg", "bird/1.jp2"], "1 images in cat/, and other files: 1 .jp2.* .jpg"),
         ([f"{year}/{name}" for year in (2023, 2024) for name in PETS], "either could be"),
     ],
 )
@@ -173,6 +182,8 @@ SPOT = np.pad(np.ones((2, 2), np.uint8), ((5, 5), (4, 4)))
 @pytest.mark.parametrize(
     ("files", "message"),
     [
+        (masked(255 - blot(255)), "1 of 1 masks mark most"),
+        (masked(stripes(0, 1, 255), blot(255), blot(255)), "2 masks hold only 0 and 255"),
         (with_stray(), r"masks/0\.png: a few pixels.*`255 ignore`"),
         (masked(255 - SPOT * 255), "background seems not to be black"),
         (masked(coloured(blot()), coloured(blot(0))), "background seems not to be black"),
@@ -187,19 +198,8 @@ def test_unclear_defect_masks_are_refused(read, files, message):
 def test_the_remedies_for_unclear_defect_masks_work(read):
     names = {"classes.txt": "0 background\n1 defect\n255 ignore"}
     assert list(read(with_stray() | names, "defect").train.labels) == [1, 0, 0]
-    files = masked(blot(0) + 1, blot(0) + 1, blot(0)) | {"classes.txt": ""}
+    files = masked(blot(0) + 1, blot(0) + 1, blot(0)) | {"classes.txt": "0 good\n1 defect"}
     assert list(read(files, "defect").train.labels) == [1, 1, 0]
-
-
-@pytest.mark.parametrize(
-    ("files", "warning"),
-    [
-        (masked(255 - blot(255)), "most masks mark most"),
-        (masked(stripes(0, 1, 255), blot(255), blot(255)), "2 masks hold only 0 and 255"),
-    ],
-)
-def test_doubtful_defect_masks_get_a_warning(read, files, warning):
-    assert any(note.startswith(f"Warning: {warning}") for note in read(files, "defect").notes)
 
 
 def test_black_and_white_jpeg_masks_are_read(read):
@@ -222,7 +222,7 @@ def test_pascal_vocs_lists_give_the_splits(read):
 
 
 def test_a_longer_class_list_means_segmentation(tmp_path):
-    files = {"a.jpg": picture(0), "a_mask.png": encode(stripes(0, 1, 2))}
+    files = {"a.jpg": picture(0), "a_mask.png": encode(stripes(0, 0, 0, 1, 2))}
     assert guess_kind(write_folder(tmp_path, files)) == "defect"
     assert guess_kind(write_folder(tmp_path, {"classes.txt": "a\nb\nc"})) == "segmentation"
 
@@ -283,7 +283,7 @@ def test_a_class_that_the_run_lacks_is_refused(read, extra):
     ],
 )
 def test_new_masks_get_the_runs_indices(read, run, stored, names, expected):
-    dataset = read(masked(stripes(*stored)) | {"classes.txt": names}, "segmentation", run)
+    dataset = read(masked(stripes(*stored)) | class_list(names), "segmentation", run)
     assert dataset.class_names == run
     np.testing.assert_array_equal(dataset.train.get(0)["mask"], stripes(*expected))
 

@@ -12,7 +12,7 @@ from tests import inspection_kit as kit
 from tests.line_kit import DarkSpots, part, write_parts
 from towers import UserError
 from towers.data.adapters.arrays import ArraySource
-from towers.data.scan.likeness import originals, thumbnails
+from towers.data.scan.likeness import details_of, originals
 from towers.runs.folder import RunFolder
 
 
@@ -29,7 +29,7 @@ def run(tmp_path_factory):
 
 def test_copies_are_told_from_other_parts_that_look_alike():
     def of(images):
-        return thumbnails(ArraySource({"image": np.stack(images)}, [0] * len(images)), None)
+        return details_of(ArraySource({"image": np.stack(images)}, [0] * len(images)))
 
     parts = [part(seed)[0] for seed in range(300)]
     saved = [cv2.imdecode(cv2.imencode(".jpg", x, [1, 75])[1], 0) for x in parts[:20]]
@@ -111,6 +111,6 @@ def test_crossval_on_arrays_that_the_origin_saw_whole_is_refused(tmp_path):
 
 def test_a_damaged_record_stops_a_test(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
-    (copy / "seen_thumbnails.npy").write_bytes((copy / "seen_thumbnails.npy").read_bytes()[:200])
-    with pytest.raises(UserError, match=r"seen_thumbnails\.npy is damaged"):
+    (copy / "seen_details.npy").write_bytes((copy / "seen_details.npy").read_bytes()[:200])
+    with pytest.raises(UserError, match=r"seen_details\.npy is damaged"):
         towers.evaluate(copy)

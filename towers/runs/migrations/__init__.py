@@ -36,7 +36,7 @@ def migrated_facts(
     """Takes run.json. A later release may have resumed the run, so its beginning counts."""
     if version >= _FIRST_WITH_CONVENTIONS:
         return facts
-    conventions: Document = {}
+    conventions: Document = {"stored_white": True}
     if not facts.get("stores_split"):  # Versions 1 and 2.
         conventions |= {"top_bits": True, "binary_masks": True}
         first = began_in()

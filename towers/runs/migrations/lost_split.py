@@ -15,7 +15,8 @@ import numpy as np
 
 from towers.data.layouts.folders import folder_of
 from towers.data.source import Dataset, Source, Subset
-from towers.data.splits.drawing import fingerprint, image_keys
+from towers.data.splits.drawing import fingerprint
+from towers.data.splits.leaks import image_keys
 from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 

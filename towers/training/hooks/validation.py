@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from towers.data.source import Dataset, Subset
+from towers.data.splits.leaks import related
 from towers.engine.sessions import PredictEngine
 from towers.engine.variables import State
 from towers.inference.evaluator import evaluate_source
@@ -33,6 +34,8 @@ class Validator:
         self._target_recall = job.settings.target_recall
         self._validates = "val" in dataset.splits
         source = dataset.splits.get("val", dataset.train)
+        if self._validates and (is_seen := related(source, dataset.train)).any():
+            source = Subset(source, np.flatnonzero(~is_seen))
         by_label = np.argsort(-source.labels, kind="stable")  # Defects first.
         rarest = np.unique(source.labels, return_counts=True)[1].min()
         # A handful of defects would pick a checkpoint by chance, often an undertrained one.

@@ -1,0 +1,1 @@
+"""Accounts for the files that a layout has left unread."""
