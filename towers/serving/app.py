@@ -68,7 +68,7 @@ class _Api:
         return JSONResponse(protocol.model_metadata(self._name, version.number, signatures))
 
     async def predict(self, request: Request) -> Response:
-        model = self._version(request).model
+        model = (version := self._version(request)).model
         # Counted before the body is read, so that the limit bounds memory too.
         if self._admitted >= self._options.max_queue:
             raise Refusal(
