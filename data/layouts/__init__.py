@@ -105,8 +105,7 @@ def open_dataset(
     kind = kind or _likeliest_kind(files)
     fitting = [_named(files, kind)] if reading.layout else detect(files, kind)
     if not fitting:
-        guess = _guess(files)
-        found = what_was_found(files, [kind], guess and (guess[0], guess[1].title))
+        found = what_was_found(files, [kind], _guess(files))
         raise UserError(f"No {kind} data was found in {files.path!r}. {found}")
     (layout, reason), *others = fitting
     rivals = [fit for fit in others if fit[0].rank == layout.rank]

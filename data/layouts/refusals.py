@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from towers.data.io.files import Files
 from towers.data.io.images import IMAGE_SUFFIXES, OTHER_PICTURES
 from towers.data.io.problems import Problems, few, some
+from towers.data.layouts import class_folders
+from towers.data.layouts.layout import Layout
 from towers.data.layouts.pairing import pair_masks
 from towers.data.layouts.review.accounting import account
 from towers.data.scan.classes import Classes
@@ -32,11 +34,15 @@ def contents(files: Files) -> str:
     )
 
 
-def what_was_found(files: Files, kinds: Sequence[str], other: tuple[str, str] | None = None) -> str:
-    """`other` is the kind and the layout's title of data that it does hold."""
-    unread = [] if other and other[0] != "classification" else _unread(files)
+def what_was_found(
+    files: Files, kinds: Sequence[str], other: tuple[str, Layout] | None = None
+) -> str:
+    """`other` is the kind and the layout of data that it does hold."""
+    unread = [] if other and other[1] is not class_folders.LAYOUT else _unread(files)
     if other and not unread:
-        return f"It looks like {other[0]} data ({other[1]}). Give --model {_MODELS[other[0]]}."
+        return (
+            f"It looks like {other[0]} data ({other[1].title}). Give --model {_MODELS[other[0]]}."
+        )
     strays = [f"{mask}: {why}" for mask, why in pair_masks(files).strays.items()]
     if lines := [*unread, *strays[:2], *files.remarks.values()]:
         return "\n  ".join([contents(files), *few(lines)])

@@ -27,6 +27,7 @@ def scan(files: Files, listing: Listing) -> Dataset:
     """The entries as a data set, or one error with their problems and those found earlier."""
     surveyed = _surveyed(files, listing, sorted(listing.entries, key=lambda entry: entry.image))
     surveyed = _photos(files, listing, _right_way_up(files, listing, surveyed))
+    surveyed = _without_bare_copies(listing, surveyed)
     kinds: tuple[str, ...] = ()
     if listing.kind == "defect":
         classes = Classes(DEFECT_CLASSES)
@@ -124,6 +125,26 @@ def _photos(files: Files, listing: Listing, surveyed: list[Surveyed]) -> list[Su
         listing.lose(names[index], BadFile(what))
     left_out = listing.in_doubt() | {names[index] for index in masks}
     return [one for one in surveyed if one.sample.entry.image not in left_out]
+
+
+def _without_bare_copies(listing: Listing, surveyed: list[Surveyed]) -> list[Surveyed]:
+    """A defect's file that was copied without its annotation must not pass for good."""
+    if listing.kind == "classification" or not (listing.presumed and listing.is_reviewed):
+        return surveyed
+    marked = {
+        one.sample.key.partition(":")[0]: one.sample.entry for one in surveyed if one.is_marked
+    }
+    kept = []
+    for one in surveyed:
+        entry, twin = one.sample.entry, marked.get(one.sample.key.partition(":")[0])
+        if twin and entry.image in listing.presumed and entry.label != 1:
+            what = (
+                f"nothing marks it, but it is a copy of {twin.image}, which is marked. Remove it."
+            )
+            listing.problems.record(entry.image, BadFile(what))
+        else:
+            kept.append(one)
+    return kept
 
 
 def _details(surveyed: Sequence[Surveyed], samples: Sequence[Checked]) -> np.ndarray:

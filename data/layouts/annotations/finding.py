@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from towers.data.io.files import Files
 from towers.data.io.problems import BadFile, some
 from towers.data.layouts.folders import folder_of, loose_split, place_of, stem_of, words
-from towers.data.layouts.pairing import pair_masks
+from towers.data.layouts.pairing import is_photo, pair_masks
 from towers.errors import UserError
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio's.
@@ -61,6 +61,9 @@ def image_of(files: Files, annotation: str, written: str = "") -> str:
     folder = posixpath.dirname(annotation)
     path = unicodedata.normalize("NFC", written).replace("\\", "/").lower()
     found = _in_the_usual_places(files, annotation, path) or namesakes(files, path or annotation)
+    if not any(name in pair_masks(files).masks_of for name in found):
+        # No mask stands in for a missing photo.
+        found = [n for n in found if posixpath.dirname(n) == folder or is_photo(files, n)]
     exact = [name for name in found if posixpath.basename(path) == name.lower().split("/")[-1]]
     photos = (
         [name for name in exact or found if name in pair_masks(files).masks_of] or exact or found
