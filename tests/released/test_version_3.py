@@ -60,6 +60,17 @@ def test_a_finished_run_rejects_blank_frames_and_learns_the_rest_without_trainin
     assert towers.evaluate("finished", "copy")["samples"] == EXPECTED["samples"]
 
 
+def test_a_run_keeps_its_samples_beside_files_that_would_stop_a_new_one():
+    Path("parts/labels.xlsx").write_bytes(b"PK")
+    Path("parts/train.txt").write_text(next(Path("parts").glob("good/*")).name)
+    assert_scores("finished")
+    with pytest.raises(towers.UserError, match=r"labels\.xlsx"):
+        towers.train(MODEL, "parts", model_dir="new")
+    towers.train(MODEL, "parts", model_dir="finished")
+    assert_scores("finished")
+    assert RunFolder("finished").facts().conventions.stored_white
+
+
 def test_a_half_trained_run_ends_where_its_release_did():
     assert_scores("finished")
     towers.train(MODEL, "parts", model_dir="half")

@@ -30,5 +30,5 @@ def test_wrong_paths(tmp_path, name, message):
 
 
 def test_no_photo_is_passed_over_for_its_name_or_format(tmp_path):
-    files = {"1.png": picture(0), "1_label.png": picture(1), "phone.heic": b"?"}
+    files = {"1.png": picture(0), "1_label.png": picture(1), "line.mp4": b"?", "phone.heic": b"?"}
     assert [image.name for image in list_images([write_folder(tmp_path, files)])] == list(files)

@@ -1,6 +1,7 @@
 """Images of more than 8 bits reach the model with all that they show."""
 
 import io
+import struct
 
 import cv2
 import numpy as np
@@ -71,6 +72,16 @@ def test_hot_pixels_and_holes_do_not_widen_the_range(outlier, rows):
     image = surface(0, 2000, 1, "float32")
     image[3 : 3 + rows, 3 : 3 + rows] = outlier
     assert span_of(image) == (2000, 2199)
+
+
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_white_is_zero_at_every_depth(compression):
+    shown = pixels(0, (12, 10))
+    for stored in (255 - shown, (255 - shown) * np.uint16(257)):
+        plain = encode(stored, "TIFF", compression=compression)
+        file = plain.replace(*(struct.pack("<HHIH", 262, 3, 1, code) for code in (1, 0)))
+        np.testing.assert_array_equal(decode_pixels(file)[..., 0] & 255, shown)
+    np.testing.assert_array_equal(decode_pixels(file, stored_white=True)[..., 0], stored)
 
 
 def opened(tmp_path, images, value_range=None, **options):
