@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import lzma
 import os
 import posixpath
 import re
@@ -29,10 +30,19 @@ MAX_TEXT_BYTES = 2**30  # Of a list or an annotation file.
 
 _MOST_KEPT = 256 << 20  # Of a bucket's files, so that a second look costs no request.
 _MOST_FETCHED = 1 << 20  # A larger file waits until a reader asks for it.
+# What systems and projects leave about, and Ultralytics' results.
 _JUNK = re.compile(
-    r"(^|/)(\.|~\$|(__MACOSX|@eaDir)/"
+    r"(^|/)(\.|~\$|(__MACOSX|@eaDir|runs/(detect|segment|classify|obb|pose))/"
     r"|(thumbs\.db|desktop\.ini|(licen[cs]e|readme|copying)(\.(txt|md|rst|pdf|html))?)$)",
     re.IGNORECASE,
+)
+_UNREADABLE = (
+    OSError,
+    EOFError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    NotImplementedError,
 )
 _OTHER_ARCHIVE = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2?|txz|7z|rar)$", re.IGNORECASE)
 _REFERRING = (".csv", ".tsv", ".txt", ".json", ".yaml", ".yml")
@@ -148,7 +158,7 @@ class Files:
             raise BadFile(f"{name} does not exist.")
         try:
             yield stored
-        except (OSError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
+        except _UNREADABLE as error:
             raise BadFile(f"{name} cannot be read ({error}). Copy it again.") from error
 
     @contextmanager

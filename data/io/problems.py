@@ -47,13 +47,14 @@ class Problems:
         heading = f"--skip_bad leaves out {len(self.skipped)}:"
         return ["\n    ".join([heading, *self.skipped])] if self.skipped else []
 
-    def raise_if_any(self, way_on: str = "") -> None:
+    def raise_if_any(self, way_on: str | None = None) -> None:
         if self._lines:
             lines = [*self._lines, *self.skipped]
             count = f"{len(lines)} problem{'s' * (len(lines) > 1)}"
             text = "\n  ".join([f"{self._subject} has {count}:", *few(lines)])
             skipping = "To go on without the files that are missing or unreadable, add --skip_bad."
-            way_on = way_on or skipping * (self._bad_files == len(self._lines))
+            if way_on is None:
+                way_on = skipping if self._bad_files else ""
             raise UserError(f"{text}\n{way_on}".rstrip())
 
 

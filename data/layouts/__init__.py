@@ -210,14 +210,12 @@ def _listed(files: Files, kind: str, layout: Layout) -> tuple[Listing, Dataset |
 
 def _review(files: Files, listing: Listing, layout: Layout, used: set[str]) -> None:
     """Stops at once, since the files that were not read may overturn all that a scan finds."""
-    if account(files, listing, layout.name, used) and not files.reading.skip_bad:
-        # Naming a layout of folders makes their labels sure. Lacking a mask never makes one sure.
-        may_be_named = layout in _OF_FOLDERS or not listing.presumed
-        listing.problems.raise_if_any(
-            "If these files say nothing of the images, move them away"
-            + f", or give --layout {layout.name}" * may_be_named
-            + "."
-        )
+    # Naming a layout of folders makes their labels sure. Lacking a mask never makes one sure.
+    may_be_named = layout in _OF_FOLDERS or not listing.presumed
+    naming = f", or give --layout {layout.name}" if may_be_named else ""
+    way_on = f"If such files say nothing of the images, move them away{naming}."
+    if account(files, listing, layout.name, used, way_on) and not files.reading.skip_bad:
+        listing.problems.raise_if_any(way_on="")
 
 
 def _described(

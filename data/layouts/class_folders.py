@@ -77,7 +77,7 @@ def _read_one(files: Files, listing: Listing) -> None:
 
 
 def _read(files: Files, filed: dict[str, tuple[str, str]], listing: Listing) -> None:
-    _refuse_parallel_folders(files, filed)
+    _refuse_inner_classes(files, filed, listing.is_reviewed and not files.reading.layout)
     train = [label for split, label in filed.values() if split == "train"]
     every = {label for _, label in filed.values()}
     listing.classes.refuse_title(*listing.classes.used_by(every))
@@ -123,22 +123,27 @@ def _wraps(folder: str, parent: str) -> bool:
     return folder == parent or place_of(f"{folder}/") == place_of("")
 
 
-def _refuse_parallel_folders(files: Files, filed: dict[str, tuple[str, str]]) -> None:
+def _refuse_inner_classes(
+    files: Files, filed: dict[str, tuple[str, str]], is_guessed: bool
+) -> None:
     """In 2023/cat, 2023/dog, 2024/cat and 2024/dog, either level could be the classes."""
     start = len(shared_folder(list(filed)))
     if split_named(files.root_name) or place_of(next(iter(filed))[:start]).split:
         return  # What lies in a split's folder are classes.
-    below = defaultdict(set)
-    for image, (_, label) in filed.items():
-        top, *rest = image[start:].split("/")
-        inner = [folder for folder in rest[:-1] if not _wraps(folder, top)]
+    below = defaultdict[str, set[str]](set)
+    for folder, label in {
+        (image[start:].rpartition("/")[0], label) for image, (_, label) in filed.items()
+    }:
+        top, *rest = folder.split("/")
+        inner = [one for one in rest if not (_wraps(one, top) or split_named(one))]
         below[label].update(inner[:1] if top == label and label not in inner else [])
-    first, *others = ({f for f in inner if not split_named(f)} for inner in below.values())
-    if len(first) > 1 and others and all(other == first for other in others):
+    first = next(iter(below.values()))
+    if is_guessed and len(below) > 1 and all(len(inner) > 1 for inner in below.values()):
         raise UserError(
-            f"In {files.path}, {some(below)} all hold the folders {some(sorted(first))}, so "
-            "either could be the classes. Name the outer folders train, val and test; or, if "
-            "they are the classes, move them into a folder named train."
+            f"In {files.path}, {some(sorted(below))} each hold further folders, such as "
+            f"{some(sorted(first), 3)}, so either could be the classes. If the outer ones are, "
+            "give --layout class_folders. If not, give one of those as --data_dir, or list all "
+            "images in a CSV whose header has image and label."
         )
 
 

@@ -36,7 +36,8 @@ PLAIN_HEADINGS = {
     "split": ("split", "subset", "set", "partition"),
 }
 ID_HEADINGS = ("id", "idcode", "imgid", "name")
-RESULTS = re.compile(r"prediction|submission", re.IGNORECASE)  # Such a list holds no labels.
+# Such a file, or one in such a folder, holds no labels.
+RESULTS = re.compile(r"(prediction|submission)[^/]*$|(^|/)predictions?/", re.IGNORECASE)
 
 _QUESTION = "(is|has|was|qc|qa|quality|part|test|inspection)?({})(part|flag|qc|yn)?"
 _GOOD = _QUESTION.format(

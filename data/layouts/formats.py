@@ -70,7 +70,7 @@ FORMATS = (
     Format("a table of boxes", ".csv", start=r"[^\n]+\.(jpe?g|png|bmp)([ ,;]+\d[\d.]*+){4}"),
     Format("DOTA's oriented boxes", ".txt", start=rf"(\w+:.*\s+)*({_NUMBER}[ \t]+){{8}}[^\d\s.-]"),
     Format("KITTI's boxes", ".txt", start=rf"[a-z]\S*([ \t]+{_NUMBER}){{14}}"),
-    Format("YOLO's labels", ".txt", start=rf"\d+(\.0*)?([\s,;]+{_NUMBER}){{4}}", layout="yolo"),
+    Format("YOLO's labels", ".txt", start=rf"\d+(\.0*)?([ \t,;]+{_NUMBER}){{4}}", layout="yolo"),
     Format("a model's definition", ".yaml", "nc: backbone:", remedy=""),
     Format("YOLO's settings", ".yaml", start=r"(?s)(.*\n)?\s*(names|nc)\s*:", layout="yolo"),
     Format("a mask", ".png", start=r"\x89PNG|\xff\xd8\xff|II\*|MM\*", remedy="Give it its suffix."),

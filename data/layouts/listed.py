@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -74,9 +75,13 @@ def _read_rows(
         faults += columns.doubts(one.table, one.rows)
     for where, what in faults:
         listing.problems.add(where, what)
+    starts = {_outer_folder(files, cells.get("image", "")) for _, cells in one.rows}
     for row, cells in one.rows:
         try:
             entry = _entry(files, row, cells, one, listing)
+            outer = _outer_folder(files, cells["image"])
+            if outer and len(starts) > 1 and listing.is_reviewed:
+                raise BadFile(f"the folder {outer} does not exist. Add it, or remove the line.")
             earlier = first_seen.setdefault(entry.image, entry)
             if earlier.label != entry.label or (
                 earlier.masks != entry.masks and earlier.split != entry.split
@@ -87,9 +92,25 @@ def _read_rows(
             listing.problems.record(row.where, error)
             failed.append("")
             with suppress(UserError):
+                if len(starts) > 1 and _outer_folder(files, cells.get("image", "")):
+                    continue
                 split = split_named(cells.get("split", "")) or one.split
                 failed[-1] = locate(files, cells.get("image", "/"), one.name, split, mask=False)
     return failed
+
+
+def _outer_folder(files: Files, written: str) -> str:
+    """The folder that a path starts from, if the data lacks it. One such may wrap all the data."""
+    top, slash, _ = posixpath.normpath(written.replace("\\", "/")).partition("/")
+    is_known = (
+        top in ("", "..", files.root_name) or ":" in top or top.lower() in files.once(_folders)
+    )
+    return top if slash and not is_known else ""
+
+
+def _folders(files: Files) -> set[str]:
+    paths = {name.rpartition("/")[0].lower() for name in files.names}
+    return {folder for path in paths for folder in path.split("/")}
 
 
 def _refuse_other_names(files: Files, one: ImageList) -> None:

@@ -125,6 +125,7 @@ def looser_keys(mask: str) -> Iterator[Key]:
         return
     if place.rest:  # A folder for each image, as in masks/a/0.png.
         yield place.rest[-1].lower(), place.rest[:-1] or None
+    yield stem, (*place.rest, "rgb")  # As in crack/gt/a.png, for crack/rgb/a.png.
     for shorter in _shorter(stem):  # As in masks/a_1.png.
         yield shorter, place.rest or None
     for shorter in (_MASK_SUFFIX.sub("", stem), *_shorter(stem)):  # As in masks/crack/a.png.
@@ -201,6 +202,7 @@ def _closest(mask: str, images: Sequence[str]) -> list[str]:
     likeness = {
         image: (
             posixpath.dirname(image) == posixpath.dirname(mask),
+            place.verdict == own.verdict == 0,
             place.rest == own.rest and place.verdict != 0,
             place.verdict != 0,  # A mask that could be either's is the defective image's.
             place.split == own.split,

@@ -40,9 +40,11 @@ def what_was_found(
     """`other` is the kind and the layout of data that it does hold."""
     unread = [] if other and other[1] is not class_folders.LAYOUT else _unread(files)
     if other and not unread:
-        return (
-            f"It looks like {other[0]} data ({other[1].title}). Give --model {_MODELS[other[0]]}."
-        )
+        kind, layout = other
+        advice = f"It looks like {kind} data ({layout.title}). Give --model {_MODELS[kind]}."
+        if "defect" in kinds and kind == "classification":
+            advice += " Or, if one class is that of the good parts, call it good."
+        return advice
     strays = [f"{mask}: {why}" for mask, why in pair_masks(files).strays.items()]
     if lines := [*unread, *strays[:2], *files.remarks.values()]:
         return "\n  ".join([contents(files), *few(lines)])

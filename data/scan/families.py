@@ -16,7 +16,9 @@ from towers.data.source import NO_LABEL
 from towers.data.splits.linking import Links
 
 _ROBOFLOW = re.compile(r"([^/]+)\.rf\.[0-9A-Za-z]{16,}\.\w+$")  # Before it stands the photo's name.
-_SERIAL = re.compile(r"(?<![a-z])(?:sn|serial)[-_ ]?([a-z]{0,3}\d{2,}(?:-\d{3,})*)", re.IGNORECASE)
+_SERIAL = re.compile(
+    r"(?<![a-z])(?:sn|serial)[-_ ]?(([a-z]{0,3}\d{2,})(?:[-_]\d{2,})?)", re.IGNORECASE
+)
 _LEAST_SERIALS = 3  # Fewer are a camera's or a line's.
 _MOST_AUGMENTED = 50  # More are different photos that all had one name, such as image.jpg.
 
@@ -55,7 +57,11 @@ def _photos(names: Sequence[str], labels: Sequence[int] | None) -> list[object]:
 
 
 def _serials(names: Sequence[str]) -> list[str]:
-    serials = [match[1].lower() if (match := _SERIAL.search(name)) else "" for name in names]
-    counts = Counter(filter(None, serials))
-    are_parts = len(counts) >= _LEAST_SERIALS and 2 * max(counts.values()) <= len(names)
-    return serials if are_parts else []
+    """In SN1042-001, the second number may count the shots, and in SN2024-001 the parts."""
+    matches = [_SERIAL.search(name) for name in names]
+    for extent in (2, 1):
+        serials = [match[extent].lower() if match else "" for match in matches]
+        counts = Counter(filter(None, serials))
+        if len(counts) >= _LEAST_SERIALS and 2 * max(counts.values()) <= len(names):
+            return serials
+    return []

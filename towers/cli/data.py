@@ -56,9 +56,10 @@ def run(values: dict[str, Any], typed: list[str]) -> Result:
     skipped = facts["skipped"]
     facts |= {"problems": [] if settings.skip_bad else skipped, "preview": preview}
     if facts["problems"]:
-        notes = [note for note in facts["notes"] if skipped[0] not in note]
+        # What is missing for want of those files is no cause for a warning.
+        notes = [n for n in facts["notes"] if skipped[0] not in n and not n.startswith("Warning")]
         facts |= {"skipped": [], "notes": notes}
-        heading = f"Error: training would stop at {len(skipped)} files, unless given --skip_bad:"
+        heading = "Error: training would stop at these files, unless given --skip_bad:"
         print("\n  ".join([heading, *few(skipped)]), file=sys.stderr)
     if preview:
         write_preview(dataset, preview, prepare)
@@ -161,7 +162,8 @@ def _text(facts: Mapping[str, Any]) -> str:
     copies = some((" = ".join(names) for names in facts["duplicates"]), 3)
     lines.append(f"Identical files: {copies or 'none'}.")
     lines += [note if note.startswith("Warning") else f"Note: {note}" for note in facts["notes"]]
-    lines += [f"Problem: {line}" for line in facts["problems"][:5]]
+    if problems := facts["problems"]:
+        lines.append(f"Problem: all this leaves out what the error names, such as {problems[0]}")
     return "\n".join([*lines, *([f"Preview: {facts['preview']}"] if facts["preview"] else [])])
 
 

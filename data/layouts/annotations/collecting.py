@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -27,6 +28,7 @@ from towers.errors import UserError
 KINDS = ("defect", "segmentation")
 
 _MOST_CLASSES = 253
+_REMARK = re.compile(r"caption|comment|description|note|remark|url|date|author", re.IGNORECASE)
 _STRAY_BLANKS = 10  # With fewer than one empty file to so many missing ones, a tool left it behind.
 
 
@@ -44,10 +46,14 @@ def class_name(written: Any) -> str:
 
 def tag_of(question: str, answer: str) -> str:
     """A yes or no says what its question does: "no" to has_defect is good, to blurred nothing."""
+    if _REMARK.search(question):
+        return ""
     flag, verdict = flag_of(answer), verdict_headed(question)
     if flag is None or (verdict is None and answer.isdecimal()):
         return class_name(answer)
-    return question * flag if verdict is None else DEFECT_CLASSES[flag == verdict]
+    if verdict is None:
+        return question if flag else ""
+    return DEFECT_CLASSES[flag == verdict]
 
 
 def size_of(height: Any, width: Any) -> Size | None:
@@ -107,15 +113,27 @@ def add_unannotated(
             missing.append((Entry(image, split=str(split), drawing=Drawing(())), place.verdict))
     unsaid = sum(not _says(files, verdict) for _, verdict in missing)
     are_lost = listing.is_reviewed and unsaid <= _STRAY_BLANKS * len(blanks)
+    seen = {_series(entry.image) for entry in listing.entries} | set(map(_series, failed))
     for entry, verdict in missing:
-        if are_lost and not _says(files, verdict):
-            lost = BadFile(
+        is_seen = _series(entry.image) in seen or not listing.is_reviewed
+        if _says(files, verdict) or (is_seen and not are_lost):
+            listing.entries.append(entry)
+        elif is_seen:
+            what = (
                 f"it has no annotation file, though good images have one, such as {blanks[0]}. "
                 "Restore it; or, if the image is good, add one without shapes."
             )
-            listing.problems.record(entry.image, lost)
+            listing.problems.record(entry.image, BadFile(what))
         else:
-            listing.entries.append(entry)
+            what = (
+                "nothing in its folder is annotated. Move it away; or, if it is good, into good/."
+            )
+            listing.problems.record(entry.image, BadFile(what))
+
+
+def _series(image: str) -> str:
+    """Its folder without numbers, so that part07/ and part08/ are one."""
+    return re.sub(r"\d+", "", image.rpartition("/")[0])
 
 
 def _is_blank(entry: Entry) -> bool:

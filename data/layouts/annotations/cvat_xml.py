@@ -13,7 +13,8 @@ from towers.data.io.lists import whole_number
 from towers.data.io.shapes import Shape, numbers_of
 from towers.data.layouts.annotations.collecting import class_name, size_of
 from towers.data.layouts.annotations.exports import Annotation, Export, export_layout
-from towers.data.layouts.folders import split_named
+from towers.data.layouts.columns import verdict_headed
+from towers.data.layouts.folders import flag_of, split_named
 from towers.errors import UserError
 
 _OUTLINES = {"polyline": "linestrip", "points": "points"}
@@ -35,6 +36,10 @@ def _annotation(image: Element) -> Annotation:
             name = class_name(element.get("label", ""))
             if element.tag == "tag":
                 found.tags.append(name)
+                if verdict_headed(name) is not None and any(
+                    flag_of(one.text or "") == 0 for one in element
+                ):
+                    raise UserError(f"an attribute may deny the tag {name}. Remove one of them.")
             else:
                 found.shapes.append(_shape(element, name))
     return found

@@ -48,6 +48,7 @@ class Export:
     annotations: Sequence[Annotation]
     classes: Sequence[str] = ()  # Those that it declares, in their order.
     orphans: Sequence[str] = ()  # What is wrong with each shape that names no known image.
+    doubt: str = ""  # Why it may be misread. Naming the layout overrules that.
 
 
 @dataclass(frozen=True)
@@ -87,41 +88,72 @@ class _Reader:
         return f"the images are annotated in {some(exports, 3)}" if exports and suits else ""
 
     def read(self, files: Files, listing: Listing) -> None:
-        declared, entries, tags = (
-            list[str](),
-            dict[tuple[str, str], Entry](),
-            dict[str, list[str]](),
-        )
-        failed: set[str] = set()
-        for name, export in files.once(self.exports).items():
-            (listing.used if export else listing.set_aside).add(name)
+        samples, declared = _Samples(files, listing), list[str]()
+        exports = files.once(self.exports)
+        for name, export in exports.items():
             if isinstance(export, UserError):
-                error = BadFile(str(export)) if self.file_an_image else export
-                listing.problems.record(name, error)
-            elif export:
+                listing.used.add(name)
+                listing.problems.record(
+                    name, BadFile(str(export)) if self.file_an_image else export
+                )
+            elif export is None or (
+                listing.is_reviewed and len(exports) > 1 and _is_withheld(name, export)
+            ):
+                listing.set_aside.add(name)
+            else:
+                if export.doubt and not files.reading.layout:
+                    advice = f"Convert them; or, if they are right, give --layout {self.layout}."
+                    raise UserError(f"{name}: {export.doubt}. {advice}")
                 declared += export.classes
-                for fault in export.orphans:
-                    listing.lose(name, BadFile(fault))
-                for annotation in export.annotations:
-                    with listing.problems.at(name):
-                        entry = _entry(files, name, annotation)
-                        if annotation.fault:
-                            failed.add(entry.image)
-                            raise BadFile(f"{entry.image}, {annotation.fault}")
-                        _join(entries, entry)
-                        tags.setdefault(entry.image, []).extend(annotation.tags)
-                        if export.orphans and not (annotation.shapes or annotation.tags):
-                            listing.presumed.add(entry.image)
-        listing.entries = [entry for entry in entries.values() if entry.image not in failed]
+                samples.add(name, export)
+        listing.entries = samples.sound()
         if not listing.entries and not listing.problems.skipped:
             listing.problems.raise_if_any()
             raise UserError(f"{some(sorted(listing.used))} lists no image. Export it again.")
         if listing.kind == "classification":
-            return _classify(listing, tags)
-        collecting.label_by_tags(files, listing, tags)
-        collecting.refuse_shares(listing)
-        collecting.judge_blanks(files, listing)
-        return collecting.name_classes(listing, declared)
+            _classify(listing, samples.tags)
+        else:
+            collecting.label_by_tags(files, listing, samples.tags)
+            collecting.refuse_shares(listing)
+            collecting.judge_blanks(files, listing)
+            collecting.name_classes(listing, declared)
+
+
+def _is_withheld(name: str, export: Export) -> bool:
+    """A test split's file without a single mark lists images whose labels are not public."""
+    is_blank = all(
+        one.image and not (one.shapes or one.tags or one.fault) for one in export.annotations
+    )
+    return is_blank and _split(name) == "test"
+
+
+class _Samples:
+    """Those of all files of one export."""
+
+    def __init__(self, files: Files, listing: Listing) -> None:
+        self._files, self._listing = files, listing
+        self._entries: dict[tuple[str, str], Entry] = {}
+        self._failed: set[str] = set()
+        self.tags: dict[str, list[str]] = {}
+
+    def add(self, name: str, export: Export) -> None:
+        listing = self._listing
+        listing.used.add(name)
+        for fault in export.orphans:
+            listing.lose(name, BadFile(fault))
+        for annotation in export.annotations:
+            with listing.problems.at(name):
+                entry = _entry(self._files, name, annotation)
+                if annotation.fault:
+                    self._failed.add(entry.image)
+                    raise BadFile(f"{entry.image}, {annotation.fault}")
+                _join(self._entries, entry)
+                self.tags.setdefault(entry.image, []).extend(annotation.tags)
+                if export.orphans and not (annotation.shapes or annotation.tags):
+                    listing.presumed.add(entry.image)
+
+    def sound(self) -> list[Entry]:
+        return [entry for entry in self._entries.values() if entry.image not in self._failed]
 
 
 def _entry(files: Files, name: str, annotation: Annotation) -> Entry:

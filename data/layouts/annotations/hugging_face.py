@@ -52,10 +52,8 @@ def parse(text: str) -> Export:
                 found.shapes.append(shapes.box_of(name, corner, corner + sides))
                 ordered.append((sides > corner).all())
     if len(ordered) >= _TELLING and all(ordered):
-        raise UserError(
-            "its boxes look like two corners. Write each as left, top, width and height, or export "
-            "the annotations as COCO."
-        )
+        doubt = "its boxes look like two corners, and not like left, top, width and height"
+        return Export(annotations, doubt=doubt)
     return Export(annotations)
 
 

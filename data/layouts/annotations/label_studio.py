@@ -16,7 +16,7 @@ from towers.data.layouts.annotations.collecting import class_name, size_of, tag_
 from towers.data.layouts.annotations.exports import Annotation, Export, export_layout
 from towers.errors import UserError
 
-_NO_MARKS = ("textarea", "rating", "number", "relation", "datetime")
+_NO_MARKS = ("rating", "number", "relation", "datetime")
 _DAMAGED = "its brush mask is damaged. Export it again."
 
 
@@ -61,10 +61,11 @@ def _answer(image: str, results: list[Any]) -> Annotation:
     for region in regions.values():
         if region.keys() & {"x", "points", "rle"}:
             found.shapes.append(_shape(region, found.size))
-        elif answers := region.get("choices") or region.get("taxonomy"):
+        elif keys := region.keys() & {"choices", "taxonomy", "text"}:
+            answers = field(region, min(keys), list)
             leaves = (one[-1] if one and isinstance(one, list) else one for one in answers)
             found.tags += filter(None, (tag_of(region["question"], str(one)) for one in leaves))
-        elif "choices" not in region:
+        else:
             raise UserError("it has a type of region that is not read. Draw it as a polygon.")
     return found
 

@@ -109,7 +109,7 @@ def _read(files: Files, listing: Listing) -> None:
 
 def _class_list(files: Files, listing: Listing) -> list[str]:
     """Darknet's and labelImg's: one name a line, and nothing else."""
-    lists = files.with_suffix(".names")
+    lists = files.with_suffix(".names", "_darknet.labels")
     lists += [name for name in files.others if name.lower().split("/")[-1] == "classes.txt"]
     lines = [line.strip() for name in lists[:1] for line in files.text(name).split("\n")]
     listing.used.update(lists[:1] if any(lines) else ())

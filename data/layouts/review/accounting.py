@@ -18,15 +18,17 @@ _LEAST_GROUPS = 3  # One for each split.
 
 
 def account(
-    files: Files, listing: Listing, layout: str, read_by_others: Collection[str] = ()
+    files: Files,
+    listing: Listing,
+    layout: str,
+    read_by_others: Collection[str] = (),
+    way_on: str = "",
 ) -> bool:
     """Records a problem for each such file, and tells whether there is one."""
     used = {*listing.files_used(), *listing.set_aside, *read_by_others}
     samples, names = Samples(files, listing), candidates(files, used)
     unread: dict[str, Unread] = {}
-    for name, found in zip(
-        names, files.each(lambda n: judge(n, samples, layout), names), strict=True
-    ):
+    for name, found in zip(names, files.each(lambda n: judge(n, samples), names), strict=True):
         if isinstance(found, UserError):
             raise found
         unread[name] = found
@@ -35,8 +37,9 @@ def account(
     for name, one in unread.items():
         if one.cause and not _is_overruled(files, listing, one, layout):
             by_cause[one.cause].append(name)
-    for cause, alike in by_cause.items():
-        listing.lose(some(alike, 2), BadFile(cause))
+    for number, (cause, alike) in enumerate(by_cause.items(), 1):
+        advice = f"{cause} {way_on}".rstrip() if number == len(by_cause) else cause
+        listing.lose(some(alike, 2), BadFile(advice))
     return bool(by_cause)
 
 

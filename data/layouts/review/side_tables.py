@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 from towers.data.io.files import Files
 from towers.data.io.images import is_image
@@ -44,13 +46,16 @@ class Samples:
         self._photos = pair_masks(files).masks_of
         self.entries = {entry.image: entry for entry in listing.entries}
 
-    def called(self, written: str) -> list[str]:
-        """By a path, a name, or a name without its suffix."""
+    def called(self, written: str, table: str) -> list[str]:
+        """By a path, a name, or a name without its suffix. The nearest to the table count."""
         path = written.replace("\\", "/").lower()
         alike = namesakes(self.files, path if is_image(path) else f"{path}.")
         photos = [name for name in alike if name in self.entries or name in self._photos]
         folder = "/".join(path.split("/")[-2:-1])
         photos = [name for name in photos if f"/{name.lower()}".split("/")[-2] == folder] or photos
+        if len(photos) > 1:
+            shared = [len(posixpath.commonpath([name, table])) for name in photos]
+            photos = list(compress(photos, (length == max(shared) for length in shared)))
         return photos if all(name in self.entries for name in photos) else []
 
     def label(self, entry: Entry) -> int:
@@ -58,11 +63,10 @@ class Samples:
         return int(is_marked) if entry.label == NO_LABEL else entry.label
 
 
-def read_side_table(rows: Sequence[Row], samples: Samples, split: str | None) -> SideTable:
-    """`split` is the one that its file is named after."""
+def read_side_table(rows: Sequence[Row], samples: Samples) -> SideTable:
     if (at := _column_of_names(rows, samples)) is None:
         return SideTable()
-    named = [(row, samples.called("".join(row.cells[at : at + 1]))) for row in rows]
+    named = [(row, samples.called("".join(row.cells[at : at + 1]), row.file)) for row in rows]
     start = next(number for number, (_, images) in enumerate(named) if images)
     header = (
         rows[start - 1].cells if start and not any(map(is_image, rows[start - 1].cells)) else ()
@@ -74,7 +78,7 @@ def read_side_table(rows: Sequence[Row], samples: Samples, split: str | None) ->
             if place != at and cell and len(images) == 1:
                 columns[place][images[0]] = cell
     table.is_bare = all(len(row.cells) == 1 for row, images in named if images)
-    if table.is_bare and split:
+    if split := split_named(stem_of(rows[0].file)):
         table.splits = {images[0]: split for _, images in named if len(images) == 1}
     if not (table.is_bare or columns) and table.images & samples.listing.presumed:
         table.dissent = "its columns"  # Its names fit several images, so nothing can be compared.
@@ -97,7 +101,7 @@ def _column_of_names(rows: Sequence[Row], samples: Samples) -> int | None:
     """Numbers name images only alone, or below a heading that says so."""
     for at in range(max((len(row.cells) for row in rows[:20]), default=0)):
         cells = ["".join(row.cells[at : at + 1]) for row in rows]
-        hits = [cell for cell in cells if samples.called(cell)]
+        hits = [cell for cell in cells if samples.called(cell, rows[0].file)]
         is_headed = _is_headed(cells[0], "image") or keyword(cells[0]) in ID_HEADINGS
         is_alone = all(len(row.cells) == 1 for row in rows)
         are_ids = is_headed or is_alone or not all(stem_of(cell).isdecimal() for cell in hits)

@@ -26,11 +26,11 @@ from towers.data.layouts.review.side_tables import (
 from towers.data.layouts.tables import rows_in
 from towers.errors import UserError
 
-# Code, documents, caches, models, videos, archives, and what cameras save beside a photo.
+# Code, documents, caches, models, videos, and what cameras save beside a photo.
 _NEVER_LABELS = (
     *(".py", ".pyc", ".ipynb", ".m", ".sh", ".bat", ".js", ".c", ".cpp", ".h", ".toml", ".cfg"),
     *(".md", ".rst", ".pdf", ".html", ".docx", ".pptx", ".bib", ".cff", ".log", ".cache"),
-    *(".pt", ".pth", ".onnx", ".ckpt", ".mp4", ".avi", ".mov", ".mkv", ".zip", ".tar", ".gz"),
+    *(".pt", ".pth", ".onnx", ".ckpt", ".mp4", ".avi", ".mov", ".mkv"),
     *(".xmp", ".aae", ".exif", ".cr2", ".nef", ".arw", ".dng", ".raw", ".heic", ".md5", ".sha256"),
 )
 _ARRAYS = {
@@ -46,9 +46,13 @@ _ARRAYS = {
 }
 _SHEETS = {".xlsx": "an Excel workbook", ".xls": "an Excel workbook", ".ods": "a spreadsheet"}
 _SHEETS |= {".parquet": "a Parquet table"}
+_PACKED = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar", ".db", ".sqlite")
+_LABEL_NAME = re.compile(
+    r"label|annot|mask|truth|split|verdict|(?<![a-z])gt(?![a-z])", re.IGNORECASE
+)
 _RUN_FILES = ("run.json", "predictions.csv", "crossval.csv")  # Their folders hold our results.
 _LABEL_WORDS = re.compile(
-    r"label|annot|class|categor|defect|verdict|anomal|bbox|bndbox|boxes|polygon|points|region|mask"
+    r"label|annot|class|categor|defect|verdict|anomal|bbox|bndbox|boxes|polygon|points|regions|mask"
     r"|ground.?truth|split|(?<![a-z])(gt|ng|nok|ok|good|bad|train|test|targets?)(?![a-z])",
     re.IGNORECASE,
 )
@@ -71,20 +75,24 @@ def candidates(files: Files, used: set[str]) -> list[str]:
     return [name for name in names if not (name.startswith(ours) or RESULTS.search(name))]
 
 
-def judge(name: str, samples: Samples, layout: str) -> Unread:
-    """`layout` is the one that has read the samples."""
+def judge(name: str, samples: Samples) -> Unread:
     files, suffix = samples.files, posixpath.splitext(name)[1].lower()
     alike = namesakes(files, name)
     own = [samples.entries[image] for image in alike if image in samples.entries]
     if alike and not own and not split_named(stem_of(name)):
         return Unread()  # Its image is no sample.
+    if suffix in _PACKED:
+        return Unread(_on_packed(name, samples))
     if suffix in _ARRAYS or suffix in _SHEETS:
-        return Unread(_on_binary(name, suffix, samples, [bool(entry.masks) for entry in own]))
+        are_masked = [bool(entry.masks or (entry.drawing and entry.where)) for entry in own]
+        return Unread(_on_binary(name, suffix, samples, are_masked))
+    if rival := _other_class_list(name, samples):
+        return Unread(f"it names other classes than {rival}. Number them alike in both folders.")
     if found := format_of(files, name):
         if found.suffix == ".png" and is_photo(files, name):
             return Unread()
         is_drawn = own and all(marks_anything(files, entry.masks) for entry in own)
-        return Unread("" if is_drawn else _on_format(name, found, layout, samples), found)
+        return Unread("" if is_drawn else _on_format(name, found, bool(own), samples), found)
     content = content_of(files, name)
     if not content.strip(b"{}[] \t\r\n"):
         return Unread(_on_empty(name, suffix, bool(own)))
@@ -100,8 +108,31 @@ def judge(name: str, samples: Samples, layout: str) -> Unread:
         return Unread(f"it may be a list of labels, but {error}" if is_list else "")
 
 
+def _on_packed(name: str, samples: Samples) -> str:
+    bare = re.sub(r"(\.tar)?\.\w+$", "", name)
+    if not (samples.listing.presumed and _LABEL_NAME.search(stem_of(name))):
+        return ""
+    is_unpacked = any(
+        other == bare or other.startswith(f"{bare}/") for other in samples.files.names
+    )
+    return "" if is_unpacked else "it may hold labels. Unpack it, or export them as COCO."
+
+
+def _other_class_list(name: str, samples: Samples) -> str:
+    """The one that was read, if this one in another folder at the same depth differs from it."""
+    files, file = samples.files, posixpath.basename(name)
+    if not re.search(r"class|\.names$|labelmap|^labels\.txt$", file):
+        return ""
+    listing = samples.listing
+    twins = (n for n in (*listing.used, *listing.classes.sources) if n.endswith(f"/{file}"))
+    twins = (twin for twin in twins if twin.count("/") == name.count("/"))
+    return next(
+        (twin for twin in twins if files.text(twin).split() != files.text(name).split()), ""
+    )
+
+
 def _on_binary(name: str, suffix: str, samples: Samples, are_masked: Sequence[bool]) -> str:
-    is_named = _LABEL_WORDS.search(name)
+    is_named = _LABEL_NAME.search(name) or split_named(stem_of(name))
     if suffix in _SHEETS:
         may_label = is_named or samples.listing.presumed
         return f"{_SHEETS[suffix]}, which no layout reads. {_AS_A_LIST}" if may_label else ""
@@ -113,17 +144,20 @@ def _on_binary(name: str, suffix: str, samples: Samples, are_masked: Sequence[bo
     return ""
 
 
-def _on_format(name: str, found: Format, layout: str, samples: Samples) -> str:
+def _on_format(name: str, found: Format, is_sidecar: bool, samples: Samples) -> str:
     if not found.layout:
         return found.remedy and f"{found.title}, which no layout reads. {found.remedy}"
+    is_apart = not (is_sidecar or _LABEL_NAME.search(name) or samples.listing.presumed)
+    if found.layout == "yolo" and is_apart:
+        return ""  # Any row of numbers may look so.
     if not name.lower().endswith((found.suffix, ".yml", ".tsv")):
         return f"{found.title}, under another suffix. End its name in {found.suffix}."
     if found.suffix == ".yaml":
         return ""  # Its label files speak for themselves.
     if samples.listing.kind == "classification":
         return f"{found.title}, which marks defects or regions. Give --model segdecnet or unet."
-    if found.layout != layout and layout:
-        return f"{found.title}. To read that instead, give --layout {found.layout}."
+    if is_sidecar:
+        return f"{found.title}, beside labels of another kind. Keep one kind."
     return f"{found.title}, of no image here. Name it after its image, or add its images."
 
 
@@ -154,11 +188,11 @@ def _on_text(name: str, content: bytes, samples: Samples) -> Unread:
     is_yaml = name.lower().endswith((".yaml", ".yml"))
     if name.lower().endswith(".jsonl") or not (is_yaml or content[:1] in b"{[<"):
         rows = rows_in(files, name)
-        table = read_side_table(rows, samples, split_named(stem_of(name)))
+        table = read_side_table(rows, samples)
         return Unread(_on_table(name, table, rows, samples), table=table)
     text = files.text(name)
     cells = {*_IMAGE_NAME.findall(text), *re.findall(r'"([^"\n]*[^\d"\n][^"\n]*)"\s*:', text)}
-    named = {image for cell in cells for image in samples.called(cell.strip("- "))}
+    named = {image for cell in cells for image in samples.called(cell.strip("- "), name)}
     has_words = _LABEL_WORDS.search(f"{stem_of(name)} {_IMAGE_NAME.sub('', text)}")
     if named and (has_words or named & presumed):
         return Unread(f"it names images, in a format that no layout reads. {_AS_A_LIST}")

@@ -264,3 +264,48 @@ def test_settings_without_names_keep_their_split(read):
 def test_an_export_without_images_is_named(read):
     with pytest.raises(UserError, match=r"a\.json lists no image"):
         read(photos() | {"a.json": '{"images": [], "annotations": [], "categories": []}'})
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (SPARSE | {"unsorted/a.png": samples.photo(99)}, "nothing in its folder is annotated"),
+        (SPARSE | {"images/copy.png": samples.photo(1)}, r"a copy of images/part01\.png"),
+        (SPARSE | {"labels_2.zip": b"PK"}, r"labels_2\.zip: it may hold labels"),
+        (SPARSE | {"prediction_project/a/bad.txt": "part00.png"}, "it picks out"),
+        (
+            SPARSE | {"a/classes.txt": "pit\ncut", "b/classes.txt": "cut\npit"},
+            "other classes than a/",
+        ),
+        (
+            photos("{name}.png") | {"l.csv": "part00.png,ok\nday2/part01.png,ng"},
+            "folder day2 does not",
+        ),
+        ({f"{n[:6]}/{n[-5]}{n}": c for n, c in DAYS.items()}, "either could be the classes"),
+    ],
+)
+def test_what_would_be_misread_is_refused(read, files, message):
+    with pytest.raises(UserError, match=message):
+        read(files)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"calibration.txt": "800 0 320 0 800 240 0 0 1", "test_plan.xlsx": b"PK"},
+        {
+            "models/defect_classifier.h5": b"?",
+            "runs/detect/predict/labels/part00.txt": "0 .5 .5 .1 .1",
+        },
+    ],
+)
+def test_a_projects_other_files_stop_nothing(read, files):
+    assert labels_by_name(read(SORTED | files)) == LABELS
+
+
+def test_a_test_split_without_annotations_is_not_good(read):
+    withheld = json.dumps(json.loads(samples.coco()) | {"annotations": []})
+    files = photos("train/{name}.png") | photos("test/{name}.png")
+    assert list(read(files | {"train/a.json": samples.coco(), "test/a.json": withheld}).splits) == [
+        "train"
+    ]

@@ -54,7 +54,9 @@ def test_copies_stay_with_their_original(tmp_path, how):
     assert_whole(open_dataset(write_folder(tmp_path, files), "defect"), lambda name: name[:-6], 20)
 
 
-@pytest.mark.parametrize("name", ["p{0}_jpg.rf.{1:032x}.jpg", "SN10{0:02}_view{1}.png"])
+@pytest.mark.parametrize(
+    "name", ["p{0}_jpg.rf.{1:032x}.jpg", "SN10{0:02}-00{1}.png", "SN2024_00{0:02}_{1}.png"]
+)
 def test_names_may_tell_the_part(tmp_path, name):
     parts = {filed(name.format(n, view), n): n for n in range(20) for view in range(3)}
     files = {file: encode(surface(seed, (32, 32))) for seed, file in enumerate(parts)}

@@ -48,7 +48,7 @@ class LostManifest:
 
 
 class _Unheeded(Problems):
-    def raise_if_any(self, way_on: str = "") -> None:
+    def raise_if_any(self, way_on: str | None = None) -> None:
         pass
 
 
