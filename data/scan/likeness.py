@@ -24,13 +24,30 @@ _LEAST, _NEARER, _RIVAL = 0.7, 0.33, 12
 _LEAST_BY_KEY, _NEARER_BY_KEY = 0.55, 0.6  # Only what passes these is compared in full.
 # Past so many, pictures are compared within blocks of similar ones, which are drawn several times.
 _MOST_AT_ONCE, _BLOCK, _DRAWS = 4096, 512, 8
+_FEW_SHADES = 8
 
-# A picture smaller than the grid is too coarse to tell anything but an exact copy.
-DETAIL = np.dtype([("cells", "i1", (_SIDE, _SIDE)), ("is_coarse", "?"), ("label", "<i8")])
+DETAIL = np.dtype([("cells", "i1", (_SIDE, _SIDE)), ("is_plain", "?"), ("label", "<i8")])
 
 
 def detail_of(grey: np.ndarray) -> np.ndarray:
-    """The curvature of its brightness on a grid, clipped so that outlines do not drown texture."""
+    """One DETAIL. A tiny picture, or one of flat shapes, has no texture that would tell a copy.
+
+    Its cells are a hash, so only equal pixels match.
+    """
+    detail, (height, width) = np.zeros((), DETAIL), grey.shape
+    sampled = grey[:: max(height // _SIDE, 1), :: max(width // _SIDE, 1)]
+    is_plain = grey.size < _SIDE**2 or len(np.unique(sampled)) <= _FEW_SHADES
+    if not is_plain:
+        detail["cells"] = _curvature(grey)
+    elif grey.min() < grey.max():
+        digest = hashlib.shake_128(grey.astype(np.float32).tobytes()).digest(_SIDE**2)
+        detail["cells"] = np.frombuffer(digest, np.int8).reshape(_SIDE, _SIDE)
+    detail["is_plain"] = is_plain
+    return detail
+
+
+def _curvature(grey: np.ndarray) -> np.ndarray:
+    """Of the brightness on a grid, clipped so that outlines do not drown texture."""
     small = cv2.resize(grey.astype(np.float32), (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
     curvature = cv2.Laplacian(small, -1)
     strengths = np.abs(curvature).ravel()
@@ -53,11 +70,12 @@ def details_of(source: Source) -> np.ndarray:
     if not len(source) or "image" not in source.get(0):
         return np.zeros(0, DETAIL)
 
-    def described(index: int) -> tuple[np.ndarray, bool, int]:
+    def described(index: int) -> np.ndarray:
         sample = source.get(index)
-        label = source.labels[index] if "mask" in sample or source.lacks_mask(index) else NO_LABEL
-        grey = grey_of(np.atleast_3d(sample["image"]))
-        return detail_of(grey), is_coarse(grey.shape), label
+        detail = detail_of(grey_of(np.atleast_3d(sample["image"])))
+        has_verdict = "mask" in sample or source.lacks_mask(index)
+        detail["label"] = source.labels[index] if has_verdict else NO_LABEL
+        return detail
 
     result = np.zeros(len(source), DETAIL)
     for index, one in enumerate(in_threads(described, range(len(source)))):
@@ -67,19 +85,15 @@ def details_of(source: Source) -> np.ndarray:
     return result
 
 
-def is_coarse(size: tuple[int, ...]) -> bool:
-    return size[0] * size[1] < _SIDE**2
-
-
 def originals(pictures: np.ndarray, among: np.ndarray) -> np.ndarray:
     """For each picture, the first place in `among` of one that it is a copy of, or -1."""
     found, known = np.full(len(pictures), len(among)), _first_places(among)
-    places = np.array([i for i in known.values() if not among["is_coarse"][i]], int)
+    places = np.array([i for i in known.values() if not among["is_plain"][i]], int)
     own, others = _Compared(pictures), _Compared(among[places])
     for start in range(0, len(pictures), _BLOCK):
         rows = np.arange(start, min(start + _BLOCK, len(pictures)))
         for row, place in own.copies(
-            rows[~pictures["is_coarse"][rows]], others, np.arange(len(places))
+            rows[~pictures["is_plain"][rows]], others, np.arange(len(places))
         ):
             found[row] = min(found[row], places[place])
     exact = [known.get(_content(picture), len(among)) for picture in pictures]
@@ -91,7 +105,7 @@ def link_copies(pictures: np.ndarray, links: Links) -> None:
     known = _first_places(pictures)
     for index, picture in enumerate(pictures):
         links.join(index, known.get(_content(picture), index))
-    places = np.array([i for i in known.values() if not pictures["is_coarse"][i]], int)
+    places = np.array([i for i in known.values() if not pictures["is_plain"][i]], int)
     compared, rng = _Compared(pictures, links), np.random.default_rng(0)
     is_many = len(places) > _MOST_AT_ONCE
     for _ in range(_DRAWS if is_many else 1):

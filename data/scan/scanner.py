@@ -15,7 +15,7 @@ from towers.data.scan.drawings import Drawn
 from towers.data.scan.families import with_families
 from towers.data.scan.inspecting import Surveyed, inspect, upright
 from towers.data.scan.labelling import label_classes, label_defects
-from towers.data.scan.likeness import DETAIL, is_coarse
+from towers.data.scan.likeness import DETAIL
 from towers.data.scan.listing import Entry, Listing
 from towers.data.scan.looks import masks_among
 from towers.data.scan.stored import Checked, StoredSource
@@ -149,8 +149,4 @@ def _without_bare_copies(listing: Listing, surveyed: list[Surveyed]) -> list[Sur
 
 def _details(surveyed: Sequence[Surveyed], samples: Sequence[Checked]) -> np.ndarray:
     by_name = {one.sample.entry.image: one.detail for one in surveyed}
-    details = np.zeros(len(samples), DETAIL)
-    for cells, one in zip(details["cells"], samples, strict=True):
-        cells.flat = np.frombuffer(by_name[one.entry.image], np.int8)
-    details["is_coarse"] = [is_coarse(one.known.size or (0, 0)) for one in samples]
-    return details
+    return np.frombuffer(bytearray().join(by_name[one.entry.image] for one in samples), DETAIL)

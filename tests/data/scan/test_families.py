@@ -82,12 +82,18 @@ def test_plain_surfaces_under_one_lamp_stay_apart(tmp_path, noise):
     assert len(set(open_dataset(write_folder(tmp_path, files), "defect").train.groups)) == 60
 
 
+@pytest.mark.parametrize("size", [(16, 8), (96, 96)])
+def test_flat_shapes_of_other_shades_are_no_copies(size, tmp_path):
+    files = {filed(f"{n}.png", n): encode(kit.spotted(10 * n + 5, size)) for n in range(20)}
+    files["good/again.bmp"] = encode(kit.spotted(5, size), "BMP")
+    assert len(set(open_dataset(write_folder(tmp_path, files), "defect").train.groups)) == 20
+
+
 def test_blocks_find_the_copies_among_many():
     rng = np.random.default_rng(0)
     grids = rng.normal(120, 6, (5000, 32, 32))
     grids = np.concatenate([grids, grids[:500] + rng.normal(0, 1.5, (500, 32, 32))])
-    details, links = np.zeros(len(grids), likeness.DETAIL), Links(len(grids))
-    details["cells"] = list(map(likeness.detail_of, grids))
+    details, links = np.stack(list(map(likeness.detail_of, grids))), Links(len(grids))
     likeness.link_copies(details, links)
     firsts = np.array([links.first(index) for index in range(len(grids))])
     assert (firsts[:5000] == np.arange(5000)).all()

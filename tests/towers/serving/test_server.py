@@ -85,10 +85,10 @@ def test_every_form_of_a_request_gets_the_same_answer(url):
 @pytest.mark.parametrize("dtype", ["uint16", "int32", "float32"])
 def test_a_deep_tiff_reaches_the_graph_with_its_own_values(dtype):
     values = np.arange(2000, 2064).reshape(8, 8).astype(dtype)
-    png = for_the_graph("file", encoded(Image.fromarray(values), "TIFF"))
+    png = for_the_graph("file", encoded(Image.fromarray(values), "TIFF"), False)
     assert np.array_equal(np.array(Image.open(io.BytesIO(png))), values)
     with pytest.raises(UserError, match="fractions"):
-        for_the_graph("file", encoded(Image.fromarray(np.float32(values / 7)), "TIFF"))
+        for_the_graph("file", encoded(Image.fromarray(np.float32(values / 7)), "TIFF"), False)
 
 
 def test_a_lone_output_loses_its_name_and_bytes_are_in_base64():
