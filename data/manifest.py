@@ -81,7 +81,7 @@ _OF_A_DATASET = ("layout", "class_names", "kind_names", "palette", "notes", "fin
 def _asked(files: Files) -> str:
     reading = files.reading
     layout = reading.layout and os.path.basename(reading.layout)  # A run stores its whole path.
-    asked = files.names, files.chosen, layout, reading.encoding, reading.skip_bad, reading.good_only
+    asked = files.names, files.chosen, layout, reading.encoding, reading.skip_bad
     return f"{zlib.crc32(ascii(asked).encode()):08x}"
 
 

@@ -25,6 +25,39 @@ def enlarge(net: tf.Tensor, factor: int, like: tf.Tensor) -> tf.Tensor:
     return tf.slice(repeated, [0, 0, 0, 0], [-1, *like.shape[1:3], -1])  # Faster than brackets.
 
 
+def covering(pixels: tf.Tensor, stride: int) -> tf.Tensor:
+    """Each cell's maximum, on a grid that starts at the top left and may stick out beyond."""
+    if stride == 1:
+        return pixels
+    margins = [[0, -side % stride] for side in pixels.shape[1:3]]
+    wide = slim.max_pool2d(
+        tf.pad(tf.cast(pixels, tf.float32), [[0, 0], *margins, [0, 0]]), stride, stride
+    )
+    return tf.cast(wide, pixels.dtype)
+
+
+def regrid(net: tf.Tensor, stride: int, like: tf.Tensor, new_stride: int) -> tf.Tensor:
+    """Interpolates linearly onto the grid of `like`. The strides are the cells' sides in pixels."""
+    if stride == new_stride:
+        return net
+
+    def weights(old: int, new: int) -> tf.Tensor:
+        centres = np.clip((np.arange(new) + 0.5) * new_stride / stride - 0.5, 0, old - 1)
+        return tf.constant(
+            np.maximum(1 - abs(centres[:, None] - np.arange(old)), 0)[None], net.dtype
+        )
+
+    (height, width, channels), (rows, columns) = net.shape[1:], like.shape[1:3]
+    net = weights(height, rows) @ tf.reshape(net, [-1, height, width * channels])
+    net = weights(width, columns) @ tf.reshape(net, [-1, width, channels])
+    return tf.reshape(net, [-1, rows, columns, channels])
+
+
+def log_odds(probabilities: tf.Tensor, margin: float) -> tf.Tensor:
+    """The margin keeps those of 0 and 1 finite."""
+    return tf.math.log((probabilities + margin) / (1 - probabilities + margin))
+
+
 def shrink_like(target: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """A cell is a defect if any of its pixels is. Pooling like the backbone keeps them aligned."""
     while target.shape[1] > logits.shape[1] or target.shape[2] > logits.shape[2]:

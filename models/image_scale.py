@@ -7,13 +7,21 @@ import math
 import numpy as np
 
 from towers.data.scan.sizes import Sizes
+from towers.models.common import shrunk_size
 
+_PIXELS = 640 * 256
 _MOST_PIXELS = 1024 * 1024  # Beyond these, tiles are the way to keep small defects.
 _LEAST_SIDE = 72  # Of the longer one.
 _WANTED_SIDE = 8  # One cell. A defect's side is that of a square of its area.
 
 
-def scale_for(sizes: Sizes, pixels: int) -> float:
+def usual_size(typical: tuple[int, int]) -> tuple[int, int]:
+    """For data whose sizes are not known."""
+    size = shrunk_size(typical, pixels=_PIXELS, least=32, multiple=32)
+    return size if max(size) > 64 else (96, 96)
+
+
+def scale_for(sizes: Sizes, pixels: int = _PIXELS) -> float:
     """Shrinks a typical image to about `pixels` pixels, or less if its small defects need it."""
     typical = float(np.median(sizes.images.prod(axis=1)))
     scale = math.sqrt(pixels / typical)

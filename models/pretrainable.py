@@ -23,6 +23,7 @@ _IMAGENET_SCALING = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)
 class Pretrainable(Classifier):
     """A trunk, a last block and a linear head, whose scopes are timm's module names."""
 
+    recommended: ClassVar[str]  # The weights of `--pretrained auto`.
     head_scope: ClassVar[str]
     last_block_scopes: ClassVar[tuple[str, ...]]
     from_scratch: ClassVar[Stage]
@@ -32,6 +33,11 @@ class Pretrainable(Classifier):
         64  # Channels of the first convolution; all later layers scale with it.
     )
     pretrained: str | None = None  # A Hugging Face name, or a safetensors file.
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        if self.pretrained == "auto":
+            self.pretrained = self.recommended
 
     def trunk(self, image: tf.Tensor, context: Context) -> tf.Tensor:
         """All that fine-tuning leaves frozen, on standardised colour images."""
@@ -96,8 +102,7 @@ class Pretrainable(Classifier):
         """All or nothing: a layer that stayed random would be frozen along with the others."""
         if not self.pretrained:
             return {}
-        weights = {f"input/{name}": np.array(value) for name, value in _IMAGENET_SCALING.items()}
-        weights |= read_timm_weights(self.pretrained)
+        weights = imagenet_scaling() | read_timm_weights(self.pretrained)
         given, wanted = {name: value.shape for name, value in weights.items()}, self._shapes()
         for name in (*wanted, *given):
             if given.get(name) != wanted.get(name) and not name.startswith(f"{self.head_scope}/"):
@@ -124,6 +129,11 @@ class Pretrainable(Classifier):
             )
             self.logits(tf.zeros([1, 32, 32, 3]), context)
             return {v.op.name: tuple(v.shape) for v in tf.compat.v1.global_variables()}
+
+
+def imagenet_scaling() -> dict[str, np.ndarray]:
+    """The variables of `standardize`, for weights that bring none."""
+    return {f"input/{name}": np.array(value) for name, value in _IMAGENET_SCALING.items()}
 
 
 def standardize(image: tf.Tensor) -> tf.Tensor:

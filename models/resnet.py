@@ -98,14 +98,17 @@ class ResNet(Pretrainable):
 
 
 class ResNet18(ResNet):
+    recommended = "timm/resnet18.a1_in1k"
     depths = (2, 2, 2, 2)
 
 
 class ResNet34(ResNet):
+    recommended = "timm/resnet34.a1_in1k"
     depths = (3, 4, 6, 3)
 
 
 class ResNet50(ResNet):
+    recommended = "timm/resnet50.a1_in1k"
     depths = (3, 4, 6, 3)
     convolutions = ((1, 1), (3, 1), (1, 4))
 

@@ -22,6 +22,7 @@ _DENSE_WIDENING, _DENSE_KERNEL = 64, 7
 class VGG16(Pretrainable):
     """Its last block is the last three convolutions and the two dense layers after them."""
 
+    recommended = "timm/vgg16.tv_in1k"
     head_scope = "head/fc"
     last_block_scopes = (*(f"features/{number}" for number in _BLOCKS[-1][1]), "pre_logits")
     # Without normalisers, Adam at a low rate is what starts reliably.

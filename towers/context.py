@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+
+from towers.internals.row_loop import each_row
 
 if TYPE_CHECKING:
     from towers.stage import Stage
@@ -16,6 +18,13 @@ if TYPE_CHECKING:
 
 class TowerDependence(str):
     """A notice that says why a result depends on the number of towers."""
+
+
+class Frozen(NamedTuple):
+    """One call of `Context.frozen`."""
+
+    rows: tf.Tensor  # The samples to compute: all, unless it is fed.
+    results: list[tf.Tensor]  # For those rows. Fed, they spare the computation.
 
 
 @dataclass(kw_only=True)
@@ -41,6 +50,7 @@ class Context:
 
     updates: list[tuple[tf.Tensor, tf.Tensor]] = field(default_factory=list, init=False)
     reusables: list[tf.Tensor] = field(default_factory=list, init=False)
+    frozen_calls: list[Frozen] = field(default_factory=list, init=False)
     notices: list[str] = field(default_factory=list, init=False)
     _draws: int = field(default=0, init=False)
 
@@ -67,6 +77,22 @@ class Context:
         self.reusables.append(tf.identity(tensor))
         # An op that asks a fed tensor for its shape still has it computed, so they ask this one.
         return tf.ensure_shape(self.reusables[-1], tensor.shape)
+
+    def frozen(
+        self, function: Callable[..., list[tf.Tensor]], pictures: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        """Returns `function(*pictures)`: maps of a net that no stage trains.
+
+        They may depend only on the batch's image and padding. Training computes them once for each
+        picture, whatever the stage. It takes one sample at a time, so no slicing changes a bit.
+        """
+        count, dtype = pictures[0].shape[0], pictures[0].dtype
+        if count is None:  # In an export.
+            return function(*pictures)
+        rows = tf.compat.v1.placeholder_with_default(tf.range(count), [None])
+        maps = each_row(lambda row: function(*row), [tf.gather(x, rows) for x in pictures], dtype)
+        self.frozen_calls.append(call := Frozen(rows, list(map(tf.stop_gradient, maps))))
+        return [tf.ensure_shape(each, [count, *each.shape[1:]]) for each in call.results]
 
     def notice(self, text: str, *, depends_on_towers: bool = False) -> None:
         """Tell the user something once. With the flag, `towers check` gives it as a cause."""

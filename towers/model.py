@@ -32,6 +32,9 @@ class Model:
     task: ClassVar[Any] = "classification"
     # Such a model trains and validates on good parts. It keeps a split that has no training defect.
     learns_from_good_only: ClassVar[bool] = False
+    # Such a model can judge a training picture as if it were new, given batch["part_number"]. It
+    # is validated on all of them, and so needs no validation split.
+    holds_out: ClassVar[bool] = False
     # Settings, as in a settings file, that replace the defaults on the built-in synthetic data.
     demo: ClassVar[Mapping[str, Any]] = {}
 
@@ -54,6 +57,13 @@ class Model:
     def stages(self) -> Sequence[Stage]:
         """The stages, in the order in which they are trained."""
         return [Stage("train")]
+
+    def survey(self, source: Source) -> dict[str, Any]:
+        """What the training data decides about the model, as JSON. A new run stores it."""
+        return {}
+
+    def settle(self, surveyed: Mapping[str, Any]) -> None:
+        """Receives the run's survey. It is empty until the data has been read."""
 
     def stages_for(self, source: Source, size: tuple[int, int] | None) -> Sequence[Stage]:
         """The same stages, with defaults that suit these training samples at this input size."""

@@ -9,6 +9,7 @@ from typing import Any
 from towers.config.fields import check_fields
 from towers.config.scopes import in_scopes, names_of
 from towers.data.feeding.sampling import Sampling
+from towers.data.source import Source
 from towers.errors import UserError
 from towers.optim.update import Update, peak_rate, scheduled_rate
 
@@ -33,12 +34,14 @@ class Collect:
     """Makes a stage one pass over the training data, without gradients.
 
     `sums` and `gathers` name predictions to add up, or to keep row by row. At the end,
-    `fit(collected, weights)` returns new values by variable name.
+    `fit(collected, weights)` returns new values by variable name. `over` makes the samples of the
+    pass from those of training.
     """
 
     fit: Callable[[dict[str, Any], dict[str, Any]], Mapping[str, Any]]
     sums: str | tuple[str, ...] = ()
     gathers: str | tuple[str, ...] = ()
+    over: Callable[[Source], Source] = field(default=lambda source: source)
 
     def __post_init__(self) -> None:
         if both := set(names_of(self.sums)) & set(names_of(self.gathers)):
@@ -56,6 +59,7 @@ class Objective:
     optional: bool = False
     turns: Sequence[Turn] = field(default=(), kw_only=True)  # In place of `loss` and `scopes`.
     collect: Collect | None = field(default=None, kw_only=True)
+    follows: bool = field(default=False, kw_only=True)  # `--stage` runs it after what it needs.
 
     @property
     def each_turn(self) -> Sequence[Turn]:

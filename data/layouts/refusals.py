@@ -51,7 +51,8 @@ def what_was_found(
     if not files.images or files.with_suffix(*OTHER_PICTURES):
         return f"{contents(files)} Only these are read as images: {' '.join(IMAGE_SUFFIXES)}."
     ways = [*(_SIMPLEST[kind] for kind in kinds[:2]), "add a labelling tool's export"]
-    ways += ["give --model patchcore if all are good"] * ("defect" in kinds)
+    if "defect" in kinds:
+        ways.append("train with --pretrained auto if all are good")
     return f"{contents(files)} Nothing labels them. Either {', or '.join(ways)} (docs/data.md)."
 
 

@@ -100,7 +100,7 @@ def split_dataset(
 def make_folds(dataset: Dataset, count: int, seed: int) -> dict[str, int]:
     """A fold for every group of every split, with each class spread evenly."""
     source = pooled(dataset)
-    strata, kinds = _strata(source, f"folds {seed}"), _kinds(source)
+    strata, kinds = stratified_units(source, f"folds {seed}"), _kinds(source)
     available = sum(len(units) for units in strata.values())
     if not 2 <= count <= available:
         raise UserError(
@@ -138,7 +138,7 @@ def _kinds(source: Source) -> np.ndarray:
     return 2 * (256 * source.labels + kinds) + lacking_masks(source)
 
 
-def _strata(source: Source, salt: str) -> dict[int, list[list[int]]]:
+def stratified_units(source: Source, salt: str) -> dict[int, list[list[int]]]:
     """Shuffled units of samples that must stay together, under each unit's rarest kind."""
     links = Links(len(source))
     for keys in (source.groups, image_keys(source), families_of(source)):
@@ -164,7 +164,7 @@ def _strata(source: Source, salt: str) -> dict[int, list[list[int]]]:
 def _barred(source: Source, uses: Uses | None, least: int) -> np.ndarray:
     """The samples that had at least this use, with all that must stay together with them."""
     barred = uses(source) >= least if uses else np.zeros(len(source), bool)
-    for units in _strata(source, "").values() if barred.any() else ():
+    for units in stratified_units(source, "").values() if barred.any() else ():
         for unit in units:
             barred[unit] = barred[unit].any()
     return barred
@@ -205,7 +205,7 @@ def _drawn(
     fraction: float,
 ) -> np.ndarray:
     """About `fraction` of each stratum: at least one unit, but never all."""
-    held, strata = np.zeros(len(source), bool), _strata(source, salt)
+    held, strata = np.zeros(len(source), bool), stratified_units(source, salt)
     for units in strata.values():
         wanted, taken = fraction * sum(map(len, units)), 0
         kept = max(reversed(units), key=len)  # One outsize group must not become the test set.

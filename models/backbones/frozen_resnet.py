@@ -28,24 +28,25 @@ def layout_of(pretrained: str) -> str:
     weights = read_timm_weights(pretrained)
     if "conv1/weights" not in weights or "layer3/1/conv1/weights" not in weights:
         raise UserError(
-            f"{pretrained} does not hold a ResNet-18, -34 or -50 in timm's layout. Give "
-            "--pretrained one, such as timm/resnet18.a1_in1k."
+            f"{pretrained} does not hold a ResNet-18, -34 or -50 in timm's layout, nor a DINOv2 "
+            "in that of Transformers. Give --pretrained one of those, or auto."
         )
     is_deep = "layer3/2/conv1/weights" in weights
     depth = 50 if "layer1/0/conv3/weights" in weights else 34 if is_deep else 18
     return f"{depth}x{weights['conv1/weights'].shape[-1]}"
 
 
-def frozen_weights(layout: str, pretrained: str) -> dict[str, np.ndarray]:
+def frozen_weights(layout: str, pretrained: str, scope: str = _SCOPE) -> dict[str, np.ndarray]:
     weights = _net(layout, pretrained).initial_weights()
-    return {f"{_SCOPE}/{name}": value for name, value in weights.items()}
+    unused = ("layer4/", "fc/")
+    return {f"{scope}/{name}": v for name, v in weights.items() if not name.startswith(unused)}
 
 
 def frozen_features(
-    layout: str, image: tf.Tensor, context: Context, clear: Clear = tf.identity
+    layout: str, image: tf.Tensor, context: Context, clear: Clear = tf.identity, scope: str = _SCOPE
 ) -> list[tf.Tensor]:
     """Those of `layer2` and `layer3`, at an 8th and a 16th of the size of an image in [0, 1]."""
-    with tf.compat.v1.variable_scope(_SCOPE, reuse=tf.compat.v1.AUTO_REUSE):
+    with tf.compat.v1.variable_scope(scope, reuse=tf.compat.v1.AUTO_REUSE):
         frozen = dataclasses.replace(context, training=False, outer_norms=False)
         outputs = _net(layout).trunk_layers(standardize(image), frozen, clear)
     return [tf.stop_gradient(each) for each in outputs[1:]]

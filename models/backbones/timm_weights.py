@@ -21,18 +21,23 @@ def read_timm_weights(source: str) -> dict[str, np.ndarray]:
 
     The input scaling comes along as `input/mean` and `input/std`, if a config.json gives it.
     """
+    tensors, path = read_tensors(source)
+    return _as_slim(tensors) | _input_scaling(path.with_name(_CONFIG))
+
+
+def read_tensors(source: str) -> tuple[dict[str, np.ndarray], Path]:
+    """Returns them by their own names, and their file."""
     with needing_extra("pretrained", "--pretrained"):
         import safetensors.numpy
 
         path = _locate(source)
     try:
-        tensors = safetensors.numpy.load_file(path)
+        return safetensors.numpy.load_file(path), path
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(
             f"{path} is not a readable safetensors file ({error}). Download it again, or, if it "
             "is a PyTorch pickle, convert it with safetensors.torch.save_file."
         ) from None
-    return _as_slim(tensors) | _input_scaling(path.with_name(_CONFIG))
 
 
 def _as_slim(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

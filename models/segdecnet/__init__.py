@@ -17,20 +17,23 @@ from towers import Context, Loss, Model, Outputs, Source, Stage, UserError, laye
 from towers.data.scan.sizes import Sizes
 from towers.data.source import IGNORE_INDEX
 from towers.models import cells
-from towers.models.backbones.frozen_resnet import layout_of
-from towers.models.common import CHANNELS, WIDTH, shrunk_size, upcast
-from towers.models.image_scale import scale_for
-from towers.models.segdecnet import losses, stages
-from towers.models.segdecnet.backbones import Batch, FromScratch, OnResNet
+from towers.models.backbones.joined import Backbones, layouts_of, resolved
+from towers.models.backbones.light import evenly_lit
+from towers.models.common import CHANNELS, WIDTH, upcast
+from towers.models.image_scale import scale_for, usual_size
+from towers.models.memory.alone import MemoryAlone
+from towers.models.segdecnet import losses
+from towers.models.segdecnet.designs import Batch, FromScratch
 from towers.models.segdecnet.kinds import kinds_of
-from towers.models.segdecnet.on_resnet import evenly_lit
+from towers.models.segdecnet.on_resnet import OnResNet
 from towers.models.segdecnet.outline import outline_of
+from towers.models.segdecnet.pretrained import Pretrained
+from towers.tasks.defect.anomaly import AnomalyDetection
 from towers.tasks.defect.detection import DefectDetection
 
 _GROUPS = ((2, 1), (3, 2), (4, 2))  # 5x5 convolutions, and their width in multiples of `width`.
 _MASK_PRIOR = -4.0  # Few pixels are defects; starting there saves the first hundreds of steps.
 _EPSILON = 1e-4  # Keeps the log-odds of a saturated mask finite.
-_PIXELS = 640 * 256
 
 
 class SegDecNet(Model):
@@ -55,8 +58,11 @@ class SegDecNet(Model):
     # The background cells that an image's loss counts; 0 is all, as papers do.
     hard_cells: Annotated[int, {"least": 0}] = 10
     outlines: bool = True  # Whether to learn the sharp map "outline" beside the mask.
-    pretrained: str | None = None  # A ResNet's Hugging Face name, or a safetensors file.
-    resnet: str | None = None  # Its depth and width, such as 18x64. The weights tell; "" is none.
+    pretrained: str | None = None  # Hugging Face names or safetensors files, between commas.
+    backbones: tuple[str, ...] | None = None  # Their layouts, which the weights tell.
+    # In their place, the layout in a run of version 3 or 4. With "", a subclass loads its own.
+    resnet: str | None = None
+    memory: Annotated[int, {"least": 0}] = 4000  # With `pretrained`: good patches to remember.
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -64,55 +70,90 @@ class SegDecNet(Model):
             raise UserError(f"defect_kinds must be from 1 to 254, not {self.defect_kinds}.")
         if self.defect_kinds > 1 and self.task == "defect":
             vars(self)["task"] = DefectDetection(self.defect_kinds)
-        if self.pretrained and self.resnet is None:
-            self.resnet = layout_of(self.pretrained)
-        self._backbone = (
-            OnResNet(self.resnet, self.pretrained)
-            if self.pretrained and self.resnet
-            else FromScratch()
-        )
+        self._design, self._nets = FromScratch(), None
+        self._alone: MemoryAlone | None = None
+        self._learning_task: Any = self.task
+        if self.pretrained and self.resnet:
+            self._design = OnResNet(self.resnet, self.pretrained)
+        elif self.pretrained and self.resnet is None:
+            self.pretrained = resolved(self.pretrained)
+            self.backbones = self.backbones or layouts_of(self.pretrained)
+            self._nets = Backbones(self.pretrained, self.backbones)
+            self._design = Pretrained(self._nets, self.memory)
+            vars(self)["holds_out"] = True
+
+    def survey(self, source: Source) -> dict[str, Any]:
+        return {"has_defects": bool(source.labels.any())} if self._nets else {}
+
+    def settle(self, surveyed: Mapping[str, Any]) -> None:
+        """Without a defect to learn from, the memory is all of the model."""
+        if not self._nets:
+            return
+        self._alone, task = None, self._learning_task
+        remembers = any(stage.name == "remember" for stage in self.stages())
+        if remembers and not surveyed.get("has_defects", True):
+            self._alone = MemoryAlone(self._nets, self.memory)
+            task = AnomalyDetection() if type(self).task == "defect" else task
+        good_only = remembers and not surveyed.get("has_defects", False)
+        vars(self).update(task=task, learns_from_good_only=good_only)
 
     def stages(self) -> Sequence[Stage]:
-        return self._backbone.stages()
+        return (self._alone or self._design).stages()
 
     def stages_for(self, source: Source, size: tuple[int, int] | None) -> Sequence[Stage]:
         """Stages that a subclass has changed stay as they are."""
+        (self._alone or self._design).suit(source)
         given = self.stages()
-        return (
-            stages.fitted(given, source, size)
-            if size and given == self._backbone.stages()
-            else given
-        )
+        is_usual = given == self._design.stages()
+        return self._design.fitted(given, source, size) if size and is_usual else given
 
     def image_size(self, typical: tuple[int, int]) -> tuple[int, int]:
-        return _usual_size(typical)
+        return usual_size(typical)
 
     def image_scale(self, sizes: Sizes) -> float | None:
         """Another size, which a subclass has chosen, goes first."""
-        is_usual = self.image_size(sizes.typical) == _usual_size(sizes.typical)
-        return scale_for(sizes, _PIXELS) if is_usual else None
+        is_usual = self.image_size(sizes.typical) == usual_size(sizes.typical)
+        return scale_for(sizes) if is_usual else None
 
     def initial_weights(self) -> Mapping[str, np.ndarray]:
-        return self._backbone.weights()
+        return self._design.weights()
 
     def tower(self, batch: Batch, context: Context) -> Outputs:
+        if self._alone:
+            return self._alone.tower(batch, context)
+        return self._design.tower(self, batch, context)
+
+    def judged(
+        self,
+        batch: Batch,
+        features: tf.Tensor,
+        mask_logits: tf.Tensor,
+        context: Context,
+        fold: str = "",
+    ) -> Outputs:
+        """Decides from a mask, and gives the losses. One head among several names its `fold`."""
         recipe = losses.of_stage(context, self.hard_cells, self.decision_weight)
         with slim.arg_scope([slim.conv2d], normalizer_fn=layers.instance_norm):
-            batch, features, mask_logits = self._backbone.segment(self, batch, context)
             pooled_mask = tf.cast(cells.max_pool(self._any_kind(mask_logits)), features.dtype)
             pooled = tf.concat([cells.max_pool(features), pooled_mask], -1)
-            if not self._backbone.keeps_features(context):
+            if not self._design.keeps_features(context):
                 # All that the decision needs, and a quarter of the features' size.
                 pooled, mask_logits = context.reusable(pooled), context.reusable(mask_logits)
             mask = self._any_kind(mask_logits)
-            with tf.compat.v1.variable_scope("decision"):
+            with tf.compat.v1.variable_scope(f"decision/{fold}".rstrip("/")):
                 logits = upcast(self.decision_head(recipe.seen(pooled), recipe.seen(mask), context))
 
         target = self.mask_target(batch, mask_logits)
         seg = recipe.mask(self.mask_loss(mask_logits, target, context), mask_logits, target, batch)
-        details, detail_loss = self._details(batch, features, mask, context)
-        whole = seg.values + tf.reshape(detail_loss, [-1] + [1] * (seg.values.shape.rank - 1))
-        whole, dec = recipe.weighed(whole, self.decision_loss(logits, batch["label"], context))
+        details, loss = ({}, 0.0) if fold else self.outlined(batch, features, mask, context)
+        if context.num_kinds > 1:
+            with tf.compat.v1.variable_scope(f"segment/kinds/{fold}".rstrip("/")):
+                details["kinds"], kind_loss = kinds_of(features, mask, batch, context)
+            loss += kind_loss
+        loss = tf.reshape(tf.cast(loss, mask.dtype), [-1] + [1] * (seg.values.shape.rank - 1))
+        whole, dec = recipe.weighed(
+            seg.values + loss, self.decision_loss(logits, batch["label"], context)
+        )
 
         score, has_trained = tf.nn.softmax(logits)[:, 1], context.has_trained("decision")
         if not (context.stage.name != "seg" if has_trained is None else has_trained):
@@ -125,23 +166,17 @@ class SegDecNet(Model):
             predictions={"score": score, "mask": mask[..., 0], **details},
         )
 
-    def _details(
+    def outlined(
         self, batch: Batch, features: tf.Tensor, mask: tf.Tensor, context: Context
     ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-        """The predictions that describe a defect once it is found, and their loss a sample."""
-        details: dict[str, tf.Tensor] = {}
-        loss = tf.zeros_like(mask[:, 0, 0, 0])
-        if self.outlines:
-            image, truth = evenly_lit(batch["image"]), tf.cast(batch["mask"][..., None], tf.float32)
-            with tf.compat.v1.variable_scope("segment/outline"):
-                details["outline"], loss = outline_of(
-                    image, features, mask, truth, 1 - losses.ignored(batch), context
-                )
-        if context.num_kinds > 1:
-            with tf.compat.v1.variable_scope("segment/kinds"):
-                details["kinds"], kind_loss = kinds_of(features, mask, batch, context)
-            loss += kind_loss
-        return details, loss
+        """The prediction "outline" if the model has one, and its loss a sample."""
+        if not self.outlines:
+            return {}, tf.zeros_like(mask[:, 0, 0, 0])
+        image, truth = evenly_lit(batch["image"]), tf.cast(batch["mask"][..., None], tf.float32)
+        with tf.compat.v1.variable_scope("segment/outline"):
+            known = 1 - losses.ignored(batch)
+            outline, loss = outline_of(image, features, mask, truth, known, context)
+        return {"outline": outline}, loss
 
     def mask_target(self, batch: Batch, like: tf.Tensor) -> tf.Tensor:
         """[samples, height, width, kinds] of 0 and 1, with the size and type of `like`."""
@@ -188,21 +223,10 @@ class SegDecNet(Model):
 
     def decision_head(self, pooled: tf.Tensor, mask: tf.Tensor, context: Context) -> tf.Tensor:
         """Two logits, good and defective. `pooled` is features and mask, max-pooled once."""
-        net = pooled
-        for number, channels in enumerate((8, 16, 32), 1):
-            net = cells.max_pool(net) if number > 1 else net
-            # Normalised, a single pixel would be a constant.
-            norm = {"normalizer_fn": None} if net.shape[1:3] == (1, 1) else {}
-            net = layers.conv2d(net, channels, 5, scope=f"conv{number}", **norm)
-        net = upcast(net)
-        pools = (tf.reduce_mean, tf.reduce_max)
-        # Dropout, or the head learns the few training defects by heart and overrules the mask.
-        summary = [layers.dropout(tf.concat([p(net, [1, 2]) for p in pools], -1), context, 0.5)]
-        mean = tf.reduce_mean(mask, [1, 2])
+        summary = _summary(pooled, mask, context) if self._design.decides_by_features else []
         # In log-odds, so that a peak of 0.999 still stands well above one of 0.98.
-        odds = tf.math.log((mask + _EPSILON) / (1 - mask + _EPSILON))
-        peak = cells.peak_of(odds, self._backbone.peak_cells if self.hard_cells else 1)
-        summary += [mean, peak[:, None]]
+        count = self._design.peak_cells if self.hard_cells else 1
+        summary.append(cells.peak_of(cells.log_odds(mask, _EPSILON), count)[:, None])
         return slim.fully_connected(
             tf.concat(summary, -1),
             2,
@@ -212,6 +236,17 @@ class SegDecNet(Model):
         )
 
 
+def _summary(net: tf.Tensor, mask: tf.Tensor, context: Context) -> list[tf.Tensor]:
+    for number, channels in enumerate((8, 16, 32), 1):
+        net = cells.max_pool(net) if number > 1 else net
+        # Normalised, a single pixel would be a constant.
+        norm = {"normalizer_fn": None} if net.shape[1:3] == (1, 1) else {}
+        net = layers.conv2d(net, channels, 5, scope=f"conv{number}", **norm)
+    pooled = tf.concat([pool(upcast(net), [1, 2]) for pool in (tf.reduce_mean, tf.reduce_max)], -1)
+    # Dropout, or the head learns the few training defects by heart and overrules the mask.
+    return [layers.dropout(pooled, context, 0.5), tf.reduce_mean(mask, [1, 2])]
+
+
 def _trust_the_mask(shape: Sequence[int], dtype: tf.DType, **_: Any) -> tf.Tensor:
     """Start by scoring with the last input, the mask's peak, and learn corrections to that.
 
@@ -219,8 +254,3 @@ def _trust_the_mask(shape: Sequence[int], dtype: tf.DType, **_: Any) -> tf.Tenso
     """
     trust = tf.scatter_nd([[shape[0] - 1, 1]], [1.0], shape)
     return tf.cast(trust + tf.random.normal(shape, stddev=0.01), dtype)
-
-
-def _usual_size(typical: tuple[int, int]) -> tuple[int, int]:
-    size = shrunk_size(typical, pixels=_PIXELS, least=32, multiple=32)
-    return size if max(size) > 64 else (96, 96)

@@ -1,26 +1,56 @@
-"""SegDecNet's features with `--pretrained`: a small net on top of a frozen ResNet."""
+"""The SegDecNet of runs whose settings have the option `resnet`: one head on one frozen ResNet."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
 import tensorflow as tf
 import tf_slim as slim
 
-from towers import Context, layers
+from towers import Context, Stage, layers
+from towers.models.backbones.frozen_resnet import frozen_features, frozen_weights
+from towers.models.backbones.light import as_a_photograph
 from towers.models.cells import enlarge, shrink_like
-from towers.models.common import upcast
 from towers.models.resnet import Clear
+from towers.models.segdecnet import stages
+from towers.models.segdecnet.designs import NEVER, Batch, FromScratch, without_mirrored_defects
+from towers.models.segdecnet.projection import project
+
+if TYPE_CHECKING:
+    from towers.models.segdecnet import SegDecNet
 
 _WIDTH = 64
-_DROPPED = 0.5  # The share of the ResNet's channels that a training sample does without.
-# Without these, a plain surface's noise would be stretched, and a large defect would dim all else.
-_LEAST_CONTRAST, _LEAST_DEVIATION = 0.15, 0.01  # As a share of the mean, and of white.
 
 
-def evenly_lit(image: tf.Tensor) -> tf.Tensor:
-    """Each image with a mean of 0 and a deviation of up to 1, whatever its exposure."""
-    mean, variance = tf.nn.moments(upcast(image), [1, 2, 3], keepdims=True)
-    variance += tf.square(_LEAST_CONTRAST * mean) + _LEAST_DEVIATION**2
-    return tf.cast((upcast(image) - mean) * tf.math.rsqrt(variance), image.dtype)
+@dataclass(frozen=True)
+class OnResNet(FromScratch):
+    layout: str
+    pretrained: str
+    peak_cells = 16
+
+    def stages(self) -> list[Stage]:
+        return stages.on_frozen_nets(decision_flips=True)
+
+    def weights(self) -> Mapping[str, np.ndarray]:
+        return frozen_weights(self.layout, self.pretrained)
+
+    def keeps_features(self, context: Context) -> bool:
+        return context.trains("segment")
+
+    def segment(
+        self, model: SegDecNet, batch: Batch, context: Context
+    ) -> tuple[Batch, tf.Tensor, tf.Tensor]:
+        clear = clearing(batch["padding"]) if "padding" in batch else tf.identity
+        frozen = frozen_features(self.layout, as_a_photograph(batch["image"]), context, clear)
+        if self.keeps_features(context):
+            frozen = list(map(context.reusable, frozen))
+        with tf.compat.v1.variable_scope("segment"):
+            features = _adapt(frozen, context, clear)
+            logits = clear(model.mask_head(features, context) - NEVER) + NEVER
+        return without_mirrored_defects(batch), features, logits
 
 
 def clearing(padding: tf.Tensor) -> Clear:
@@ -38,64 +68,15 @@ def clearing(padding: tf.Tensor) -> Clear:
     return clear
 
 
-def adapt(frozen: list[tf.Tensor], context: Context, clear: Clear) -> tf.Tensor:
+def _adapt(frozen: list[tf.Tensor], context: Context, clear: Clear) -> tf.Tensor:
     """Features on the finer grid of the ResNet's two."""
-    fine, coarse = frozen
-    net = _project(fine, context, clear, "fine")
-    net += enlarge(_project(coarse, context, clear, "coarse"), 2, fine)
+    fine, coarse = (
+        project(each, clear(tf.ones_like(each[..., :1])), _WIDTH, context, scope)
+        for each, scope in zip(frozen, ("fine", "coarse"), strict=True)
+    )
+    net = fine + enlarge(coarse, 2, fine)
     with slim.arg_scope([slim.conv2d], normalizer_fn=None):
         net = clear(layers.conv2d(clear(tf.nn.relu(net)), _WIDTH, 3, scope="conv1"))
         # A wide view tells a large, faint defect from a part that looks so all over.
         around = layers.conv2d(slim.avg_pool2d(net, 4, 4, "SAME"), _WIDTH, 3, scope="around")
         return clear(layers.conv2d(net + enlarge(around, 4, net), _WIDTH, 1, scope="conv2"))
-
-
-def _project(features: tf.Tensor, context: Context, clear: Clear, scope: str) -> tf.Tensor:
-    """Standardises each channel, drops some, and mixes the rest by a 1x1 convolution.
-
-    The first two act on each sample's copy of the kernel, which is far smaller than its features.
-    """
-    height, width, channels = features.shape[1:]
-    rows = tf.reshape(features, [-1, height * width, channels])
-    with tf.compat.v1.variable_scope(scope):
-        inside = tf.reshape(clear(tf.ones_like(features[..., :1])), [-1, height * width, 1])
-        mean, variance = _moments_so_far(rows, inside, context)
-        kernel = tf.compat.v1.get_variable("weights", [channels, _WIDTH], mean.dtype)
-        biases = tf.compat.v1.get_variable("biases", [_WIDTH], mean.dtype, tf.zeros_initializer())
-    kept = layers.dropout(tf.ones_like(upcast(rows[:, 0])), context, _DROPPED)
-    # The floor is for channels that this data never excites.
-    scales = kept * tf.math.rsqrt(variance + 0.01 * tf.reduce_mean(variance) + 1e-8)
-    kernels = scales[..., None] * kernel / 2
-    shifts = biases - mean[None, None] @ kernels
-    mixed = rows @ tf.cast(kernels, rows.dtype) + tf.cast(shifts, rows.dtype)
-    return tf.reshape(mixed, [-1, height, width, _WIDTH])
-
-
-def _moments_so_far(
-    rows: tf.Tensor, inside: tf.Tensor, context: Context
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each channel's mean and variance over all earlier steps, in the rows that are `inside`.
-
-    Unlike a batch norm's, they are the same in training and in use, and need no exchange between
-    towers: the engine averages the towers' updates.
-    """
-    picks = tf.range(0, rows.shape[1], 7)  # A sample is enough.
-    values, inside = (upcast(tf.gather(each, picks, axis=1)) for each in (rows, inside))
-
-    def kept(name: str, shape: list[int], first: float) -> tf.Tensor:
-        initializer = tf.compat.v1.constant_initializer(first)
-        return tf.compat.v1.get_variable(name, shape, values.dtype, initializer, trainable=False)
-
-    channels = [values.shape[-1]]
-    steps, covered = kept("steps", [], 0), kept("covered", [1], 1)
-    mean, square = kept("mean", channels, 0), kept("square", channels, 1)
-    if context.trains(tf.compat.v1.get_variable_scope().name):
-        real = tf.ones_like(context.keys) if context.real is None else context.real
-        shares = tf.cast(real, values.dtype)[:, None]
-        shares /= tf.maximum(tf.reduce_sum(shares), 1)
-        context.update(steps, steps + 1)
-        for old, each in ((covered, inside), (mean, values), (square, tf.square(values))):
-            new = tf.reduce_sum(tf.reduce_mean(each, 1) * shares, 0)
-            context.update(old, old + (new - old) / (steps + 1))
-    mean, square = (each / tf.maximum(covered, 1e-6) for each in (mean, square))
-    return mean, tf.maximum(square - tf.square(mean), 0)

@@ -1,4 +1,4 @@
-"""How SegDecNet trains: its stages from scratch, and on a frozen ResNet."""
+"""How SegDecNet trains: its stages from scratch, and on frozen nets."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from towers import Source, Stage
 from towers.data.source import lacking_masks
 
-_CACHED_PIXELS = 160e6  # ResNet-18's features for these take about 2 GB.
+CACHED_PIXELS = 160e6  # ResNet-18's features for these take 1 to 2 GB.
 _MOST_VIEWS = 16
 _FLIPS = ("flip", "flip_vertical")
 
@@ -33,8 +33,8 @@ def from_scratch() -> list[Stage]:
     ]
 
 
-def on_resnet() -> list[Stage]:
-    """No stage trains the ResNet, so each computes its features once for each view."""
+def on_frozen_nets(decision_flips: bool) -> list[Stage]:
+    """No stage trains those, so their features are computed once for each view."""
     common: dict[str, Any] = {
         "batch_size": 6,
         "balance": True,
@@ -48,23 +48,26 @@ def on_resnet() -> list[Stage]:
         "weight_decay": 0.05,
         "warmup": 0.1,
     }
+    deciding: dict[str, Any] = common | {"augment": _FLIPS if decision_flips else ()}
     both = ("seg", "dec"), ("segment", "decision")
     return [
         Stage("seg", "seg", "segment", window=(768, 768), whole_share=0, **masks),
-        Stage("dec", "dec", "decision", "seg", train_steps=40, learning_rate=3e-4, **common),
+        Stage("dec", "dec", "decision", "seg", train_steps=40, learning_rate=3e-4, **deciding),
         Stage("joint", *both, optional=True, **masks),
         Stage("mixed", *both, optional=True, **masks),
     ]
 
 
-def fitted(stages: Sequence[Stage], source: Source, size: tuple[int, int]) -> list[Stage]:
+def fitted(
+    stages: Sequence[Stage], source: Source, size: tuple[int, int], budget: float = CACHED_PIXELS
+) -> list[Stage]:
     """The stages, with the windows and views that suit these training images."""
     seg, *others = stages
     if lacking_masks(source).sum() == np.sum(source.labels == 1):
         seg = replace(seg, window=None)  # No mask says where a window should go.
     if seg.views:
         pixels = len(source) * math.prod(np.minimum(seg.window or size, size).tolist())
-        seg = replace(seg, views=min(max(int(_CACHED_PIXELS / pixels), 1), _MOST_VIEWS))
+        seg = replace(seg, views=min(max(int(budget / pixels), 1), _MOST_VIEWS))
         # A zoom blurs a surface's grain, so it pays only once the four flips are used up.
         seg = replace(seg, augment=(*_FLIPS, "scale")) if seg.views > 4 else seg
     return [seg, *others]

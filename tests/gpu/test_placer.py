@@ -29,8 +29,10 @@ def on_gpus(model, batch, stage=None, towers=2, mirrored=False, **options):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_stage_in_both_placements_and_all_precisions(name, monkeypatch):
-    model = load_model_class(name)()
-    if hasattr(model, "depths"):  # Repeated blocks bring no other ops.
+    # Repeated blocks bring no other ops.
+    few = {"backbones": ("resnet-18x4", "dinov2-4x64")} if name == "patchcore" else {}
+    model = load_model_class(name)(**few)
+    if hasattr(model, "depths"):
         monkeypatch.setattr(type(model), "depths", (1, 1, 1, 1))
     for stage, mirrored, precision in itertools.product(model.stages(), [False, True], PRECISIONS):
         plan = on_gpus(model, images(3, 72), stage, 2, mirrored, precision=precision)
@@ -39,8 +41,12 @@ def test_every_stage_in_both_placements_and_all_precisions(name, monkeypatch):
         assert not graph.moved_to_cpu
 
 
-def test_segdecnet_on_a_frozen_resnet():
-    model = load_model_class("segdecnet")(pretrained="unread", resnet="18x4")
+@pytest.mark.parametrize(
+    "options",
+    [{"resnet": "18x4"}, {"pretrained": "a,b", "backbones": ("resnet-18x4", "dinov2-4x64")}],
+)
+def test_segdecnet_on_frozen_nets(options):
+    model = load_model_class("segdecnet")(**{"pretrained": "unread"} | options)
     batch = images(3, 72)
     batch |= {"kind_mask": batch["mask"], "kind": batch["label"]}
     graph = TrainGraph(on_gpus(model, batch, model.stages()[0], precision="float16", num_kinds=2))

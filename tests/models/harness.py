@@ -5,10 +5,12 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
+from towers import Model, Outputs
 from towers.engine.graph import Plan
 from towers.engine.placement import Placement
-from towers.engine.sessions import PredictEngine
+from towers.engine.sessions import PredictEngine, completed
 from towers.engine.variables import initial_values
+from towers.models.backbones.joined import Backbones, layouts_of
 
 
 def random_batch(samples, shape, classes=3):
@@ -23,9 +25,8 @@ def random_batch(samples, shape, classes=3):
 
 
 def plan_for(model, batch, stage=0, classes=3, towers=1, **settings):
-    inputs = {
-        n: tf.TensorSpec(batch[n].shape[1:], batch[n].dtype) for n in ("image", "label", "mask")
-    }
+    names = [name for name in ("image", "label", "mask", "padding") if name in batch]
+    inputs = {n: tf.TensorSpec(batch[n].shape[1:], batch[n].dtype) for n in names}
     return Plan(
         model=model,
         stage=dataclasses.replace(model.stages()[stage], batch_size=len(batch["key"])),
@@ -41,3 +42,23 @@ def predict(model, batch, weights=None, **settings):
     with PredictEngine(plan_for(model, batch, **settings)) as engine:
         engine.load(weights or initial_values(engine.graph.variables.specs.values(), seed=0))
         return engine.predict(batch)
+
+
+class _Features(Model):
+    def __init__(self, pretrained):
+        super().__init__()
+        self.nets = Backbones(pretrained, layouts_of(pretrained))
+
+    def tower(self, batch, context):
+        found = self.nets.features(batch, context)
+        maps = {f"{net}/{n}": x.values for net in found for n, x in enumerate(found[net])}
+        return Outputs({"none": batch["label"]}, maps)
+
+
+def features(pretrained, images, padding=None, towers=1):
+    """The backbones' maps, by their net and number."""
+    model, batch = _Features(pretrained), random_batch(len(images), images.shape[1:])
+    batch |= {"image": images} | ({} if padding is None else {"padding": padding})
+    with PredictEngine(plan_for(model, batch, towers=towers)) as engine:
+        engine.load(completed(model.nets.weights(), engine.graph))
+        return engine.predict(batch)["predictions"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.models import timm_layouts
-from tests.models.harness import predict, random_batch
+from tests.models.harness import features, predict, random_batch
 from towers.models.resnet import ResNet18, ResNet34, ResNet50
 from towers.models.vgg import VGG16
 
@@ -52,14 +52,66 @@ def vgg_logits(functional, tensors, x):
     return functional.linear(x.mean((2, 3)), tensors["head.fc.weight"], tensors["head.fc.bias"])
 
 
+def dinov2_tokens(torch, tensors, x):
+    functional = torch.nn.functional
+
+    def pair(name):
+        return tensors[f"{name}.weight"], tensors[f"{name}.bias"]
+
+    x = functional.conv2d(x, *pair("embeddings.patch_embeddings.projection"), stride=14)
+    count, width, *grid = x.shape
+    first, rest = tensors["embeddings.position_embeddings"].split([1, 37 * 37], 1)
+    rest = rest.reshape(1, 37, 37, width).permute(0, 3, 1, 2)
+    x = (x + functional.interpolate(rest, grid, mode="bicubic")).flatten(2).transpose(1, 2)
+    x = torch.cat([(tensors["embeddings.cls_token"] + first).expand(count, -1, -1), x], 1)
+    for number in range(sum(key.endswith("mlp.fc1.bias") for key in tensors)):
+        block = f"encoder.layer.{number}"
+        y = functional.layer_norm(x, [width], *pair(f"{block}.norm1"), 1e-6)
+        heads = (
+            functional.linear(y, *pair(f"{block}.attention.attention.{name}"))
+            .unflatten(2, (-1, 64))
+            .transpose(1, 2)
+            for name in ("query", "key", "value")
+        )
+        y = functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+        y = functional.linear(y, *pair(f"{block}.attention.output.dense"))
+        x = x + y * tensors[f"{block}.layer_scale1.lambda1"]
+        y = functional.layer_norm(x, [width], *pair(f"{block}.norm2"), 1e-6)
+        y = functional.gelu(functional.linear(y, *pair(f"{block}.mlp.fc1")))
+        y = functional.linear(y, *pair(f"{block}.mlp.fc2"))
+        x = x + y * tensors[f"{block}.layer_scale2.lambda1"]
+        yield functional.layer_norm(x[:, 1:], [width], eps=1e-6).unflatten(1, grid).numpy()
+
+
+@pytest.mark.parametrize("shape", [(224, 224, 3), (56, 602, 1)])
+def test_dinov2_gives_the_tokens_of_its_published_weights(torch, shape):
+    from safetensors.torch import load_file
+
+    name = "facebook/dinov2-small"
+    try:
+        path = pytest.importorskip("huggingface_hub").hf_hub_download(name, "model.safetensors")
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    images = random_batch(2, shape)["image"]
+    expected = list(dinov2_tokens(torch, load_file(path), standardized(torch, images)))[2::3]
+    found = features(name, images)
+    for number, tokens in enumerate(expected):  # They are rounded to float16.
+        np.testing.assert_allclose(found[f"dinov2/{number}"], tokens, rtol=1e-3, atol=1e-3)
+
+
+def standardized(torch, images):
+    images = torch.from_numpy(images).permute(0, 3, 1, 2).expand(-1, 3, -1, -1) / 255
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    return (images - mean) / std
+
+
 def assert_same_logits(torch, model, path, shape):
     from safetensors.torch import load_file
 
     batch = random_batch(2, shape)
-    images = torch.from_numpy(batch["image"]).permute(0, 3, 1, 2).expand(-1, 3, -1, -1) / 255
-    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    images = standardized(torch, batch["image"])
     forward = vgg_logits if isinstance(model, VGG16) else resnet_logits
-    expected = forward(torch.nn.functional, load_file(path), (images - mean) / std).numpy()
+    expected = forward(torch.nn.functional, load_file(path), images).numpy()
     result = predict(model, batch, model.initial_weights(), classes=expected.shape[1])
     difference = np.abs(result["predictions"]["logits"] - expected).max()
     print(f"The logits differ by at most {difference:.1e}.")

@@ -58,3 +58,31 @@ def vgg16(width=64, classes=10):
     tensors.layer("pre_logits.fc2", 64 * width, 64 * width, 1, 1, bias=True)
     tensors.layer("head.fc", classes, 64 * width, bias=True)
     return dict(tensors)
+
+
+def dinov2(blocks=4, width=64):
+    """In the layout of Transformers."""
+    tensors = _Tensors()
+    tensors.layer("embeddings.patch_embeddings.projection", width, 3, 14, 14, bias=True)
+    tensors.draw("embeddings.cls_token", (1, 1, width), 0, 1)
+    tensors.draw("embeddings.position_embeddings", (1, 37 * 37 + 1, width), 0, 0.3)
+    for block in (f"encoder.layer.{number}" for number in range(blocks)):
+        for name in ("attention.query", "attention.key", "attention.value", "output.dense"):
+            tensors.layer(f"{block}.attention.{name}", width, width, bias=True)
+        tensors.layer(f"{block}.mlp.fc1", 4 * width, width, bias=True)
+        tensors.layer(f"{block}.mlp.fc2", width, 4 * width, bias=True)
+        for number in (1, 2):
+            tensors.draw(f"{block}.norm{number}.weight", width, 0.7, 0.1)
+            tensors.draw(f"{block}.norm{number}.bias", width, 0, 0.1)
+            tensors.draw(f"{block}.layer_scale{number}.lambda1", width, 0.3, 0.1)
+    return dict(tensors)
+
+
+def dinov2_file(folder):
+    path = str(folder / "dinov2.safetensors")
+    pytest.importorskip("safetensors.numpy").save_file(dinov2(), path)
+    return path
+
+
+def joined_files(folder):
+    return f"{resnet_file(folder)},{dinov2_file(folder)}"

@@ -108,7 +108,7 @@ def _on_training(dataset: Dataset, kind: str) -> list[str]:
         return []
     name = dataset.class_names[labels.pop()]
     ways = {
-        "good": " Only a model that learns from good parts, such as patchcore, trains on it.",
+        "good": " Train on it with --pretrained auto, which learns from good parts alone.",
         "defect": " Add good images, or train a segmentation model: --model unet.",
     }
     way = ways[name] if kind == "defect" else " A model needs two classes."

@@ -78,7 +78,8 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--pretrained",
             metavar="NAME",
-            help="a Hugging Face name or a safetensors file; short for --set pretrained=NAME",
+            help="auto, a Hugging Face name or a safetensors file, or for a defect model several "
+            "between commas; short for --set pretrained=NAME",
         )
 
     def add_stored_run(self) -> None:

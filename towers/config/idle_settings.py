@@ -15,7 +15,9 @@ def idle_settings(job: Job, given: Sequence[Layer], splits: Collection[str]) -> 
     trained = [stage for stage in stages if not stage.collect]
     fits_threshold = type(job.task).calibrate is not Task.calibrate
     no_threshold = None if fits_threshold else "the model's task has no threshold"
-    no_validation = None if "val" in splits else "there is no validation split"
+    no_validation = (
+        None if "val" in splits or job.model.holds_out else "there is no validation split"
+    )
 
     by_hand = None
     if settings.threshold is not None:
@@ -32,7 +34,9 @@ def idle_settings(job: Job, given: Sequence[Layer], splits: Collection[str]) -> 
         "patience": no_validation,
         "tf32": unless(job.placement.device_type == "gpu", "the towers are not GPUs"),
         "whole_share": unless(any(stage.window for stage in stages), "no stage has a --window"),
-        "feature_cache_gb": unless(any(stage.views for stage in stages), "no stage has --views"),
+        "feature_cache_gb": unless(
+            job.model.holds_out or any(stage.views for stage in stages), "no stage has --views"
+        ),
         "mask_dilation": unless("mask" in inputs, "the samples have no masks"),
         "epochs": unless(not all(s.train_steps for s in stages), "--train_steps sets the length"),
         **dict.fromkeys(

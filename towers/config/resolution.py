@@ -23,6 +23,7 @@ from towers.config.trust import CODE_SETTINGS, refuse_untrusted, trust
 from towers.data.geometry.roi import Roi
 from towers.data.io import storage
 from towers.data.source import Dataset
+from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 from towers.internals.console import log
 from towers.model import Model
@@ -82,8 +83,10 @@ def new_job(
 ) -> tuple[Job, Dataset]:
     """Makes a job to train, in four steps: its config, its data set, its inputs, its placement."""
     config = _config(model, given, data)
-    dataset, is_stored = _dataset(config, val_data, from_python=data is not None)
+    dataset, surveyed = _read(config, val_data)
+    dataset, is_stored = _split(config, dataset, from_python=data is not None)
     settings, facts, roi = _inputs(config, dataset, from_python=data is not None)
+    facts = dataclasses.replace(facts, surveyed=surveyed)
     if config.known and is_stored:  # Its samples were compared, and --skip_bad may leave some out.
         facts = dataclasses.replace(facts, fingerprint=config.known.fingerprint)
     placement = join_cluster(local_placement(settings))
@@ -121,15 +124,18 @@ def _config(model: ModelLike, given: Sequence[Layer], data: Any) -> _Config:
         earlier, (settings, instance) = instance, model_for(model, [*defaults, *given])
         if data is None and instance.options != earlier.options:  # Its reader may depend on them.
             own = instance.read_data(settings.data_dir)
+    known = folder.facts() if saved else None
+    instance = _as_trained(instance, None)
+    defaults = [Layer({"val_fraction": 0.0}), *defaults] if instance.holds_out else defaults
     layers = [*(_for_stages_of(instance, layer) for layer in defaults), *given]
     settings = dataclasses.replace(merge_settings(layers), model=settings.model)
     task_of(instance).for_run(settings, ())
     settings = inspection.with_tile(settings, {k: v for each in given for k, v in each.run.items()})
-    known = folder.facts() if saved else None
     return _Config(settings, _as_trained(instance, known), layers, folder, known, own)
 
 
-def _dataset(config: _Config, val_data: Any, from_python: bool) -> tuple[Dataset, bool]:
+def _read(config: _Config, val_data: Any) -> tuple[Dataset, dict[str, Any]]:
+    """Returns the data and its survey, by which the model is then settled."""
     settings, resumed = config.settings, config.folder if config.known else None
     dataset = inputs.read_data(
         config.model,
@@ -139,7 +145,15 @@ def _dataset(config: _Config, val_data: Any, from_python: bool) -> tuple[Dataset
         reading=inputs.reading_of(config.model, settings, config.known),
         manifest=remembered(resumed, settings, task_of(config.model)) if resumed else None,
     )
-    return for_training(dataset, settings, task_of(config.model), from_python, resumed)
+    model, trained_on = config.model, pooled(dataset) if settings.folds_file else dataset.train
+    model.settle(surveyed := config.known.surveyed if config.known else model.survey(trained_on))
+    reading = dataclasses.replace(dataset.reading, good_only=model.learns_from_good_only)
+    return dataclasses.replace(dataset, reading=reading), surveyed
+
+
+def _split(config: _Config, dataset: Dataset, from_python: bool) -> tuple[Dataset, bool]:
+    resumed = config.folder if config.known else None
+    return for_training(dataset, config.settings, config.model, from_python, resumed)
 
 
 def _inputs(
@@ -173,23 +187,17 @@ def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> J
     settings, instance = model_for(model, layers)
     facts, roi = folder.facts(), folder.roi() if settings.roi else None
     task_of(instance).for_run(settings, ())
+    instance = _as_trained(instance, facts)
     stages = _stages(instance.stages(), settings, layers, hosts=1)
-    return Job(
-        settings,
-        _as_trained(instance, facts),
-        stages,
-        facts,
-        folder,
-        local_placement(settings),
-        roi,
-    )
+    return Job(settings, instance, stages, facts, folder, local_placement(settings), roi)
 
 
 def _as_trained(model: Model, facts: DataFacts | None) -> Model:
-    """Gives a copy of the model the options that its run is fixed to, if there are any."""
+    """Settles the model. A copy of it gets the options that its run is fixed to, if any."""
     if facts and facts.conventions.options:
         model = copy.copy(model)
         vars(model).update(facts.conventions.options)
+    model.settle(facts.surveyed if facts else {})
     return model
 
 

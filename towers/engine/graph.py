@@ -14,6 +14,7 @@ from towers.context import Context
 from towers.convolution.routes import routed_convolutions
 from towers.engine.batch import TowerBatch
 from towers.engine.devices import assign_to_device, move_colocated_to_cpu, with_cpu_fallback
+from towers.engine.feature_store import FeatureStore
 from towers.engine.ordered_sums import additions_in_order
 from towers.engine.placement import Placement
 from towers.engine.slicing import PADDING, Slicing
@@ -44,6 +45,7 @@ class Plan:
     seed: int = 0
     has_trained: Callable[[str], bool | None] = field(default=lambda scope: None)
     outer_norms: bool = False
+    features: FeatureStore | None = None  # Without one, each step computes its frozen features.
 
     @property
     def slicing(self) -> Slicing:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
@@ -12,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.convolution.dft import SPECTRA
+from towers.engine.feature_store import Cropped, FeatureStore, joined, picture_keys
 from towers.engine.graph import Plan, TowerGraph
 from towers.engine.readings import NORMS, Readings
 from towers.engine.slicing import Batch
@@ -81,12 +84,47 @@ class _Engine(Generic[Graph]):
     def _feeds(self, batch: Batch, progress: float) -> list[dict[tf.Tensor, Any]]:
         """One dictionary a pass."""
         graph, rows = self.graph, sum(self.graph.plan.slicing.tower_sizes)
-        return [
+        feeds = [
             {tensor: batch[name][start : start + rows] for name, tensor in graph.inputs.items()}
             | {graph.progress: progress, graph.positions: self._positions[start : start + rows]}
             | self._fixed
             for start in range(0, len(batch["real"]), rows)
         ]
+        if store := graph.plan.features:
+            for feed in feeds:
+                for call in range(len(graph.towers[0].context.frozen_calls)):
+                    feed |= self._frozen(store, call, feed)
+        return feeds
+
+    def _frozen(
+        self, store: FeatureStore, call: int, feed: dict[tf.Tensor, Any]
+    ) -> dict[tf.Tensor, np.ndarray]:
+        """The results of that call on every tower. The towers compute those that are not stored."""
+        graph, sizes = self.graph, self.graph.plan.slicing.tower_sizes
+        calls = [tower.context.frozen_calls[call] for tower in graph.towers]
+        batch = {name: feed[tensor] for name, tensor in graph.inputs.items()}
+        keys = iter(picture_keys(batch, f"{call} {graph.plan.precision}"))
+        owned = [list(itertools.islice(keys, size)) for size in sizes]
+        maps: dict[bytes, Any] = {}
+        missing: dict[int, list[int]] = defaultdict(list)
+        for tower, own in enumerate(owned):
+            for row, key in enumerate(own):
+                if key not in maps and maps.setdefault(key, store.get(key)) is None:
+                    missing[tower].append(row)
+        # Without the run options, since hosts do this unequally often and must stay in step.
+        computed = self.session.run(
+            {tower: calls[tower].results for tower in missing},
+            feed | {calls[tower].rows: rows for tower, rows in missing.items()},
+        )
+        for tower, rows in missing.items():
+            for row, *results in zip(rows, *computed[tower], strict=True):
+                maps[key := owned[tower][row]] = list(map(Cropped.of, results))
+                store.offer(key, maps[key])
+        return {
+            tensor: joined([maps[key][place] for key in own], tensor)
+            for each, own in zip(calls, owned, strict=True)
+            for place, tensor in enumerate(each.results)
+        }
 
     def _run(self, fetches: Any, feed: Mapping[tf.Tensor, Any], metadata: Any = None) -> Any:
         options = self.graph.plan.placement.run_options(trace=metadata is not None)
@@ -201,6 +239,10 @@ class PredictEngine(_Engine[TowerGraph]):
                 "changed since training, or does it make that variable only in evaluation?"
             )
         self._load(weights)
+
+    def predict_only(self, batch: Batch, names: Collection[str]) -> dict[str, np.ndarray]:
+        fetches = [{name: tower.predictions[name] for name in names} for tower in self.graph.towers]
+        return dict(self._gather(self._run, fetches, batch, progress=1.0))
 
     def predict(self, batch: Batch, losses: bool = True) -> dict[str, dict[str, np.ndarray]]:
         """For each of this host's rows: "predictions", and each loss's "sums" and "weights"."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from towers.context import Context
+from towers.data.splits.held_out import PART
 from towers.engine.batch import TowerBatch
 from towers.engine.graph import Plan
 from towers.engine.tower import Tower
@@ -63,6 +64,7 @@ def _build(plan: Plan, choose: Callable[[Tensors], Tensors], batch: int | None) 
         inputs = {
             name: tf.compat.v1.placeholder(spec.dtype, [batch, *spec.shape])
             for name, spec in plan.inputs.items()
+            if name != PART  # Every picture is new to an export.
         }
         rows = tf.shape(inputs.get("image", next(iter(inputs.values()))))[:1]
         context = Context(

@@ -21,6 +21,7 @@ from towers.data.geometry.tile_ops import Tiles
 from towers.data.geometry.tiles import Tiling, window_of
 from towers.data.rows import rows_of, stacked
 from towers.data.source import Sample, Source
+from towers.data.splits.held_out import PART
 from towers.engine.graph import TowerGraph
 from towers.engine.sessions import PredictEngine
 from towers.errors import UserError
@@ -31,7 +32,7 @@ from towers.runs.sketches import made_up_batch
 from towers.tasks.base import Metrics, Task, Tensors
 from towers.tasks.defect.guard.limits import CAUSE
 
-TARGETS = {"label", "mask", "has_mask", "kind", "kind_mask", "ignored", "padding"}
+TARGETS = {"label", "mask", "has_mask", "kind", "kind_mask", "ignored", "padding", PART}
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,14 @@ from towers.data.io import storage
 from towers.data.io.problems import some
 from towers.data.scan.scaling import scaled
 from towers.data.source import Dataset, Source, Subset
-from towers.data.splits.drawing import UNSEEN
+from towers.data.splits.drawing import UNSEEN, fingerprint
+from towers.data.splits.held_out import for_validation
 from towers.data.splits.leaks import related
 from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 from towers.runs import inputs
 from towers.runs.job import Job
-from towers.runs.splitting import for_scoring, noting, remembered
+from towers.runs.splitting import for_scoring, noting, numbered, remembered
 
 
 def data_to_score(job: Job, data: Any, asked: str | None) -> tuple[Dataset, str, Source]:
@@ -39,6 +40,12 @@ def data_to_score(job: Job, data: Any, asked: str | None) -> tuple[Dataset, str,
         dataset, is_own = for_scoring(
             dataset, job.settings, job.folder, data is not None, is_in_place
         )
+    # The parts get the numbers that training gave them only if all is as it was.
+    holds_out = job.model.holds_out and is_own and fingerprint(dataset) == job.facts.fingerprint
+    if holds_out and (asked == "val" or not (asked or "test" in dataset.splits)):
+        note = "These are the training pictures, each judged by what has not seen its part."
+        held_out = for_validation(numbered(dataset, job.settings))
+        return noting(dataset, note), "val", held_out or dataset.train
     split = asked or next((name for name in ("test", "val") if name in dataset.splits), "all")
     refuse_unknown([split], [*dataset.splits, "all"], "split")
     source = pooled(dataset) if split == "all" else dataset.splits[split]

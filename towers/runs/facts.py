@@ -70,6 +70,7 @@ class DataFacts:
     stores_split: bool = True  # Otherwise a split.csv in its folder is the user's own.
     usable: Limits | None = None  # What a defect model has learnt of the frames that it can judge.
     conventions: Conventions = field(default_factory=Conventions)
+    surveyed: dict[str, Any] = field(default_factory=dict)  # What `Model.survey` gave.
 
     def __post_init__(self) -> None:
         if (shape := self.image_shape) is not None and (len(shape) != 3 or 0 in shape):

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
 
 from towers.config.fields import refuse_unknown
+from towers.config.scopes import names_of
 from towers.config.settings import (
     Settings,
 )
@@ -17,6 +19,8 @@ from towers.data.feeding.pipeline import TrainingBatches
 from towers.data.feeding.streamed import StreamedBatches
 from towers.data.geometry.roi import Roi
 from towers.data.source import Sample, Source
+from towers.data.splits.held_out import NEW_PART, PART
+from towers.engine.feature_store import FeatureStore
 from towers.engine.graph import Plan
 from towers.engine.placement import Placement
 from towers.errors import UserError
@@ -43,6 +47,10 @@ class Job:
     folder: RunFolder
     placement: Placement
     roi: Roi | None = None
+    features: FeatureStore | None = None  # While it trains.
+
+    def new_feature_store(self) -> FeatureStore:
+        return FeatureStore(self.settings.feature_cache_gb * 2**30)
 
     @property
     def task(self) -> Task:
@@ -79,6 +87,8 @@ class Job:
             seed=self.settings.seed,
             has_trained=lambda scope: has_trained(marker, self.stages, scope) if marker else None,
             outer_norms=self.facts.conventions.outer_norms,
+            # Without views, no augmented picture comes a second time.
+            features=None if training and stage.augment and not stage.views else self.features,
         )
 
     @property
@@ -89,7 +99,9 @@ class Job:
 
     def preparation(self) -> Callable[[Sample], Sample]:
         shape, scale = self.facts.image_shape, self.settings.scale
-        return inputs.preparation(self.task, shape, self.facts.spatial, scale, self._input_roi)
+        prepare = inputs.preparation(self.task, shape, self.facts.spatial, scale, self._input_roi)
+        unseen = {PART: np.array(NEW_PART, np.int64)} if PART in self.facts.inputs else {}
+        return lambda sample: unseen | prepare(sample)
 
     def loader(self, source: Source) -> Loader:
         loader = Loader(source, self.preparation())
@@ -144,6 +156,10 @@ class Job:
 
 def running_names(settings: Settings, stages: Sequence[Stage]) -> list[str]:
     refuse_unknown([settings.stage], [*(stage.name for stage in stages), "all"], "stage")
-    if settings.stage != "all":
-        return [settings.stage]
-    return [stage.name for stage in stages if not stage.optional]
+    if settings.stage == "all":
+        return [stage.name for stage in stages if not stage.optional]
+    names = [settings.stage]
+    for stage in stages:
+        if stage.follows and set(names_of(stage.needs)) & set(names):
+            names.append(stage.name)
+    return names

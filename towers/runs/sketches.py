@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from towers.data.geometry.roles import CLASS_MASKS, DEFECT_EXTRAS, PADDING
+from towers.data.splits.held_out import PART
 
 Sketches = dict[str, list[float]]  # By the name of what each stands for.
 
@@ -42,7 +43,7 @@ def made_up_batch(
 
 def widened(specs: Mapping[str, tf.TensorSpec]) -> list[str]:
     """The user's own numbers, of which nothing is known."""
-    known = {"label", "has_mask", "kind", PADDING, *CLASS_MASKS, *DEFECT_EXTRAS}
+    known = {"label", "has_mask", "kind", PADDING, PART, *CLASS_MASKS, *DEFECT_EXTRAS}
     numbers = (name for name, spec in specs.items() if spec.dtype not in (tf.string, tf.uint8))
     return [name for name in numbers if name not in known]
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from towers.config.settings import Settings
+from towers.data.adapters.tf_datasets import Stream
 from towers.data.io import storage
 from towers.data.layouts import Remembered
 from towers.data.scan.scaling import measure_scale, scaled
@@ -13,13 +14,17 @@ from towers.data.source import Dataset
 from towers.data.splits.drawing import TEST_FRACTION, split_dataset, split_warnings, take_fold
 from towers.data.splits.few_masks import with_few_masks
 from towers.data.splits.folds import read_folds
+from towers.data.splits.held_out import Numbered
 from towers.data.splits.pooling import pooled
 from towers.errors import UserError
+from towers.model import Model
 from towers.runs.folder import RunFolder
 from towers.runs.migrations.lost_manifest import LostManifest
 from towers.runs.migrations.lost_split import find_split
 from towers.runs.split_list import Comparison, Row, compare
-from towers.tasks import Task
+from towers.tasks import Task, task_of
+
+_FEW = 50  # Fewer good parts all train. A test of them would tell less than holding each out does.
 
 
 def remembered(folder: RunFolder, settings: Settings, task: Task) -> Remembered | None:
@@ -38,22 +43,31 @@ def remembered(folder: RunFolder, settings: Settings, task: Task) -> Remembered 
 
 
 def for_training(
-    dataset: Dataset, settings: Settings, task: Task, from_python: bool, resumed: RunFolder | None
+    dataset: Dataset, settings: Settings, model: Model, from_python: bool, resumed: RunFolder | None
 ) -> tuple[Dataset, bool]:
     """The data as training sees it, and whether its splits are those that `resumed` stores."""
-    stored = None
+    stored, task = None, task_of(model)
     if resumed and (rows := resumed.split()):
         stored = _resumed(dataset, settings, resumed.path, rows)
     elif resumed:
         stored = _found_again(dataset, settings, resumed, from_python)
     origin = None if resumed or not settings.init_from else RunFolder.existing(settings.init_from)
-    dataset = stored or _drawn(dataset, settings, from_python, origin)
+    is_scarce = model.holds_out and len(dataset.train) < _FEW and not dataset.train.labels.any()
+    dataset = stored or _drawn(dataset, settings, from_python or is_scarce, origin)
     scale = resumed.facts().pixel_scale if resumed else measure_scale(dataset, settings.value_range)
     dataset = scaled(dataset, scale)
     task.check_data(dataset)
     if not dataset.reading.good_only:
         dataset = noting(dataset, *task.check_training_split(dataset))
-    return _with_few_masks(dataset, settings), stored is not None
+    dataset = _with_few_masks(dataset, settings)
+    return numbered(dataset, settings) if model.holds_out else dataset, stored is not None
+
+
+def numbered(dataset: Dataset, settings: Settings) -> Dataset:
+    """For a model that holds parts out."""
+    if isinstance(dataset.train, Stream) and not dataset.train.is_whole:
+        raise UserError("This model goes over all its data several times, so the data must end.")
+    return replace(dataset, train=Numbered(dataset.train, settings.seed_of_splits))
 
 
 def for_scoring(
@@ -74,12 +88,12 @@ def for_scoring(
 def _drawn(
     dataset: Dataset,
     settings: Settings,
-    from_python: bool,
+    without_test: bool,
     origin: RunFolder | None = None,
     folds: bool = True,
     evens: bool = True,
 ) -> Dataset:
-    """Data from Python gets no test split unless it brings one. `origin` gives the weights."""
+    """If `without_test`, the data has only a test split that it brings. `origin` gives weights."""
     is_stream = dataset.train.is_stream
     if is_stream and (settings.folds_file or settings.max_masks is not None):
         raise UserError("A streamed tf.data.Dataset has no folds, and takes no max_masks.")
@@ -90,7 +104,7 @@ def _drawn(
         folds_file=settings.folds_file if folds else None,
         fold=settings.fold if folds else None,
         evens=evens,
-        test_fraction=0 if from_python or is_stream else TEST_FRACTION,
+        test_fraction=0 if without_test or is_stream else TEST_FRACTION,
         uses=origin.seen().uses_of if origin and not is_stream else None,
     )
 
@@ -154,7 +168,7 @@ def _stored(dataset: Dataset, comparison: Comparison, is_in_place: bool) -> Data
 def _found_again(
     dataset: Dataset, settings: Settings, folder: RunFolder, from_python: bool
 ) -> Dataset | None:
-    draw = partial(_drawn, settings=settings, from_python=from_python)
+    draw = partial(_drawn, settings=settings, without_test=from_python)
     return find_split(dataset, draw, folder.facts().fingerprint, folder.seen().checksums)
 
 

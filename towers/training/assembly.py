@@ -73,7 +73,9 @@ def train_part(
             progress.marker.probe = probe.take(state) if metrics else {}
             progress.save(state, metrics.lines if metrics else 0, settings.keep_checkpoints)
 
-        every = progress.last_step if stage.collect else settings.steps_per_eval
+        # A model that holds parts out is validated on all its data, which takes long.
+        is_once = job.model.holds_out and not (settings.steps_per_eval or settings.patience)
+        every = progress.last_step if stage.collect or is_once else settings.steps_per_eval
         remaining = range(steps.start, progress.last_step)
         hooks: list[AnyHook] = [
             Validation(validator, trainer.state, progress, every, settings.patience),
@@ -106,6 +108,7 @@ def _trainer(
 ) -> Trainer:
     plan = job.plan(stage, training=not stage.collect, marker=progress.marker)
     if stage.collect:
-        return CollectingPass(plan, stage.collect, job.loader(source), progress.state, steps)
+        loader = job.loader(stage.collect.over(source))
+        return CollectingPass(plan, stage.collect, loader, progress.state, steps)
     budget = job.settings.feature_cache_gb * 2**30
     return GradientSteps(plan, job.batches(source, plan), progress.state, steps, budget)

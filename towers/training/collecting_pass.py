@@ -44,7 +44,9 @@ class CollectingPass(Trainer):
     def _take(
         self, batch: Sample, rate: float, progress: float, stop: bool, reads: Collection[str]
     ) -> StepResult:
-        predictions, real = self._engine.predict(batch)["predictions"], batch["real"] > 0
+        names = [name for name in self._engine.graph.predictions if f"prediction/{name}" in reads]
+        predictions = self._engine.predict_only(batch, [*names, *self._sums, *self._gathers])
+        real = batch["real"] > 0
         mine = {f"rows/{name}": predictions[name][real] for name in (*self._sums, *self._gathers)}
         mine |= {"index": batch["index"][real], "stop": np.array([stop])}
         joined = concatenated(gather_arrays(self._engine.graph.plan.placement, mine))

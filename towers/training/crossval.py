@@ -71,17 +71,20 @@ def cross_validate(
             take_fold(pooled(whole), listed, fold, [])  # An empty one is refused before any trains.
 
     folds, evaluations, calibrations, groups, samples, notes = [], [], [], [], [], []
+    features = None
     for fold in numbers:
         log.info(f"\nFold {fold}")
         model_dir = _fold_dir(root, fold)
         own = Layer({"model_dir": model_dir, "folds_file": folds_file, "fold": fold})
         job, dataset = new_job(model, [*given, own], None if data is None else whole)
-        train_job(job, dataset, _fresh(hooks), commands)
+        features = features or job.new_feature_store()  # The folds share most of their pictures.
+        train_job(dataclasses.replace(job, features=features), dataset, _fresh(hooks), commands)
         if start:  # A Keras model has taken the trained weights, and the next fold must not.
             job.model.on_trained(start)
         # Scored as `evaluate` scores it by default: in float32, whatever training used.
         hardware = {"num_gpus": job.settings.num_gpus, "device": job.settings.device}
         job, test = stored_job(model_dir, model, hardware), dataset.splits["test"]
+        job = dataclasses.replace(job, features=features)
         dataset, test = without(seen_in(job, test, dataset), dataset, test, "test")
         with restored(job) as (engine, marker):
             evaluations.append(evaluate_source(predictor_for(job, engine, {}), test))

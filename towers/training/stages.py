@@ -69,7 +69,10 @@ def train_job(
     job = with_limits(job, dataset.train)
     windowed = with_windows(dataset, job.settings.tile, job.roi, job.settings.cache_gb)
     lengths = {stage.name: _last_step(stage, windowed.train) for stage in job.running_stages()}
-    if "val" not in dataset.splits:
+    job = dataclasses.replace(job, features=job.features or job.new_feature_store())
+    if job.model.holds_out:
+        log.info("  Each training picture also validates, judged by what has not seen its part.")
+    elif "val" not in dataset.splits:
         log.info("  No validation split: the run uses its last weights and any default threshold.")
     with (
         explained(job.placement),
@@ -205,6 +208,8 @@ def _train_stage(
         return _summary(record) | (_announced_digest(job, progress) if is_latest else {}), False
 
     progress.begin(stage, last_step)
+    if job.features:
+        job.features.begin_stage()
     record.functions = record.functions or sketch_functions(job, stage, record.length)
     ours = ("image", PADDING, *CLASS_MASKS, *DEFECT_EXTRAS)
     moved = [name for name in job.moving if name not in ours]
@@ -277,7 +282,7 @@ def _last_step(stage: Stage, source: Source) -> int:
         if is_endless and not stage.train_steps:
             raise UserError("The tf.data.Dataset has no known end, so no epochs. Give train_steps.")
     if stage.collect:
-        return math.ceil(len(source) / stage.batch_size)
+        return math.ceil(len(stage.collect.over(source)) / stage.batch_size)
     return stage.train_steps or math.ceil(stage.epochs * len(source) / stage.batch_size)
 
 

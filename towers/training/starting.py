@@ -74,7 +74,8 @@ def _new_start(job: Job) -> tuple[Metadata, State]:
     settings, marker = job.settings, Metadata(defaults=_defaults(job), began_in=FORMAT_VERSION)
     state: State = {}
     if weights := job.model.initial_weights():
-        state |= _fitting(job, weights, job.model.options.get("pretrained") or "the model")
+        origin = job.model.options.get("pretrained") or "the model"
+        state |= _fitting(job, weights, origin, every_stage=False)
     if settings.init_from:
         other, other_state = RunFolder.existing(settings.init_from).checkpoints.load(best=True)
         chosen = _chosen(evaluation_weights(other_state), settings.init_scopes)
@@ -198,12 +199,19 @@ def _chosen(weights: State, scopes: tuple[str, ...]) -> State:
     return {name: v for name, v in weights.items() if not scopes or in_scopes(name, scopes)}
 
 
-def _fitting(job: Job, weights: Mapping[str, np.ndarray], origin: str) -> State:
-    """The weights that this model has a variable for, of the same name and shape."""
+def _fitting(
+    job: Job, weights: Mapping[str, np.ndarray], origin: str, every_stage: bool = True
+) -> State:
+    """The weights that this model has a variable for, of the same name and shape.
+
+    Only `every_stage` tells all that is left without weights, at the price of a graph for each.
+    """
     specs: dict[str, VariableSpec] = {}
     for stage in job.stages.values():
         plan = dataclasses.replace(job.plan(stage), placement=Placement(), xla=False)
         specs |= TowerGraph(plan, training=False).variables.specs
+        if not every_stage and set(weights) <= set(specs):
+            break
     fitting = {
         name: np.asarray(value, specs[name].dtype.as_numpy_dtype)
         for name, value in weights.items()

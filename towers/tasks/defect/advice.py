@@ -16,7 +16,7 @@ from towers.tasks.scores import flagged_in, is_usable
 
 _FEW_DEFECTS, _FEW_MASKS = 10, 3
 _WEAK_AUROC = 0.7
-_PRETRAINED = "--pretrained timm/resnet18.a1_in1k"
+_PRETRAINED = "--pretrained auto"
 
 
 def check_defects(train: Source) -> list[str]:
@@ -25,13 +25,13 @@ def check_defects(train: Source) -> list[str]:
     if not defects:
         raise UserError(
             "All training samples are of class 'good', but this model learns from defects. Add "
-            "some, or learn from good parts alone: towers train --model patchcore"
+            f"some, or learn from good parts alone: towers train {_PRETRAINED}"
         )
     if defects < _FEW_DEFECTS and lacking and defects - lacking < _FEW_MASKS:
         return [
             f"Warning: {defects - lacking} of the {defects} training defects have a mask, which is "
-            "too little to learn from. Use --model patchcore, which needs only the good images, or "
-            f"draw their masks and use {_PRETRAINED}."
+            f"too little to learn from. Draw their masks, and use {_PRETRAINED}, which also flags "
+            "whatever differs from the good images."
         ]
     if lacking < defects:
         return []
@@ -72,7 +72,6 @@ def chance_warnings(figures: Metrics) -> list[str]:
         return []
     return [
         f"This model is little better than chance on these images: {doubt}. Do not rely on its "
-        "verdicts. Check the labels and masks with `towers data --preview`. Then try SegDecNet "
-        f"with {_PRETRAINED}, --tile if the defects are small, more --train_steps, or --model "
-        "patchcore if they are few."
+        "verdicts. Check the labels and masks with `towers data --preview`. Then try "
+        f"{_PRETRAINED}, --tile if the defects are small, or more --train_steps."
     ]

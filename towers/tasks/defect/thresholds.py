@@ -28,6 +28,7 @@ _BEYOND_THE_USUAL = 0.05  # The length of the tail there.
 _HALF_TRUSTED = 10  # This many defects take the threshold halfway to where they would have it.
 # As shares of the distance between a typical good picture and a typical defect.
 _LEAST_TAIL, _LEAST_BLUR, _BLUR = 0.03, 0.05, 0.1
+_MANY = 100  # Of each class.
 _OF_SPREAD = 0.5  # Good pictures that score much alike are blurred less than defects.
 
 
@@ -81,6 +82,7 @@ class Validated:
         falling = np.sort(good)[::-1]
         spread = np.std(falling[_count_strays(falling, Tail()) :]) / distance
         blurs = np.array([np.clip(_OF_SPREAD * spread, _LEAST_BLUR, _BLUR), _BLUR]) * distance
+        blurs *= min(_MANY / min(self.good, self.defects), 1) ** 0.5  # Many need less smoothing.
         best = self._fewest_errors(blurs, np.median(good) + _MARGIN)
         trust = self.defects / (self.defects + _HALF_TRUSTED)
         threshold = self._score_at(min(best, anchor + trust * (best - anchor)))

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from towers.data.feeding.sampler import evenly_spaced
 from towers.data.source import Dataset, Subset
-from towers.data.splits.leaks import related
+from towers.data.splits.held_out import for_validation
 from towers.engine.sessions import PredictEngine
 from towers.engine.variables import State
 from towers.inference.evaluator import evaluate_source
@@ -23,19 +24,23 @@ from towers.runs.training_state import TrainingState
 from towers.stage import Stage
 from towers.training.hook import Hook, Step
 
-_PICTURES = 4
+_PICTURES, _ON_THE_WAY = 4, 48
 
 
 class Validator:
-    """Without a validation split it only draws, from a few training samples."""
+    """With nothing to validate on it only draws, from a few training samples."""
 
     def __init__(self, job: Job, stage: Stage, dataset: Dataset, marker: Metadata) -> None:
         self.task, self._dataset = job.task, dataset
         self._target_recall = job.settings.target_recall
-        self._validates = "val" in dataset.splits
-        source = dataset.splits.get("val", dataset.train)
-        if self._validates and (is_seen := related(source, dataset.train)).any():
-            source = Subset(source, np.flatnonzero(~is_seen))
+        source = for_validation(dataset)
+        self._validates, source = source is not None, source or dataset.train
+        earlier = [each.name for each in job.running_stages()[:-1]]
+        # Then a later stage sets the threshold, and a sample is enough to show the progress.
+        self._is_on_the_way = job.model.holds_out and stage.name in earlier
+        if self._is_on_the_way:
+            by_label = np.argsort(source.labels, kind="stable")
+            source = Subset(source, by_label[evenly_spaced(len(source), _ON_THE_WAY)])
         by_label = np.argsort(-source.labels, kind="stable")  # Defects first.
         rarest = np.unique(source.labels, return_counts=True)[1].min()
         # A handful of defects would pick a checkpoint by chance, often an undertrained one.
@@ -74,7 +79,7 @@ class Validator:
         warnings = [*calibration.pop("warnings", ()), *figures.pop("warnings", ())]
         if calibration:
             warnings += task.warnings_on(evaluation.records, calibration, self._source.names)
-        for warning in dict.fromkeys(warnings) if is_last else ():
+        for warning in dict.fromkeys(warnings) if is_last and not self._is_on_the_way else ():
             log.warning(warning)
         if self._validates:
             record.calibration = plain(calibration)

@@ -16,12 +16,12 @@ def parts(good, defects):
     return Dataset(train=source, class_names=("good", "defect"))
 
 
-def test_data_without_defects_is_pointed_to_patchcore():
-    with pytest.raises(UserError, match="--model patchcore"):
+def test_data_without_defects_is_pointed_to_the_memory():
+    with pytest.raises(UserError, match="--pretrained auto"):
         DefectDetection().check_training_split(parts(4, 0))
 
 
-@pytest.mark.parametrize("defects, way", [(3, "--model patchcore"), (30, "--pretrained")])
+@pytest.mark.parametrize("defects, way", [(3, "Draw their masks"), (30, "--pretrained")])
 def test_defects_without_masks_are_pointed_to_a_way_that_works(defects, way):
     assert DefectDetection().check_training_split(parts(4, defects)) == []
     (note,) = DefectDetection().check_training_split(with_few_masks(parts(4, defects), 0, 0))
