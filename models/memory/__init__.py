@@ -36,7 +36,8 @@ class Memory:
     def __init__(self, size: int) -> None:
         if not 1 <= size <= _MOST_PATCHES:
             raise UserError(f"memory must be from 1 to {_MOST_PATCHES}, not {size}.")
-        self._size, self._offered = size, 256
+        self._size = size
+        self._offered = 0  # Patches of each picture, to choose from. A trained run collects none.
         self._remember = Collect(self._fit, gathers=("patches", PART), over=with_copies)
         self._weigh = Collect(weighing.fit, gathers="evidence", over=weighing.pictures)
 
@@ -57,11 +58,15 @@ class Memory:
         self._offered = max(max(_CANDIDATES, 4 * self._size) // len(with_copies(source)), 1)
 
     def evidence(
-        self, patches: Mapping[str, FeatureMap], batch: Tensors, context: Context, other: Any = None
+        self,
+        patches: Mapping[str, FeatureMap],
+        batch: Tensors,
+        context: Context,
+        *others: tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:
         """The log-odds of a defect in each cell and each picture, and what the stages collect.
 
-        `other` is each picture's log-odds by the model's other evidence, if it has any.
+        `others` holds each picture's log-odds by the model's heads, if it has any.
         """
         image, part = batch["image"], batch.get(PART)
         inside = tf.ones_like(upcast(image[..., :1]))
@@ -82,15 +87,11 @@ class Memory:
         shift = _stored("weigh/shift", [], logs.dtype)
 
         collected = {}
-        if context.stage.name in STAGES and part is not None:
-            columns = peak, peak * np.nan if other is None else other, batch["label"], part
-            collected["evidence"] = tf.stack([tf.cast(each, peak.dtype) for each in columns], 1)
-        if context.stage.name == "remember" and part is not None:
-            offers = [self._offer(each, context) for each in patches.values()]
-            self._shapes = {
-                scope: each.shape[1:] for scope, each in zip(patches, offers, strict=True)
-            }
-            collected |= {"patches": tf.concat(list(map(cells.rows_of, offers)), 1), PART: part}
+        if self._offered and context.stage.name == "remember":
+            collected = self._offers(patches, context) | {PART: batch[PART]}
+        elif self._offered and context.stage.name == "weigh":
+            columns = [batch[PART], batch["label"], peak, *others]
+            collected = {"evidence": tf.stack([tf.cast(each, peak.dtype) for each in columns], 1)}
         return gain * logs + shift, gain * peak + shift, collected
 
     def _distances(self, values: tf.Tensor, part: tf.Tensor | None) -> tf.Tensor:
@@ -112,6 +113,12 @@ class Memory:
             factors += is_own * tf.one_hot(depth + 1, depth + 2, _FAR, dtype=dtype)[:, None]
         nearest = tf.reduce_min(rows @ factors, 2)
         return tf.reshape(tf.sqrt(tf.maximum(nearest, 0)), [-1, height, width, 1])
+
+    def _offers(self, patches: Mapping[str, FeatureMap], context: Context) -> dict[str, tf.Tensor]:
+        """All backbones' in one row a picture, which `_fit` takes apart."""
+        offers = {scope: self._offer(each, context) for scope, each in patches.items()}
+        self._shapes = {scope: each.shape[1:] for scope, each in offers.items()}
+        return {"patches": tf.concat(list(map(cells.rows_of, offers.values())), 1)}
 
     def _offer(self, patches: FeatureMap, context: Context) -> tf.Tensor:
         """Random cells, those of the picture first. The last column is 1 for those."""

@@ -27,11 +27,11 @@ def pictures(source: Source) -> Source:
 
 def fit(collected: dict[str, Any], weights: dict[str, Any]) -> dict[str, float]:
     rows = collected["evidence"].astype(float)
-    distances, learnt, labels, _ = rows[rows[:, 3] != NEW_PART].T
-    if np.isnan(learnt).all():  # Nine in ten good pictures then score below 0.5.
+    _, labels, distances, *learnt = rows[rows[:, 0] != NEW_PART].T
+    if not learnt:  # Nine in ten good pictures then score below 0.5.
         gain, shift = STEEPNESS, -STEEPNESS * np.quantile(distances[labels == 0], 0.9)
     else:
-        gain, shift = beside(learnt, distances, labels)
+        gain, shift = beside(learnt[0], distances, labels)
     return {"weigh/gain": gain, "weigh/shift": shift}
 
 

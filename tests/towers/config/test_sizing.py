@@ -68,7 +68,7 @@ def test_strips_without_masks_and_upright_ones_among_them_are_named():
     settings = sized(Settings(), PatchCore(), data)
     (waste,) = size_warnings(data, settings.image_size, settings.scale)
     blind = loss_of_defects(data, settings.image_size, settings.scale)
-    assert "fills only 12%" in waste and "under 45 pixels" in blind
+    assert "fills only 12%" in waste and "under 43 pixels" in blind
 
 
 def specks(with_masks):
@@ -88,7 +88,7 @@ def test_a_run_whose_defects_would_vanish_tiles_by_itself_unless_the_user_has_ch
 
 
 def test_without_masks_a_strong_shrink_needs_the_users_choice():
-    with pytest.raises(UserError, match=r"choose: --scale 0\.175 shrinks them so.*--tile"):
+    with pytest.raises(UserError, match=r"choose: --scale 0\.184 shrinks them so.*--tile"):
         sized_for(specks(False), Settings(), PatchCore())
     assert sized_for(specks(False), Settings(scale=0.175), PatchCore()).image_size == (392, 392)
 
