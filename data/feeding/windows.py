@@ -43,6 +43,7 @@ class Windows(Source):
             if cache_bytes >= 0:
                 self._kept[index] = sample
         self._places = [(index, corner) for index, corner, _ in windows]
+        self.pictures = np.array([index for index, _ in self._places])  # Each window's.
         labels = [label for *_, label in windows]
         if self.pictures_left_out and not any(labels):
             raise UserError(

@@ -24,9 +24,10 @@ class Numbered(Subset):
         self.parts, labels = np.zeros(len(source), np.int64), source.labels
         strata = stratified_units(source, f"parts {seed}")
         units = [unit for key in sorted(strata, reverse=True) for unit in strata[key]]
-        if sum((labels[unit] == 0).any() for unit in units) < 2:
-            # No part can be left out. Single pictures give a low threshold, which is the safe side.
-            units = [[index] for unit in units for index in unit]
+        self.has_one_good_part = sum((labels[unit] == 0).any() for unit in units) == 1
+        if self.has_one_good_part:  # Its single pictures give a low threshold: the safe side.
+            units = [defects for unit in units if (defects := [i for i in unit if labels[i]])]
+            units += [[index] for index in np.flatnonzero(labels == 0).tolist()]
         for number, unit in enumerate(units, 1):
             self.parts[unit] = number
         if len(np.unique(self.parts[labels > 0])) == 1:

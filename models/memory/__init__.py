@@ -13,12 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from towers import Collect, Context, Source, Stage, UserError
+from towers.data.source import Subset
 from towers.data.splits.held_out import NEW_PART, PART
 from towers.models import cells
 from towers.models.backbones.joined import FeatureMap
 from towers.models.common import upcast
 from towers.models.memory import bank, weighing
-from towers.models.memory.poses import good_pictures, with_copies
+from towers.models.memory.poses import with_copies
 
 Tensors = Mapping[str, tf.Tensor]
 
@@ -39,7 +40,11 @@ class Memory:
         self._size = size
         self._offered = 0  # Patches of each picture, to choose from. A trained run collects none.
         self._remember = Collect(self._fit, gathers=("patches", PART), over=with_copies)
-        self._weigh = Collect(weighing.fit, gathers="evidence", over=weighing.pictures)
+        self._weigh = Collect(
+            lambda collected, _: weighing.fit(collected["evidence"], self._pictures),
+            gathers="evidence",
+            over=lambda source: Subset(source, weighing.picks(source)),
+        )
 
     def stages(self, after: str | tuple[str, ...] = ()) -> list[Stage]:
         common: dict[str, Any] = {"batch_size": 4, "follows": True}
@@ -50,7 +55,9 @@ class Memory:
 
     def suit(self, source: Source) -> None:
         """Takes the training samples."""
-        if len(good_pictures(source)) < 2:
+        pictures = weighing.pictures_of(source)
+        self._pictures = pictures[weighing.picks(source)]
+        if len(np.unique(pictures[source.labels == 0])) < 2:
             raise UserError(
                 "A memory of good parts needs at least two different good pictures, so that one "
                 "can judge the other. Add some; five to twenty make a start."

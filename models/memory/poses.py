@@ -21,12 +21,8 @@ _ANY_WAY = 45  # Parts that turn this far are taken to lie at any angle.
 _LEAST_SHIFT, _MOST_SHIFT = 0.01, 0.1  # As shares of a side.
 
 
-def good_pictures(source: Source) -> Source:
-    return Subset(source, np.flatnonzero(source.labels == 0))
-
-
 def with_copies(source: Source) -> Source:
-    good = good_pictures(source)
+    good = Subset(source, np.flatnonzero(source.labels == 0))
     each = min(_WANTED // max(len(good), 1), _MOST_COPIES)
     return _Copies(good, each) if each > 1 else good
 

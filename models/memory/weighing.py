@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from towers import Source
 from towers.data.feeding.sampler import evenly_spaced
-from towers.data.source import Subset
+from towers.data.feeding.windows import Windows
 from towers.data.splits.held_out import NEW_PART
 from towers.tasks.scores import ranking_figures
 
@@ -19,15 +17,28 @@ _MOST_COST = 0.002  # In average precision on the known defects.
 _LEAST_SPREAD = 0.05  # Of good pictures' log-distances. A few alike may show less by chance.
 
 
-def pictures(source: Source) -> Source:
-    classes = (np.flatnonzero(source.labels == label) for label in (0, 1))
-    picks = [each[evenly_spaced(len(each), _MOST_OF_A_CLASS)] for each in classes]
-    return Subset(source, np.sort(np.concatenate(picks)))
+def pictures_of(source: Source) -> np.ndarray:
+    """Each sample's picture, by number. A run with tiles has many samples of one."""
+    return source.pictures if isinstance(source, Windows) else np.arange(len(source))
 
 
-def fit(collected: dict[str, Any], weights: dict[str, Any]) -> dict[str, float]:
-    rows = collected["evidence"].astype(float)
-    _, labels, distances, *learnt = rows[rows[:, 0] != NEW_PART].T
+def picks(source: Source) -> np.ndarray:
+    """The samples to weigh by: of each class, all that lie in some of its pictures."""
+    pictures, chosen = pictures_of(source), np.zeros(len(source), bool)
+    for is_of_class in (source.labels == 0, source.labels != 0):
+        own = np.unique(pictures[is_of_class])
+        chosen |= is_of_class & np.isin(pictures, own[evenly_spaced(len(own), _MOST_OF_A_CLASS)])
+    return np.flatnonzero(chosen)
+
+
+def fit(rows: np.ndarray, pictures: np.ndarray) -> dict[str, float]:
+    """A row has a sample's part, label, log-distance and, with heads, their log-odds."""
+    is_held_out = rows[:, 0] != NEW_PART
+    rows, keys = rows[is_held_out].astype(float), (2 * pictures + rows[:, 1])[is_held_out]
+    _, places = np.unique(keys, return_inverse=True)
+    highest = np.full((places.max() + 1, rows.shape[1]), -np.inf)
+    np.maximum.at(highest, places, rows)  # A picture scores as its worst tile does.
+    _, labels, distances, *learnt = highest.T
     if not learnt:  # Nine in ten good pictures then score below 0.5.
         gain, shift = STEEPNESS, -STEEPNESS * np.quantile(distances[labels == 0], 0.9)
     else:

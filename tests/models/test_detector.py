@@ -114,9 +114,9 @@ def test_the_memory_follows_dec_and_the_threshold_rests_on_every_defect(trained)
     assert list(result["stages"]) == ["dec", "remember", "weigh"]
     assert len(set(computed)) == len(computed) > 0
     validation = result["stages"]["weigh"]["validation"]
-    assert "10 good and 20 defective" in validation["threshold_source"]
+    assert "12 good and 24 defective" in validation["threshold_source"]
     again = towers.evaluate(folder / "run", split="val")
-    assert (again["samples"], again["misses"]) == (30, validation["misses"])
+    assert (again["samples"], again["misses"]) == (36, validation["misses"])
     assert again["loss"] == pytest.approx(validation["loss"], rel=1e-2)
 
 
@@ -164,6 +164,31 @@ def test_without_defects_it_is_patchcore_and_the_same_on_any_towers(tmp_path):
     towers.train("patchcore", good, model_dir=tmp_path / "1", false_alarm_rate=0.5)
     looser = RunFolder(str(tmp_path / "1")).checkpoints.load()[0].record.calibration
     assert looser["threshold"] < marker.record.calibration["threshold"]
+
+
+@pytest.mark.slow
+def test_grown_data_is_not_validated_by_heads_that_have_learnt_it(trained, tmp_path, capfd):
+    grown = shutil.copytree(trained[0] / "parts", tmp_path / "grown")
+    os.remove(grown / "good" / "good0.png")
+    nets = {"pretrained": timm_layouts.joined_files(tmp_path), "model_dir": tmp_path / "run"}
+    towers.train(None, grown, init_from=trained[0] / "run", stage="seg", train_steps=1, **nets)
+    assert "learns afresh" in capfd.readouterr().err
+    assert RunFolder(str(tmp_path / "run")).checkpoints.load()[1]["segment/dinov2/14/steps"] == 1
+
+
+def test_with_tiles_whole_pictures_set_the_scale_and_the_threshold(tmp_path):
+    images = np.random.default_rng(0).normal(120, 4, (16, 128, 192, 1)).astype(np.uint8)
+    settings = {"pretrained": timm_layouts.dinov2_file(tmp_path), "set": {"memory": 200}}
+    data = {"image": images[:10], "label": np.zeros(10, int)}
+    result = towers.train("patchcore", data, model_dir=tmp_path / "run", tile=(64, 64), **settings)
+    validation = result["stages"]["weigh"]["validation"]
+    assert "the 10 good validation images" in validation["threshold_source"]
+    assert 0.5 < validation["threshold"] < 0.7
+    images[-1, 70:84, 100:114] -= 90
+    assert towers.predict(tmp_path / "run", images[10:])["verdict"].tolist() == [0] * 5 + [1]
+    with pytest.raises(UserError, match="at least two"):
+        one = {name: rows[:1] for name, rows in data.items()}
+        towers.train("patchcore", one, model_dir=tmp_path / "one", tile=(64, 64), **settings)
 
 
 def test_data_that_it_cannot_learn_from_is_refused(tmp_path):

@@ -91,6 +91,17 @@ def test_parts_stay_whole_and_defects_spread_over_the_folds():
     assert set(source.parts[12:] % 4) == {0, 1, 2, 3}
 
 
+def test_a_lone_good_part_falls_into_pictures_and_the_defects_stay_whole():
+    numbers = parts([0, 0, 1, 1, 1, 1], "aabbcc").parts
+    assert numbers[0] != numbers[1] and numbers[2] == numbers[3] != numbers[4] == numbers[5]
+
+
+def test_a_picture_weighs_as_its_worst_tile():
+    rows = np.array([[1, 0, 0.1], [1, 0, 0.5], [2, 0, 0.5], [2, 0, 0.2], [0, 1, 9]])
+    fitted = weighing.fit(np.repeat(rows, [50, 1, 1, 50, 1], 0), np.repeat([0, 1, 2], [51, 51, 1]))
+    assert fitted["weigh/gain"] * 0.5 + fitted["weigh/shift"] == 0
+
+
 def test_a_lone_defect_trains_every_head_and_validates_none():
     source = parts([0, 0, 0, 1, 1], "abcdd")
     assert source.parts[3:].tolist() == [0, 0]

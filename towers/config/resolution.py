@@ -23,6 +23,8 @@ from towers.config.trust import CODE_SETTINGS, refuse_untrusted, trust
 from towers.data.geometry.roi import Roi
 from towers.data.io import storage
 from towers.data.source import Dataset
+from towers.data.splits.drawing import take_fold
+from towers.data.splits.folds import read_folds
 from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 from towers.internals.console import log
@@ -145,7 +147,11 @@ def _read(config: _Config, val_data: Any) -> tuple[Dataset, dict[str, Any]]:
         reading=inputs.reading_of(config.model, settings, config.known),
         manifest=remembered(resumed, settings, task_of(config.model)) if resumed else None,
     )
-    model, trained_on = config.model, pooled(dataset) if settings.folds_file else dataset.train
+    model, trained_on = config.model, dataset.train
+    is_new_fold = not config.known and not trained_on.is_stream
+    if is_new_fold and settings.folds_file and settings.fold is not None:
+        folds = read_folds(settings.folds_file, dataset.reading)
+        trained_on = take_fold(pooled(dataset), folds, settings.fold, [])[0]
     model.settle(surveyed := config.known.surveyed if config.known else model.survey(trained_on))
     reading = dataclasses.replace(dataset.reading, good_only=model.learns_from_good_only)
     return dataclasses.replace(dataset, reading=reading), surveyed

@@ -46,6 +46,11 @@ def data_to_score(job: Job, data: Any, asked: str | None) -> tuple[Dataset, str,
         note = "These are the training pictures, each judged by what has not seen its part."
         held_out = for_validation(numbered(dataset, job.settings))
         return noting(dataset, note), "val", held_out or dataset.train
+    if job.model.holds_out and asked == "val" and "val" not in dataset.splits:
+        raise UserError(
+            "This run was validated on its training pictures, which takes all of them unchanged. "
+            "Give that data, or another --split."
+        )
     split = asked or next((name for name in ("test", "val") if name in dataset.splits), "all")
     refuse_unknown([split], [*dataset.splits, "all"], "split")
     source = pooled(dataset) if split == "all" else dataset.splits[split]

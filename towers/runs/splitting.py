@@ -24,7 +24,7 @@ from towers.runs.migrations.lost_split import find_split
 from towers.runs.split_list import Comparison, Row, compare
 from towers.tasks import Task, task_of
 
-_FEW = 50  # Fewer good parts all train. A test of them would tell less than holding each out does.
+_FEW = 50  # Fewer pictures all train. A test of them would tell less than holding each out does.
 
 
 def remembered(folder: RunFolder, settings: Settings, task: Task) -> Remembered | None:
@@ -52,7 +52,8 @@ def for_training(
     elif resumed:
         stored = _found_again(dataset, settings, resumed, from_python)
     origin = None if resumed or not settings.init_from else RunFolder.existing(settings.init_from)
-    is_scarce = model.holds_out and len(dataset.train) < _FEW and not dataset.train.labels.any()
+    can_only_test = dataset.reading.good_only and dataset.train.labels.any()
+    is_scarce = model.holds_out and len(dataset.train) < _FEW and not can_only_test
     dataset = stored or _drawn(dataset, settings, from_python or is_scarce, origin)
     scale = resumed.facts().pixel_scale if resumed else measure_scale(dataset, settings.value_range)
     dataset = scaled(dataset, scale)
@@ -67,7 +68,9 @@ def numbered(dataset: Dataset, settings: Settings) -> Dataset:
     """For a model that holds parts out."""
     if isinstance(dataset.train, Stream) and not dataset.train.is_whole:
         raise UserError("This model goes over all its data several times, so the data must end.")
-    return replace(dataset, train=Numbered(dataset.train, settings.seed_of_splits))
+    dataset = replace(dataset, train=(train := Numbered(dataset.train, settings.seed_of_splits)))
+    note = "Warning: all good pictures show one part, so expect false alarms on others. Add some."
+    return noting(dataset, note) if train.has_one_good_part else dataset
 
 
 def for_scoring(

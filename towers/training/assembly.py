@@ -34,6 +34,7 @@ _Open = TypeVar("_Open", Trainer, Validator, ProgressBar)
 def train_part(
     job: Job,
     dataset: Dataset,
+    source: Source,
     stage: Stage,
     steps: range,
     *,
@@ -42,7 +43,10 @@ def train_part(
     own_hooks: Sequence[AnyHook],
     stop: StopRequest,
 ) -> tuple[Timing, bool]:
-    """On one graph. Also returns whether it stopped on request. Only the chief has `metrics`."""
+    """Trains on `source`, which is the training split or its windows, with one graph.
+
+    Also returns whether it stopped on request. Only the chief has `metrics`.
+    """
     settings, folder, first = job.settings, job.folder.path, steps.start + 1
     with contextlib.ExitStack() as stack:
 
@@ -50,7 +54,7 @@ def train_part(
             stack.callback(thing.close)
             return thing
 
-        trainer = opened(_trainer(job, dataset.train, stage, steps, progress))
+        trainer = opened(_trainer(job, source, stage, steps, progress))
         progress.changes(trainer.changes)
         validator = opened(Validator(job, stage, dataset, progress.marker))
         if not trainer.prepare(lambda: bool(stop)):

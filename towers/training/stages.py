@@ -90,7 +90,8 @@ def train_job(
         take = functools.partial(
             train_part,
             job,
-            windowed,
+            dataset,
+            windowed.train,
             progress=progress,
             metrics=metrics,
             own_hooks=hooks,
@@ -157,7 +158,7 @@ def _opened(
     # On every host, or the others could pass their time-out while the chief reads.
     seen = folder.seen_with(dataset, job.settings.init_from)
     with folder.locked() if is_chief else contextlib.nullcontext():
-        marker, state = starting_point(job)
+        marker, state = starting_point(job, dataset.train)
         check_stages(job, marker, commands.train_stage)
         # Read before the hosts meet, since the chief then rewrites the settings.
         saved = folder.settings().run if marker.number else {}

@@ -19,6 +19,8 @@ from towers.config.settings import (
     settings_by_stage,
     stage_settings,
 )
+from towers.data.source import Source
+from towers.data.splits.drawing import TRAINED
 from towers.engine.graph import TowerGraph
 from towers.engine.placement import Placement
 from towers.engine.sessions import evaluation_weights
@@ -49,7 +51,7 @@ _FIXED = (
 _LENGTH = ("train_steps", "epochs")
 
 
-def starting_point(job: Job) -> tuple[Metadata, State]:
+def starting_point(job: Job, source: Source) -> tuple[Metadata, State]:
     if job.folder.has_progress:
         marker, state = job.folder.checkpoints.load()
         stored = job.folder.settings()
@@ -60,23 +62,28 @@ def starting_point(job: Job) -> tuple[Metadata, State]:
             # The last finite steps have usually ruined the weights, which no lower rate undoes.
             log.warning(f"Stage {marker.stage} diverged, so its unfinished steps are dropped.")
             if not marker.fallback:
-                return _new_start(job)
+                return _new_start(job, source)
             marker, state = job.folder.checkpoints.load_number(marker.fallback)
         _refuse_other_code(job, marker, state)
         reached = ", ".join(f"{name} at step {r.step}" for name, r in marker.stages.items())
         log.info(f"Resuming the run in {job.folder.path}: {reached}.")
         return marker, state
-    return _new_start(job)
+    return _new_start(job, source)
 
 
-def _new_start(job: Job) -> tuple[Metadata, State]:
+def _new_start(job: Job, source: Source) -> tuple[Metadata, State]:
     log.info(f"Starting a run in {job.folder.path}.")
     settings, marker = job.settings, Metadata(defaults=_defaults(job), began_in=FORMAT_VERSION)
     state: State = {}
     if weights := job.model.initial_weights():
         origin = job.model.options.get("pretrained") or "the model"
         state |= _fitting(job, weights, origin, every_stage=False)
-    if settings.init_from:
+    if settings.init_from and _would_leak(job, source, RunFolder.existing(settings.init_from)):
+        log.info(
+            f"{settings.init_from} has trained on some of these pictures, which its weights could "
+            "not judge as new. So this run takes its options, and learns afresh."
+        )
+    elif settings.init_from:
         other, other_state = RunFolder.existing(settings.init_from).checkpoints.load(best=True)
         chosen = _chosen(evaluation_weights(other_state), settings.init_scopes)
         state |= (loaded := _fitting(job, chosen, settings.init_from))
@@ -90,6 +97,15 @@ def _new_start(job: Job) -> tuple[Metadata, State]:
             )
         ]
     return marker, state
+
+
+def _would_leak(job: Job, source: Source, origin: RunFolder) -> bool:
+    """Only the very same split has its parts in the same folds."""
+    if not job.model.holds_out:
+        return False
+    split = origin.facts().fingerprint, Settings(**origin.settings().run).seed_of_splits
+    is_same = split == (job.facts.fingerprint, job.settings.seed_of_splits)
+    return not is_same and bool((origin.seen().uses_of(source) == TRAINED).any())
 
 
 def check_stages(job: Job, marker: Metadata, command: str) -> None:

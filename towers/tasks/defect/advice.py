@@ -25,7 +25,7 @@ def check_defects(train: Source) -> list[str]:
     if not defects:
         raise UserError(
             "All training samples are of class 'good', but this model learns from defects. Add "
-            f"some, or learn from good parts alone: towers train {_PRETRAINED}"
+            f"some, or learn from good parts alone: {_PRETRAINED}, without --set memory=0."
         )
     if defects < _FEW_DEFECTS and lacking and defects - lacking < _FEW_MASKS:
         return [

@@ -23,7 +23,7 @@ _SUREST = 16.0  # A threshold beyond it would flag nothing.
 _MARGIN = 1e-3  # Above rounding, so that equal scores are never flagged.
 _STRAY = 0.002  # A score whose lead over the next is this unlikely is no good part's.
 _RANK = 2  # Of the highest good score that is relied on.
-_LEAST_FOR_A_TAIL = 20  # Fewer scores tell less of it than the `usual` highest does.
+_LEAST_FOR_A_TAIL = 20  # With fewer scores, the threshold also lies beyond the `usual` highest.
 _BEYOND_THE_USUAL = 0.05  # The length of the tail there.
 _HALF_TRUSTED = 10  # This many defects take the threshold halfway to where they would have it.
 # As shares of the distance between a typical good picture and a typical defect.
@@ -133,7 +133,7 @@ class Validated:
         seen = float(falling[rank - 1])
         if tail.usual is not None and len(falling) < _LEAST_FOR_A_TAIL:
             start = max(seen, float(self._place_of(np.array(tail.usual))))
-            return start + _BEYOND_THE_USUAL * math.log(rank / allowed) + _MARGIN
+            seen = start + _BEYOND_THE_USUAL * math.log(rank / allowed)
         # Beyond what was seen, the tail is taken as exponential from the lowest score that tells
         # its length. The fewer scores do, the farther the threshold goes.
         total, count = _spacings(falling, rank, tail)

@@ -60,9 +60,20 @@ def test_equal_good_images_all_pass(count, score):
     assert score < for_rate(np.full(count, score, np.float32))["threshold"] < 1
 
 
-@pytest.mark.parametrize("good", [[0.31], [0.25, 0.48], [0.2, 0.3, 0.4, 0.51]])
-def test_a_few_good_parts_give_a_threshold_a_little_above_the_usual_scores(good):
-    assert 0.51 < AnomalyDetection().calibrate(records(good), None)["threshold"] < 0.55
+@pytest.mark.parametrize("good", [[0.31], [0.4, 0.41, 0.42, 0.43]])
+def test_a_few_alike_good_parts_give_a_threshold_a_little_above_the_usual_scores(good):
+    assert 0.51 < AnomalyDetection().calibrate(records(good), None)["threshold"] < 0.56
+
+
+@pytest.mark.parametrize("count", [4, 8, 16])
+@pytest.mark.parametrize("spread", [0.1, 0.3])
+def test_a_few_good_parts_that_also_set_the_scale_keep_the_rate(count, spread):
+    rng, rates = np.random.default_rng(0), []
+    for own, new in zip(*(rng.normal(0, spread, (100, n)) for n in (count, 500)), strict=True):
+        usual = np.quantile(own, 0.9)
+        fitted = AnomalyDetection().calibrate(records(scores_of(own - usual)), None)
+        rates.append(np.mean(scores_of(new - usual) >= fitted["threshold"]))
+    assert np.mean(rates) < 0.03
 
 
 @pytest.mark.parametrize("count", [10, 25, 60, 200])
