@@ -164,13 +164,13 @@ def tagged(good, bad):
     yield exported({n: one | answers[n] | {"regions": []} for n, one in via().items()})
 
 
-@pytest.mark.parametrize("files", tagged("OK", "NG"))
+@pytest.mark.parametrize("files", list(tagged("OK", "NG")))
 def test_tags_may_be_verdicts(read, files):
     dataset = read(files, None)
     assert (dataset.findings.kind, list(dataset.train.labels)) == ("defect", LABELS)
 
 
-@pytest.mark.parametrize("files", tagged("dent", "scratch"))
+@pytest.mark.parametrize("files", list(tagged("dent", "scratch")))
 def test_other_tags_are_classes_and_never_good(read, files):
     dataset = read(files, None)
     assert (dataset.class_names, list(dataset.train.labels)) == (("dent", "scratch"), LABELS)
