@@ -86,14 +86,16 @@ class Pipeline:
         if ORIGINAL_SIZE in inputs and self._job.settings.scale == 1:  # Then it is its own size.
             is_presized &= tf.reduce_min(inputs[ORIGINAL_SIZE]) > 0
 
-        def presized() -> Tensors:
-            given = {name: rows for name, rows in inputs.items() if name == ORIGINAL_SIZE}
-            found = self.presized(given | {"image": pictures})
-            return {**found, "image": with_channels(found["image"], spec.shape[3])}
+        def presized() -> tf.Tensor:
+            return with_channels(self.presized({"image": pictures})["image"], spec.shape[3])
 
-        found = tf.cond(is_presized, presized, lambda: dict(self.placed(pictures)))
-        image = tf.reshape(found["image"], [self.batch or -1, *spec.shape[1:]])
-        return {**inputs, **found, "image": image}
+        image = tf.cond(is_presized, presized, lambda: self.placed(pictures)["image"])
+        found = {"image": tf.reshape(image, [self.batch or -1, *spec.shape[1:]])}
+        if ORIGINAL_SIZE in self.specs():  # Outside the branches, where OpenVINO can lose them.
+            shape, is_given = tf.shape(pictures), tf.cast(is_presized, tf.int32)
+            sizes = is_given * inputs.get(ORIGINAL_SIZE, 0) + (1 - is_given) * shape[None, 1:3]
+            found[ORIGINAL_SIZE] = tf.zeros([shape[0], 2], tf.int32) + sizes
+        return {**inputs, **found}
 
     def run(self, inputs: Tensors, weights: Tensors) -> Tensors:
         def network(seen: Tensors) -> Tensors:
