@@ -10,15 +10,22 @@ from __future__ import annotations
 
 import argparse
 import csv
+import functools
 import shutil
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
 import towers
+from benchmarks.timing import medians_in_turns
+from tests import serving_kit
 from towers.config.resolution import stored_job
 from towers.data.source import KIND_NAME
 from towers.inference.scoring import scored
@@ -41,7 +48,7 @@ Rows = Iterator[tuple[str, dict[str, Any]]]
 class Bench:
     def __init__(self, data: Path, runs: Path, seed: int, pretrained: str) -> None:
         self.data, self.runs, self.seed = data, runs, seed
-        self.settings = {"pretrained": pretrained, "seed": seed}
+        self.settings: dict[str, Any] = {"pretrained": pretrained, "seed": seed}
 
     def unpacked(self, name: str) -> Path:
         if not (folder := self.runs / "data" / name).exists():
@@ -118,13 +125,35 @@ def bottle(bench: Bench) -> Rows:
     yield "bottle, good parts", bench.trained("bottle", bench.unpacked("bottle"))
 
 
+def frame(bench: Bench) -> Rows:
+    """Through `towers.load`, in turns. The weights are random, which changes no time."""
+    picture = np.asarray(serving_kit.picture(0, (1263, 500)).convert("L"))
+    data = {"image": np.stack([picture + n for n in range(10)]), "label": np.arange(10) % 2}
+    nets = {
+        "one head on ResNet-18": {"pretrained": "unread", "resnet": "18x64"},
+        "ResNet-18": {"pretrained": "timm/resnet18.a1_in1k"},
+        bench.settings["pretrained"]: {"pretrained": bench.settings["pretrained"]},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        runs = (
+            serving_kit.drawn_run(
+                f"{folder}/{n}", "segdecnet", data, set=net, scale=0.5, threshold=2.0
+            )
+            for n, net in enumerate(nets.values())
+        )
+        sides = [functools.partial(towers.load(run).predict, [picture]) for run in runs]
+    medians_in_turns(sides, 3)
+    for name, seconds in zip(nets, medians_in_turns(sides, 20), strict=True):
+        yield f"a frame, {name}", {"more": {"milliseconds": 1000 * seconds}}
+
+
 def _auroc(records: dict[str, np.ndarray], kind: str, is_that_kind: bool) -> float:
     among = (records["label"] == 0) | ((records[KIND_NAME] == kind) == is_that_kind)
     return float(ranking_figures(records["label"][among], records["score"][among])["auroc"])
 
 
 def main() -> None:
-    each: list[Callable[[Bench], Rows]] = [tile, screw, patchcore, few, kinds, kolektor, bottle]
+    each = tile, screw, patchcore, few, kinds, kolektor, bottle, frame
     works = {work.__name__: work for work in each}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)

@@ -24,16 +24,17 @@ from tests import serving_kit as kit
 from towers.exporting.saved_model import PICTURE, LoadedModel
 
 FRAME = (1263, 500)
+ON_RESNET = {"pretrained": "unread", "resnet": "18x64"}
 WORKLOADS = {
     "segdecnet": ("segdecnet", {}),
-    "segdecnet, ResNet-18": ("segdecnet", {"pretrained": "timm/resnet18.a1_in1k"}),
-    "segdecnet, auto": ("segdecnet", {"pretrained": "auto"}),
+    "segdecnet, pretrained": ("segdecnet", ON_RESNET),
+    "patchcore": ("patchcore", ON_RESNET),
 }
 
 
 def measure(model: str, options: dict[str, str], folder: Path, rounds: int) -> dict[str, Any]:
     frame = np.asarray(kit.picture(0, FRAME).convert("L"))
-    data = {"image": np.stack([frame + n for n in range(10)]), "label": np.arange(10) % 2}
+    data = {"image": np.stack([frame] * 10), "label": np.arange(10) % 2}
     run = kit.drawn_run(folder / "run", model, data, set=options, scale=0.5, threshold=2.0)
     version = towers.export(run, folder / "export")["path"]
     saved = LoadedModel(Path(version))
