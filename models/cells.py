@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -23,6 +24,13 @@ def enlarge(net: tf.Tensor, factor: int, like: tf.Tensor) -> tf.Tensor:
     """Repeats each cell `factor` times a side, and cuts what sticks out of the grid of `like`."""
     repeated = tf.nn.depth_to_space(tf.tile(net, [1, 1, 1, factor**2]), factor)
     return tf.slice(repeated, [0, 0, 0, 0], [-1, *like.shape[1:3], -1])  # Faster than brackets.
+
+
+def inside_of(batch: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """[samples, height, width, 1] in the image's type: 1 on the picture, and 0 on its padding."""
+    if "padding" in batch:
+        return 1 - tf.cast(batch["padding"][..., None], batch["image"].dtype)
+    return tf.ones_like(batch["image"][..., :1])
 
 
 def covering(pixels: tf.Tensor, stride: int) -> tf.Tensor:

@@ -21,10 +21,10 @@ def usual_size(typical: tuple[int, int]) -> tuple[int, int]:
     return size if max(size) > 64 else (96, 96)
 
 
-def scale_for(sizes: Sizes, pixels: int = _PIXELS) -> float:
-    """Shrinks a typical image to about `pixels` pixels, or less if its small defects need it."""
+def scale_for(sizes: Sizes) -> float:
+    """Shrinks a typical image to about 160,000 pixels, or less if its small defects need it."""
     typical = float(np.median(sizes.images.prod(axis=1)))
-    scale = math.sqrt(pixels / typical)
+    scale = math.sqrt(_PIXELS / typical)
     if len(sizes.areas):
         needed = _WANTED_SIDE / math.sqrt(np.quantile(sizes.areas, 0.1))
         scale = max(scale, min(needed, math.sqrt(_MOST_PIXELS / typical)))

@@ -17,7 +17,7 @@ from towers.models.backbones.dinov2 import DINOV2_SMALL, DinoV2
 from towers.models.backbones.frozen_resnet import RESNET18
 from towers.models.backbones.light import as_a_photograph
 from towers.models.backbones.timm_weights import read_tensors
-from towers.models.cells import covering, regrid
+from towers.models.cells import covering, inside_of, regrid
 from towers.models.common import upcast
 
 AUTO = f"{RESNET18},{DINOV2_SMALL}"
@@ -143,10 +143,7 @@ class Backbones:
         self, batch: Mapping[str, tf.Tensor], context: Context
     ) -> dict[str, list[FeatureMap]]:
         """Each net's maps by its scope. A small picture is seen as if it stood alone."""
-        image = batch["image"]
-        inside = tf.ones_like(image[..., :1])
-        if "padding" in batch:
-            inside = 1 - tf.cast(batch["padding"][..., None], image.dtype)
+        image, inside = batch["image"], inside_of(batch)
 
         def maps(image: tf.Tensor, inside: tf.Tensor) -> list[tf.Tensor]:
             return [each for net in self._nets for each in net.features(image, inside, context)]

@@ -75,11 +75,8 @@ class Memory:
 
         `others` holds each picture's log-odds by the model's heads, if it has any.
         """
-        image, part = batch["image"], batch.get(PART)
-        inside = tf.ones_like(upcast(image[..., :1]))
-        if "padding" in batch:
-            inside -= tf.cast(batch["padding"][..., None], inside.dtype)
-        inside, maps = cells.covering(inside, CELL), []
+        part, maps = batch.get(PART), []
+        inside = cells.covering(upcast(cells.inside_of(batch)), CELL)
         for scope, each in patches.items():
             with tf.compat.v1.variable_scope(f"memory/{scope}"):
                 distances = self._distances(each.values, part)

@@ -62,10 +62,7 @@ class Pretrained(FromScratch):
 
     def tower(self, model: SegDecNet, batch: Batch, context: Context) -> Outputs:
         frozen, batch = self._backbones.features(batch, context), without_mirrored_defects(batch)
-        inside = tf.ones_like(batch["image"][..., :1])
-        if "padding" in batch:
-            inside -= tf.cast(batch["padding"][..., None], inside.dtype)
-        inside, heads, features = cells.covering(inside, CELL), [], []
+        inside, heads, features = cells.covering(cells.inside_of(batch), CELL), [], []
         for fold, net in enumerate(_projected(frozen, inside, context)):
             with (
                 tf.compat.v1.variable_scope(f"segment/fold{fold}"),
