@@ -145,6 +145,7 @@ class Dataset:
     train: Source
     val: Source | None = None
     test: Source | None = None
+    unlabelled: Source | None = None  # For the defect task. Only gradient steps see them.
     class_names: tuple[str, ...] = ()
     name: str = "data"
     layout: str = "custom"

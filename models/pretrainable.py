@@ -12,9 +12,9 @@ import tensorflow as tf
 import tf_slim as slim
 
 from towers import Context, Stage, UserError
-from towers.models.backbones.timm_weights import read_timm_weights
 from towers.models.classifier import Classifier
 from towers.models.common import WIDTH, shrunk_size, upcast
+from towers.models.timm_weights import read_timm_weights
 
 _IMAGENET_SIDE = 224
 _IMAGENET_SCALING = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

@@ -33,6 +33,7 @@ class UNet(Model):
         512,
     )  # One a level, each at half the last's size.
     dropout: float = 0.2
+    recompute: bool = False  # Saves memory, by computing each level again in the backward pass.
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -59,19 +60,29 @@ class UNet(Model):
 
     def logits(self, image: tf.Tensor, context: Context) -> tf.Tensor:
         """[samples, height, width, classes], from images in [0, 1]."""
-        net, skips = self._level(2 * image - 1, 1, context, "down"), []
+        down, up = self._down, self._up
+        if self.recompute:
+            down, up = layers.recompute(down, context), layers.recompute(up, context)
+        net, skips = down(2 * image - 1, 1, context), []
         for level in range(2, len(self.widths) + 1):
             skips.append(net)
-            net = self._level(slim.max_pool2d(net, 2, padding="SAME"), level, context, "down")
+            net = down(net, level, context)
         for level, skip in reversed(list(enumerate(skips, 1))):
-            _, height, width, channels = skip.shape
-            net = slim.conv2d_transpose(
-                net, channels, 2, stride=2, activation_fn=None, scope=f"up{level}/upsample"
-            )
-            # Pooling rounds odd sides up, so doubling may overshoot by a pixel.
-            net = tf.concat([skip, net[:, :height, :width]], axis=-1)
-            net = self._level(net, level, context, "up")
+            net = up(net, skip, level, context)
         return slim.conv2d(net, context.num_classes, 1, activation_fn=None, scope="logits")
+
+    def _down(self, net: tf.Tensor, level: int, context: Context) -> tf.Tensor:
+        net = slim.max_pool2d(net, 2, padding="SAME") if level > 1 else net
+        return self._level(net, level, context, "down")
+
+    def _up(self, net: tf.Tensor, skip: tf.Tensor, level: int, context: Context) -> tf.Tensor:
+        _, height, width, channels = skip.shape
+        net = slim.conv2d_transpose(
+            net, channels, 2, stride=2, activation_fn=None, scope=f"up{level}/upsample"
+        )
+        # Pooling rounds odd sides up, so doubling may overshoot by a pixel.
+        net = tf.concat([skip, net[:, :height, :width]], axis=-1)
+        return self._level(net, level, context, "up")
 
     def _level(self, net: tf.Tensor, level: int, context: Context, direction: str) -> tf.Tensor:
         for number in (1, 2):

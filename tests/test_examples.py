@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import towers
+from tests.models import timm_layouts
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 NARROW = {"width": 4, "features": 8}
@@ -19,16 +20,27 @@ MODELS = {
 }
 
 
+# These have a backbone. benchmarks/examples.py trains them on real data.
+PRETRAINED = (
+    "super_simple_net.py:SuperSimpleNet",
+    "mean_teacher.py:MeanTeacher",
+    "fine_tuned.py:FineTuned",
+)
+
+
 def test_every_example_is_run():
-    run = {name.split(":")[0] for name in MODELS} | {"classic_towers.py"}
+    run = {name.split(":")[0] for name in (*MODELS, *PRETRAINED)} | {"classic_towers.py"}
     assert {path.name for path in EXAMPLES.glob("*.py")} == run
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
 def test_it_uses_only_public_names(path):
     text = path.read_text()
-    assert set(re.findall(r"from (towers\S+) import", text)) <= {"towers.models.segdecnet"}
-    assert set(re.findall(r"\btowers\.(\w+)", text)) <= {*towers.__all__, "models"}
+    assert set(re.findall(r"from (towers\S+) import", text)) <= {
+        "towers.models.segdecnet",
+        "towers.models.backbones",
+    }
+    assert set(re.findall(r"\btowers\.(\w+)", text)) <= {*towers.__all__, "models", "layers"}
 
 
 @pytest.mark.slow
@@ -51,6 +63,22 @@ def test_it_keeps_the_promise(name):
     stage = {"Tuned": "tune", "Adversarial": "seg", "Kinds": "seg"}.get(name.split(":")[1], "all")
     settings = {"set": MODELS[name][0], "stage": stage, "num_gpus": 3, "device": "cpu"}
     assert towers.check(f"{EXAMPLES / name}", **settings).passed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name, stage", zip(PRETRAINED, ("train", "seg", "tune"), strict=True))
+def test_one_with_a_backbone_keeps_the_promise(name, stage, tmp_path):
+    settings = {"pretrained": timm_layouts.resnet_file(tmp_path), "image_size": 64, "stage": stage}
+    assert towers.check(f"{EXAMPLES / name}", num_gpus=3, device="cpu", **settings).slopes[0].errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_one_with_a_backbone_learns(name, tmp_path):
+    settings = {"pretrained": timm_layouts.resnet_file(tmp_path), "image_size": (128, 64)}
+    settings |= {"train_steps": 80, "steps_per_eval": 80, "learning_rate": 3e-3}
+    towers.train(f"{EXAMPLES / name}", model_dir=tmp_path / "run", device="cpu", **settings)
+    assert towers.evaluate(tmp_path / "run", device="cpu")["auroc"] > 0.75
 
 
 def test_the_classic_script_learns():

@@ -24,8 +24,8 @@ if not (Path(__file__).parent / "data").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
-    from towers.api import crossval, evaluate, export, load, predict, train
-    from towers.checking import check
+    from towers.api import compare, crossval, evaluate, export, load, predict, train
+    from towers.checking import check, debug, gradients, summary
     from towers.context import Context
     from towers.data.layouts.layout import Layout
     from towers.data.source import Dataset, Source
@@ -43,8 +43,8 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 # Imported on first use, so that `towers --help` does not wait for TensorFlow.
 _MODULES = {
-    "api": ("train", "evaluate", "predict", "load", "crossval", "export"),
-    "checking": ("check",),
+    "api": ("train", "evaluate", "predict", "load", "crossval", "compare", "export"),
+    "checking": ("check", "debug", "gradients", "summary"),
     "context": ("Context",),
     "data.layouts.layout": ("Layout",),
     "data.source": ("Dataset", "Source"),

@@ -15,9 +15,11 @@ from towers.config.settings import EVALUATION, PREDICTION
 from towers.errors import UserError
 from towers.exporting.export import export_run
 from towers.exporting.loaded_export import LoadedExport
+from towers.inference.comparing import compare_runs
 from towers.inference.loaded_run import LoadedRun
 from towers.inference.predicting import predict_job
 from towers.inference.scoring import evaluate_job
+from towers.internals.user_frames import users_frames_first
 from towers.reporting.report import report_on_job
 from towers.runs.folder import RunFolder
 from towers.runs.inputs import is_path
@@ -26,6 +28,7 @@ from towers.training.crossval import cross_validate
 from towers.training.stages import Commands, train_job
 
 
+@users_frames_first
 def train(
     model: ModelLike = None,
     data: Any = None,
@@ -49,6 +52,7 @@ def train(
     return train_job(job, dataset, hooks, Commands())
 
 
+@users_frames_first
 def evaluate(
     model_dir: str | os.PathLike[str] | None = None,
     data: Any = None,
@@ -75,6 +79,7 @@ def evaluate(
     return report_on_job(job, data, split, checkpoint, path)
 
 
+@users_frames_first
 def predict(
     model_dir: str | os.PathLike[str] | None = None,
     images: Any = (),
@@ -109,6 +114,7 @@ def predict(
     return predict_job(job, paths, os.fspath(output_dir) if output_dir else None, checkpoint)
 
 
+@users_frames_first
 def load(
     path: str | os.PathLike[str],
     *,
@@ -133,6 +139,7 @@ def load(
     return LoadedExport(os.fspath(path))
 
 
+@users_frames_first
 def crossval(
     model: ModelLike = None,
     data: Any = None,
@@ -153,6 +160,17 @@ def crossval(
     return cross_validate(layers, 3 if folds is None else folds, commands, hooks, model, data)
 
 
+@users_frames_first
+def compare(
+    *runs: Any, split: str | None = None, csv: str | os.PathLike[str] | None = None
+) -> dict[str, Any]:
+    """Set runs side by side. Returns what `--json` prints, and writes a row a run to `csv`."""
+    refuse_work_on_import()
+    paths = [os.fspath(path) for each in runs for path in ([each] if is_path(each) else each)]
+    return compare_runs(paths, split, os.fspath(csv) if csv else None)
+
+
+@users_frames_first
 def export(
     model_dir: str | os.PathLike[str] | None,
     export_dir: str | os.PathLike[str],

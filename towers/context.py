@@ -23,6 +23,7 @@ class TowerDependence(str):
 class Frozen(NamedTuple):
     """One call of `Context.frozen`."""
 
+    pictures: list[tf.Tensor]
     rows: tf.Tensor  # The samples to compute: all, unless it is fed.
     results: list[tf.Tensor]  # For those rows. Fed, they spare the computation.
 
@@ -51,8 +52,10 @@ class Context:
     updates: list[tuple[tf.Tensor, tf.Tensor]] = field(default_factory=list, init=False)
     reusables: list[tf.Tensor] = field(default_factory=list, init=False)
     frozen_calls: list[Frozen] = field(default_factory=list, init=False)
+    # These must not start from random weights.
+    pretrained_scopes: list[str] = field(default_factory=list, init=False)
     notices: list[str] = field(default_factory=list, init=False)
-    _draws: int = field(default=0, init=False)
+    draws: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         if self.position is None and self.keys is not None:
@@ -65,8 +68,8 @@ class Context:
     def update(self, variable: tf.Tensor, value: tf.Tensor) -> None:
         """Give a non-trainable variable a new value, once the step proves finite.
 
-        The towers' values are averaged, weighted by their real samples. A variable outside the
-        stage's scopes is frozen, and keeps its value.
+        The towers' values are averaged, weighted by their real samples. The state of a layer that
+        the stage does not train keeps its value.
         """
         self.updates.append((variable, value))
 
@@ -83,15 +86,16 @@ class Context:
     ) -> list[tf.Tensor]:
         """Returns `function(*pictures)`: maps of a net that no stage trains.
 
-        They may depend only on the batch's image and padding. Training computes them once for each
-        picture, whatever the stage. It takes one sample at a time, so no slicing changes a bit.
+        They may depend only on those pictures. Training computes them once for each picture,
+        whatever the stage. It takes one sample at a time, so no slicing changes a bit.
         """
         count, dtype = pictures[0].shape[0], pictures[0].dtype
-        if count is None:  # In an export.
-            return function(*pictures)
+        if count is None or tf.executing_eagerly():  # In an export, or in `towers.debug`.
+            return list(map(tf.stop_gradient, function(*pictures)))
         rows = tf.compat.v1.placeholder_with_default(tf.range(count), [None])
         maps = each_row(lambda row: function(*row), [tf.gather(x, rows) for x in pictures], dtype)
-        self.frozen_calls.append(call := Frozen(rows, list(map(tf.stop_gradient, maps))))
+        call = Frozen(list(pictures), rows, list(map(tf.stop_gradient, maps)))
+        self.frozen_calls.append(call)
         return [tf.ensure_shape(each, [count, *each.shape[1:]]) for each in call.results]
 
     def notice(self, text: str, *, depends_on_towers: bool = False) -> None:
@@ -101,8 +105,8 @@ class Context:
 
     def random_uniform(self, shape: Sequence[int]) -> tf.Tensor:
         """Float32 in [0, 1), of shape [samples, *shape]; a sample gets the same on any tower."""
-        self._draws += 1
-        first = self._draws << 40  # Each draw has a range of counters to itself.
+        self.draws += 1
+        first = self.draws << 40  # Each draw has a range of counters to itself.
         counters = tf.bitcast(tf.range(first, first + math.prod(shape), dtype=tf.int64), tf.uint64)
         # SplitMix64 over all samples at once; TensorFlow's generators take one seed a call.
         bits = tf.bitcast(self.keys, tf.uint64)[:, None] + counters * np.uint64(0x9E3779B97F4A7C15)

@@ -16,7 +16,7 @@ import tensorflow as tf
 from towers.context import Context
 from towers.data.source import IGNORE_INDEX
 from towers.errors import UserError
-from towers.internals.keras_names import FROZEN, all_layers
+from towers.internals.keras_names import FROZEN, all_layers, eager_logits
 from towers.model import Model
 from towers.outputs import Loss, Outputs
 
@@ -240,18 +240,24 @@ def _carry_over(name: str | None, old: tf.Tensor, new: tf.Tensor, context: Conte
 
 def _logits(result: tf.Tensor, classes: int) -> tf.Tensor:
     """The outputs before any final softmax or sigmoid; a single column becomes two classes."""
-    columns, last = result.shape[-1], result.op
+    columns = result.shape[-1]
     if max(columns, 2) < classes:
         raise UserError(
             f"The Keras model has {columns} outputs, but the data has {classes} classes. Give its "
             "last layer one unit a class."
         )
+    logits = tf.cast(
+        eager_logits(result) if tf.executing_eagerly() else _before(result), tf.float32
+    )
+    return tf.concat([tf.zeros_like(logits), logits], -1) if columns == 1 else logits
+
+
+def _before(result: tf.Tensor) -> tf.Tensor:
+    last = result.op
     while last.type in _PASS_THROUGH:
         last = last.inputs[0].op
-    if last.type in ("Softmax", "Sigmoid"):
-        result = tf.reshape(last.inputs[0], tf.shape(result))
-    logits = tf.cast(result, tf.float32)
-    return tf.concat([tf.zeros_like(logits), logits], -1) if columns == 1 else logits
+    is_squashed = last.type in ("Softmax", "Sigmoid")
+    return tf.reshape(last.inputs[0], tf.shape(result)) if is_squashed else result
 
 
 def _named_weights(network: keras.Model) -> dict[str, keras.Variable]:

@@ -35,6 +35,10 @@ class Model:
     # Such a model can judge a training picture as if it were new, given batch["part_number"]. It
     # is validated on all of them, and so needs no validation split.
     holds_out: ClassVar[bool] = False
+    # Such a model gets batch["part_number"] too, but is validated only on a validation split.
+    numbers_parts: ClassVar[bool] = False
+    # Any other loss that no stage trains is taken for a mistake.
+    spare_losses: ClassVar[tuple[str, ...]] = ()
     # Settings, as in a settings file, that replace the defaults on the built-in synthetic data.
     demo: ClassVar[Mapping[str, Any]] = {}
 

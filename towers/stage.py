@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from towers.config.fields import check_fields
-from towers.config.scopes import in_scopes, names_of
+from towers.config.scopes import bare, in_scopes, names_of
 from towers.data.feeding.sampling import Sampling
 from towers.data.source import Source
 from towers.errors import UserError
@@ -69,13 +69,20 @@ class Objective:
         """Whether a variable or scope is this stage's."""
         return any(turn.trains(name) for turn in self.each_turn)
 
+    def tunes(self, scope: str) -> bool:
+        """Whether its gradients go to that scope, or to any part of it."""
+        named = (bare(each) for turn in self.each_turn for each in turn.scopes)
+        parts = [scope, *(each for each in named if in_scopes(each, scope))]
+        return not self.collect and any(map(self.trains, parts))
+
 
 @dataclass(frozen=True)
 class Stage(Sampling, Update, Objective):
     """One phase of training, with its own optimiser state and step counter.
 
     `loss` names the tower's losses to add up; left out, it is all of them. `scopes` are the
-    variable scopes to train; left out, every variable. `needs` are the stages to train first.
+    variable scopes to train; left out, every variable, and "!scope" excludes one.
+    `needs` are the stages to train first.
     `--stage all` leaves out the `optional` stages. The fields of `Update` and `Sampling` are
     defaults, which flags and settings files override.
     """
@@ -84,6 +91,11 @@ class Stage(Sampling, Update, Objective):
         check_fields(self)
         if not all(isinstance(turn, Turn) for turn in self.turns) or (self.turns and self.collect):
             raise UserError("A stage's turns are a list of towers.Turn, and rule out collect.")
+        if self.views and self.transforms_see_time:
+            raise UserError(
+                f"Stage {self.name} has fixed views, but a transform that takes `now` changes with "
+                "the step. Set views=0."
+            )
 
     def rate_at(self, step: int, length: int) -> float:
         """The learning rate of `step`, counted from 0. Past `length` it stays at its last value."""

@@ -10,13 +10,15 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from towers.data.feeding.own_transforms import Transform, own_transform
+from towers.data.feeding.moment import Moment
+from towers.data.feeding.own_transforms import ADDS_ALIKE, Transform, own_transform
 from towers.data.feeding.sampler import uniforms
 from towers.data.feeding.sampling import Sampling
 from towers.data.geometry.resizing import Size
 from towers.data.geometry.roles import CLASS_MASKS, PADDING, is_blended, spatial_names
 from towers.data.rows import stacked
 from towers.data.source import IGNORE_INDEX, Sample
+from towers.errors import UserError
 
 _WARPS = ("shift", "scale", "rotate", "crop")
 _MAX_SHIFT = 1 / 12
@@ -49,7 +51,7 @@ def load_size(size: Size, stage: Sampling) -> Size:
     return (size[0] * 5 // 4, size[1] * 5 // 4) if "crop" in stage.augment else size
 
 
-def transforms_of(stage: Sampling, size: Size | None) -> list[Transform]:
+def transforms_of(stage: Sampling, size: Size | None, now: Moment | None = None) -> list[Transform]:
     """They turn a sample of `load_size` into one of `size`, or of the stage's window.
 
     Masks are widened first. Then comes one resampling for all warps, then the rest in its order.
@@ -61,7 +63,7 @@ def transforms_of(stage: Sampling, size: Size | None) -> list[Transform]:
         transforms.append(functools.partial(_warp, stage, size))
     for index, given in enumerate(stage.augment):
         if not isinstance(given, str):
-            transforms.append(own_transform(given))
+            transforms.append(own_transform(given, now or Moment()))
         elif size and given in _NAMED and given not in stage.augment[:index]:
             transforms.append(_NAMED[given])
     return transforms
@@ -80,6 +82,9 @@ def transformed(batch: Sample, keys: np.ndarray, transforms: Sequence[Transform]
         for transform in transforms:
             sample = transform(sample, rng)
         samples.append(sample)
+    shapes = {str(sorted((n, v.dtype, v.shape) for n, v in each.items())) for each in samples}
+    if len(shapes) > 1:
+        raise UserError(ADDS_ALIKE)
     return stacked(samples)
 
 

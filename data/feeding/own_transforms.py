@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from towers.config.fields import takes
+from towers.data.adapters.arrays import as_arrays
+from towers.data.feeding.moment import Moment
 from towers.data.geometry.roles import spatial_names
 from towers.data.source import Sample
 from towers.errors import UserError
@@ -16,23 +19,28 @@ from towers.errors import UserError
 Transform = Callable[[Sample, np.random.Generator], Sample]
 
 
-def own_transform(given: Any) -> Transform:
+ADDS_ALIKE = "A transform must add the same keys to every sample, with one shape and type each."
+
+
+def own_transform(given: Any, now: Moment) -> Transform:
     is_albumentations = any(c.__module__.startswith("albumentations") for c in type(given).__mro__)
     transform = _Albumentations(given) if is_albumentations else given
+    further = () if takes(2, transform) else (now,)
     name = getattr(given, "__name__", type(given).__name__)
 
     def checked(sample: Sample, rng: np.random.Generator) -> Sample:
         result = transform(
-            {key: np.asarray(value, order="C") for key, value in sample.items()}, rng
+            {key: np.asarray(value, order="C") for key, value in sample.items()}, rng, *further
         )
-        if not isinstance(result, Mapping) or set(result) != set(sample):
+        if not isinstance(result, Mapping) or not set(sample) <= set(result):
             raise UserError(
                 f"The transform {name} must return the sample, with {', '.join(sample)}."
             )
         new = {key: _like(old, result[key], f"{name} turned {key}") for key, old in sample.items()}
         if "kind_mask" in new and _masks_agree(sample) and not _masks_agree(new):
             raise UserError(f"The transform {name} must change mask and kind_mask alike.")
-        return new
+        added = as_arrays({key: value for key, value in result.items() if key not in sample})
+        return new | {key: np.array(value) for key, value in added.items()}
 
     return checked
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
 import time
@@ -14,6 +15,7 @@ import numpy as np
 
 from towers.data.feeding.augmentation import transformed, transforms_of
 from towers.data.feeding.loader import Loader
+from towers.data.feeding.moment import Moment
 from towers.data.feeding.sampler import Draw, Sampler, mix
 from towers.data.geometry.resizing import Size
 from towers.data.source import Sample
@@ -40,25 +42,34 @@ class TrainingBatches:
         fixed: Collection[str] = (),
     ) -> None:
         """No transform sees the arrays that are named in `fixed`."""
-        self._fixed = fixed
+        self._fixed, self._size = fixed, size
         self._sampler = Sampler(loader.source, stage, seed)
         self._loader, self._stage = loader, stage
-        self._transforms = transforms_of(stage, size)
         self._positions = slicing.positions()
+        losses = np.full(len(loader.source), np.nan, np.float32) if stage.losses_every else None
+        self.start = Moment(known_losses=losses)  # Before any loss or hook has had a say.
 
-    def __call__(self, step: int) -> Sample:
-        return self.load(self.draw(step), real=self._positions != PADDING)
+    def __call__(self, step: int, now: Moment | None = None) -> Sample:
+        """`step` counts from 0. `now` may be any moment since its controls or losses changed."""
+        now = dataclasses.replace(now or self.start, step=step + 1)
+        return self.load(self.draw(step, now), self._positions != PADDING, now)
 
-    def draw(self, step: int) -> Draw:
-        return self._sampler.draw(step, np.maximum(self._positions, 0))
+    def draw(self, step: int, now: Moment | None = None, whole: bool = False) -> Draw:
+        """Of this host's rows, or of the `whole` global batch."""
+        places = np.arange(self._stage.batch_size) if whole else np.maximum(self._positions, 0)
+        return self._sampler.draw(
+            step, places, dataclasses.replace(now or self.start, step=step + 1)
+        )
 
-    def load(self, draw: Draw, real: np.ndarray) -> Sample:
-        return self._finished(self._loader.take(draw.indices), draw, real)
+    def load(self, draw: Draw, real: np.ndarray, now: Moment | None = None) -> Sample:
+        return self._finished(self._loader.take(draw.indices), draw, real, now)
 
-    def _finished(self, batch: Sample, draw: Draw, real: np.ndarray) -> Sample:
+    def _finished(self, batch: Sample, draw: Draw, real: np.ndarray, now: Moment | None) -> Sample:
         free = {name: rows for name, rows in batch.items() if name not in self._fixed}
-        batch = batch | transformed(free, draw.view_keys, self._transforms)
-        return batch | {"key": draw.keys, "view": draw.view_keys, "real": real.astype(np.float32)}
+        transforms = transforms_of(self._stage, self._size, now or self.start)
+        batch = batch | transformed(free, draw.view_keys, transforms)
+        extras = {"key": draw.keys, "view": draw.view_keys, "index": draw.indices}
+        return batch | extras | {"real": real.astype(np.float32)}
 
 
 class EvaluationBatches:

@@ -1,18 +1,19 @@
 """Which sample stands at each place of each step's global batch, and with what randomness.
 
-All of it is a pure function of seed, stage, step and position. So slicing cannot change it, each
-host can work out its own share, and resuming needs no state but the step.
+All of it is a pure function of seed, stage, moment and position. So slicing cannot change it, each
+host can work out its own share, and resuming needs no state but the moment's.
 """
 
 from __future__ import annotations
 
-import functools
 import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from towers.data.feeding.moment import Moment
 from towers.data.source import Source, lacking_masks
+from towers.errors import UserError
 
 if TYPE_CHECKING:
     from towers.stage import Stage
@@ -26,32 +27,68 @@ class Draw(NamedTuple):
 
 class Sampler:
     def __init__(self, source: Source, stage: Stage, seed: int) -> None:
-        self._stage = stage
+        self._source, self._stage = source, stage
         self._seed = mix(np.array([seed]), zlib.crc32(stage.name.encode()))
-        drawn = np.flatnonzero(~left_out(source, stage))
-        self._pools = _balanced_pools(source, drawn) if stage.balance else [drawn]
-        self._order = functools.lru_cache(4 * len(self._pools))(self._shuffle)
+        self._is_drawn = ~left_out(source, stage)
+        drawn = np.flatnonzero(self._is_drawn)
+        members = _balanced_pools(source, drawn) if stage.balance else [drawn]
+        self._pools = [_Pool(each) for each in members]
 
-    def draw(self, step: int, positions: np.ndarray) -> Draw:
-        """Pools take turns, and each runs through its samples in a new order every time."""
+    def draw(self, step: int, positions: np.ndarray, now: Moment | None = None) -> Draw:
+        """Pools take turns. `step` counts from 0."""
+        pools = self._own_pools(now or Moment()) if self._stage.sampler else self._pools
         places = step * self._stage.batch_size + positions
-        turns, pools = np.divmod(places, len(self._pools))
+        keys, (turns, numbers) = mix(self._seed, places), np.divmod(places, len(pools))
         indices = np.empty(len(places), np.int64)
-        for pool in np.unique(pools):
-            epochs, offsets = np.divmod(turns, len(self._pools[pool]))
-            for epoch in np.unique(epochs[pools == pool]):
-                rows = (pools == pool) & (epochs == epoch)
-                indices[rows] = self._order(pool, epoch)[offsets[rows]]
-        keys = mix(self._seed, places)
+        for number in np.unique(numbers):
+            rows = numbers == number
+            indices[rows] = pools[number].take(self._seed, number, turns[rows], keys[rows])
         view_keys = mix(keys, 1)
         if self._stage.views:
             view_keys = mix(mix(~self._seed, indices), view_keys % self._stage.views)
         return Draw(indices, keys, view_keys)
 
-    def _shuffle(self, pool: int, epoch: int) -> np.ndarray:
-        # Sorting hashes, unlike NumPy's generators, gives the same order in every version.
-        members = self._pools[pool]
-        return members[np.argsort(mix(mix(mix(self._seed, -1 - epoch), pool), members))]
+    def _own_pools(self, now: Moment) -> list[_Pool]:
+        assert self._stage.sampler
+        given, count = self._stage.sampler(self._source, now), len(self._source)
+        try:
+            rows = np.atleast_2d(np.asarray(given, float))
+        except (TypeError, ValueError):
+            rows = np.zeros(0)
+        problem = ""
+        if rows.shape[1:] != (count,):
+            problem = f"must return a weight for each of the {count} samples, or a list of such"
+        elif not (np.isfinite(rows) & (rows >= 0)).all():
+            problem = "gave a weight that is negative or not finite. A loss is NaN at first"
+        elif not (rows := rows * self._is_drawn).any(axis=1).all():
+            problem = f"leaves pool {np.argmin(rows.any(axis=1)) + 1} without a sample to draw"
+        if problem:
+            raise UserError(f"At step {now.step}, the sampler of {self._stage.name} {problem}.")
+        return [_Pool(np.flatnonzero(row), row[row > 0]) for row in rows]
+
+
+class _Pool:
+    """Samples of equal weight come in turn, in a new order every time. Others are drawn by lot."""
+
+    def __init__(self, members: np.ndarray, weights: np.ndarray | None = None) -> None:
+        self._members, self._orders = members, dict[int, np.ndarray]()
+        self._bounds = None if weights is None or np.ptp(weights) == 0 else np.cumsum(weights)
+
+    def take(
+        self, seed: np.ndarray, number: int, turns: np.ndarray, keys: np.ndarray
+    ) -> np.ndarray:
+        if self._bounds is not None:
+            lots = uniforms(mix(keys, 2), 1)[:, 0] * self._bounds[-1]
+            return self._members[np.searchsorted(self._bounds[:-1], lots, "right")]
+        (epochs, offsets), taken = np.divmod(turns, len(self._members)), np.empty_like(turns)
+        for epoch in np.unique(epochs):
+            if (order := self._orders.get(epoch)) is None:
+                # Sorting hashes, unlike NumPy's generators, gives the same order in every version.
+                hashes = mix(mix(mix(seed, -1 - epoch), number), self._members)
+                order = self._members[np.argsort(hashes)]
+                self._orders = dict([*self._orders.items(), (epoch, order)][-3:])
+            taken[epochs == epoch] = order[offsets[epochs == epoch]]
+        return taken
 
 
 def left_out(source: Source, stage: Stage) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,11 +23,17 @@ class Sampling:
         10.0, "the stage's length, where train_steps is not given", above=0, most=10**6
     )
     balance: bool = setting(False, "draw every class equally often")
+    sampler: Any | None = setting(
+        None, "", choices=(), objects=(partial(takes, 2), "a function of source and now")
+    )
+    losses_every: int = setting(
+        0, "renew the losses that a sampler of yours sees every N steps; 0 keeps none", least=0
+    )
     augment: tuple[Any, ...] = setting(
         (),
         "a list, or 'none'",
         choices=AUGMENTATIONS,
-        objects=(partial(takes, 2), "a function of sample and rng"),
+        objects=(lambda f: takes(2, f) or takes(3, f), "a function of sample and rng"),
     )
     mask_dilation: int = setting(
         0, "widen training masks by N pixels of the input", least=0, most=256
@@ -40,6 +47,17 @@ class Sampling:
     views: int = setting(
         0, "augment each sample in N fixed ways and cache frozen features; 0 is unlimited", least=0
     )
+
+    @property
+    def own_transforms(self) -> list[Any]:
+        return [each for each in self.augment if not isinstance(each, str)]
+
+    @property
+    def transforms_see_time(self) -> bool:
+        return not all(takes(2, each) for each in self.own_transforms)
+
+    def length_on(self, samples: int) -> int:
+        return self.train_steps or math.ceil(self.epochs * samples / self.batch_size)
 
     def for_images(self, shape: tuple[int, ...] | None) -> Self:
         """This stage, less a window that would cover images of that shape."""

@@ -35,7 +35,7 @@ class Windows(Source):
         # Defects first: they are few, and half of a balanced batch, so keeping them pays most.
         for index in np.argsort(-source.labels, kind="stable").tolist():
             sample = self._read(index)
-            if sample["label"] and "mask" not in sample:
+            if sample["label"] > 0 and "mask" not in sample:
                 self.pictures_left_out += 1
                 continue
             windows += [(index, *window) for window in self._windows(sample, index)]
@@ -73,8 +73,8 @@ class Windows(Source):
     def _windows(self, sample: Sample, index: int) -> list[tuple[Size, int]]:
         tiling = Tiling(sample["image"].shape[:2], self._tile)
         corners = tiling.corners(self._roi)
-        if not sample["label"]:
-            return [(corner, 0) for corner in corners]
+        if sample["label"] <= 0:
+            return [(corner, int(sample["label"])) for corner in corners]
         marked = sample["mask"] > 0
         if self._roi is not None:
             marked &= ~self._roi.outside_of(tiling.picture, tiling.picture)

@@ -6,8 +6,6 @@ turn, so their remainders make stratified folds.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from towers.data.source import Dataset, Pool, Sample, Source, Subset
@@ -19,8 +17,9 @@ NEW_PART = 0  # Training has not seen it, or cannot do without it.
 
 
 class Numbered(Subset):
-    def __init__(self, source: Source, seed: int) -> None:
+    def __init__(self, source: Source, seed: int, validates: bool = True) -> None:
         super().__init__(source, range(len(source)))
+        self.validates = validates  # Not if some layer learns from every part.
         self.parts, labels = np.zeros(len(source), np.int64), source.labels
         strata = stratified_units(source, f"parts {seed}")
         units = [unit for key in sorted(strata, reverse=True) for unit in strata[key]]
@@ -40,8 +39,8 @@ class Numbered(Subset):
 def for_validation(dataset: Dataset) -> Source | None:
     """The validation split without what training saw, and the training parts that are held out."""
     train, val = dataset.train, dataset.splits.get("val")
-    own: Sequence[int] = np.flatnonzero(train.parts).tolist() if isinstance(train, Numbered) else ()
-    places = [(train, index) for index in own]
+    parts = train.parts if isinstance(train, Numbered) and train.validates else []
+    places = [(train, index) for index in np.flatnonzero(parts).tolist()]
     if val:
         places += [(val, index) for index in np.flatnonzero(~related(val, train)).tolist()]
     if not places:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from towers import UserError
+from towers import UserError, layers
 from towers.internals.row_loop import each_row
-from towers.models.common import upcast
+from towers.layers.attending import dense
 from towers.models.pretrainable import imagenet_scaling, standardize
 
 DINOV2_SMALL = "facebook/dinov2-small"
@@ -51,7 +51,7 @@ class DinoV2:
     width: int
 
     def weights(self, tensors: Tensors) -> dict[str, np.ndarray]:
-        """The net is frozen, so every scale and shift is folded into the dense layer beside it."""
+        """Every scale and shift is folded into the dense layer beside it, which saves ops."""
         given = {name: value.astype(np.float64) for name, value in tensors.items()}
         positions = given["embeddings.position_embeddings"][0]
         weights = imagenet_scaling() | {
@@ -61,17 +61,17 @@ class DinoV2:
             "positions": positions[1:].reshape(_POSITIONS, _POSITIONS, -1),
         }
         weights["patches/weights"] = weights["patches/weights"].reshape(-1, self.width)
-        layers = {
-            "query": ("attention.attention.query", "norm1", _HEAD**-0.5),
-            "key": ("attention.attention.key", "norm1", 1),
-            "value": ("attention.attention.value", "norm1", 1),
-            "out": ("attention.output.dense", None, "layer_scale1.lambda1"),
+        folded: dict[str, tuple[str, str | None, str | int]] = {
+            "attention/query": ("attention.attention.query", "norm1", 1),
+            "attention/key": ("attention.attention.key", "norm1", 1),
+            "attention/value": ("attention.attention.value", "norm1", 1),
+            "attention/out": ("attention.output.dense", None, "layer_scale1.lambda1"),
             "fc1": ("mlp.fc1", "norm2", 1),
             "fc2": ("mlp.fc2", None, "layer_scale2.lambda1"),
         }
         for block in range(self.blocks):
             own = f"encoder.layer.{block}."
-            for name, (layer, norm, scale) in layers.items():
+            for name, (layer, norm, scale) in folded.items():
                 kernel, biases = given[f"{own}{layer}.weight"].T, given[f"{own}{layer}.bias"]
                 if norm:
                     biases = biases + given[f"{own}{norm}.bias"] @ kernel
@@ -111,32 +111,23 @@ class DinoV2:
         patches, used = (each[0] for each in tensors)
         (top, height), (left, width) = (_span(tf.reduce_max(used, axis)) for axis in (1, 0))
         inner = tf.slice(patches, [top, left, 0], [height, width, -1])
-        tokens = _dense(tf.reshape(inner, [-1, patches.shape[-1]]), self.width, "patches")
+        tokens = dense(tf.reshape(inner, [-1, patches.shape[-1]]), self.width, "patches")
         tokens += self._positions(height, width, tokens.dtype)
         tokens = tf.concat([_variable("class_token", [1, self.width], tokens.dtype), tokens], 0)
         below, beside = used.shape[0] - top - height, used.shape[1] - left - width
         maps = []
         for block in range(self.blocks):
             with tf.compat.v1.variable_scope(str(block)):
-                tokens += _dense(self._attention(_normalized(tokens)), self.width, "out")
-                hidden = _gelu(_dense(_normalized(tokens), 4 * self.width, "fc1"))
-                tokens += _dense(hidden, self.width, "fc2")
+                tokens += layers.attention(
+                    _normalized(tokens)[None], self.width // _HEAD, "attention"
+                )[0]
+                hidden = _gelu(dense(_normalized(tokens), 4 * self.width, "fc1"))
+                tokens += dense(hidden, self.width, "fc2")
             if (block + 1) % (self.blocks // 4) == 0:
                 cells = tf.reshape(_normalized(tokens[1:]), [height, width, self.width])
                 cells = tf.pad(cells, [[top, below], [left, beside], [0, 0]])
                 maps.append(tf.reshape(cells, [1, *used.shape, self.width]) * used[..., None])
         return maps
-
-    def _attention(self, tokens: tf.Tensor) -> tf.Tensor:
-        query, key, value = (
-            tf.transpose(
-                tf.reshape(_dense(tokens, self.width, name), [-1, self.width // _HEAD, _HEAD]),
-                [1, 0, 2],
-            )
-            for name in ("query", "key", "value")
-        )
-        mixed = tf.nn.softmax(tf.matmul(query, key, transpose_b=True)) @ value
-        return tf.reshape(tf.transpose(mixed, [1, 0, 2]), [-1, self.width])
 
     def _positions(self, height: tf.Tensor, width: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         table = _variable("positions", [_POSITIONS, _POSITIONS, self.width], dtype)
@@ -164,9 +155,7 @@ def _bicubic(side: tf.Tensor) -> tf.Tensor:
 
 
 def _normalized(tokens: tf.Tensor) -> tf.Tensor:
-    centred = upcast(tokens) - tf.reduce_mean(upcast(tokens), 1, keepdims=True)
-    variance = tf.reduce_mean(tf.square(centred), 1, keepdims=True)
-    return tf.cast(centred * tf.math.rsqrt(variance + _EPSILON), tokens.dtype)
+    return layers.layer_norm(tokens, _EPSILON, affine=False)
 
 
 def _gelu(x: tf.Tensor) -> tf.Tensor:
@@ -174,11 +163,6 @@ def _gelu(x: tf.Tensor) -> tf.Tensor:
     return 0.5 * x * (1.0 + tf.math.erf(x * 0.5**0.5))
 
 
-def _dense(rows: tf.Tensor, channels: int, scope: str) -> tf.Tensor:
-    kernel = _variable(f"{scope}/weights", [rows.shape[-1], channels], rows.dtype)
-    return tf.nn.bias_add(rows @ kernel, _variable(f"{scope}/biases", [channels], rows.dtype))
-
-
 def _variable(name: str, shape: list[int], dtype: tf.DType) -> tf.Tensor:
     zeros = tf.compat.v1.zeros_initializer()
-    return tf.compat.v1.get_variable(name, shape, dtype, zeros, trainable=False)
+    return tf.compat.v1.get_variable(name, shape, dtype, zeros)

@@ -1,7 +1,8 @@
-"""Several frozen nets side by side, as `--pretrained` names them."""
+"""Pretrained nets side by side, as `--pretrained` names them."""
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +13,13 @@ import tensorflow as tf
 import tf_slim as slim
 
 from towers import Context, UserError
-from towers.models.backbones import dinov2, frozen_resnet
+from towers.models.backbones import dinov2, resnet_trunk
 from towers.models.backbones.dinov2 import DINOV2_SMALL, DinoV2
-from towers.models.backbones.frozen_resnet import RESNET18
 from towers.models.backbones.light import as_a_photograph
-from towers.models.backbones.timm_weights import read_tensors
+from towers.models.backbones.resnet_trunk import RESNET18
 from towers.models.cells import covering, inside_of, regrid
 from towers.models.common import upcast
+from towers.models.timm_weights import read_tensors
 
 AUTO = f"{RESNET18},{DINOV2_SMALL}"
 
@@ -33,10 +34,13 @@ class FeatureMap(NamedTuple):
 class _ResNet:
     scope: str
     layout: str
-    strides = (8, 16)
+
+    @property
+    def strides(self) -> dict[str, int]:
+        return {"layer2": 8, "layer3": 16}
 
     def weights(self, source: str) -> dict[str, np.ndarray]:
-        return frozen_resnet.frozen_weights(self.layout, source, self.scope)
+        return resnet_trunk.trunk_weights(self.layout, source, self.scope)
 
     def features(self, image: tf.Tensor, inside: tf.Tensor, context: Context) -> list[tf.Tensor]:
         def clear(net: tf.Tensor) -> tf.Tensor:
@@ -44,7 +48,7 @@ class _ResNet:
             return net * covering(inside, stride)
 
         lit = as_a_photograph(image)
-        return frozen_resnet.frozen_features(self.layout, lit, context, clear, self.scope)
+        return resnet_trunk.trunk_features(self.layout, lit, context, clear, self.scope)
 
     def patches(self, maps: Sequence[FeatureMap]) -> FeatureMap:
         """Both layers on the coarser grid, each averaged over a cell's neighbours."""
@@ -58,7 +62,10 @@ class _ResNet:
 class _Transformer:
     scope: str
     layout: str
-    strides = (dinov2.PATCH,) * 4
+
+    @property
+    def strides(self) -> dict[str, int]:
+        return {f"block{n * self._net.blocks // 4}": dinov2.PATCH for n in (1, 2, 3, 4)}
 
     def weights(self, source: str) -> dict[str, np.ndarray]:
         weights = self._net.weights(read_tensors(source)[0])
@@ -93,7 +100,7 @@ def layouts_of(pretrained: str) -> tuple[str, ...]:
             return "dinov2-12x384"
         if source != RESNET18 and (found := dinov2.layout_of(read_tensors(source)[0], source)):
             return f"dinov2-{found}"
-        return f"resnet-{frozen_resnet.layout_of(source)}"
+        return f"resnet-{resnet_trunk.layout_of(source)}"
 
     return tuple(map(layout, _names(pretrained)))
 
@@ -111,11 +118,18 @@ def _grid(image: tf.Tensor, stride: int) -> list[int]:
     return [-(-side // stride) for side in image.shape[1:3]]
 
 
-class Backbones:
-    """Each net has the scope of its family, and a second of one family that scope with a number."""
+class Backbone:
+    """Pretrained nets, with their weights, their input scaling and their named feature maps.
 
-    def __init__(self, pretrained: str, layouts: Sequence[str]) -> None:
-        self._pretrained, self._nets = pretrained, list[_ResNet | _Transformer]()
+    `pretrained` is as for the flag. Each net has the scope of its family, `resnet` or `dinov2`, and
+    a second of one family that scope with a number. A stage trains a net if its scopes hold that,
+    and otherwise each picture's maps are computed once. With the `layouts` of an earlier instance,
+    only `weights` reads a file.
+    """
+
+    def __init__(self, pretrained: str = "auto", layouts: Sequence[str] | None = None) -> None:
+        self.pretrained, self._nets = resolved(pretrained), list[_ResNet | _Transformer]()
+        self.layouts = layouts = tuple(layouts or layouts_of(self.pretrained))
         for number, (family, _, layout) in enumerate((each.partition("-") for each in layouts), 1):
             if family not in _FAMILIES or not all(map(str.isdigit, layout.split("x", 1))):
                 raise UserError("The option backbones is set by --pretrained. Leave it out.")
@@ -128,33 +142,41 @@ class Backbones:
     def has_transformer(self) -> bool:
         return any(isinstance(net, _Transformer) for net in self._nets)
 
+    @property
+    def scopes(self) -> tuple[str, ...]:
+        return tuple(net.scope for net in self._nets)
+
     def weights(self) -> dict[str, np.ndarray]:
-        if layouts_of(self._pretrained) != tuple(
-            f"{net.scope.partition('_')[0]}-{net.layout}" for net in self._nets
-        ):
+        """By variable name, for `Model.initial_weights`."""
+        if layouts_of(self.pretrained) != self.layouts:
             raise UserError(
-                f"{self._pretrained} holds other nets than those of the run that the settings or "
+                f"{self.pretrained} holds other nets than those of the run that the settings or "
                 "--init_from come from. Give the same --pretrained as that run had."
             )
-        pairs = zip(self._nets, _names(self._pretrained), strict=True)
+        pairs = zip(self._nets, _names(self.pretrained), strict=True)
         return {name: value for net, source in pairs for name, value in net.weights(source).items()}
 
-    def features(
-        self, batch: Mapping[str, tf.Tensor], context: Context
-    ) -> dict[str, list[FeatureMap]]:
-        """Each net's maps by its scope. A small picture is seen as if it stood alone."""
+    def features(self, batch: Mapping[str, tf.Tensor], context: Context) -> dict[str, FeatureMap]:
+        """The maps of the batch's image in [0, 1], by names such as `resnet/layer2`.
+
+        A picture that is padded is seen as if it stood alone.
+        """
         image, inside = batch["image"], inside_of(batch)
+        if outer := tf.compat.v1.get_variable_scope().name:
+            raise UserError(f"A backbone has scopes of its own. Call it outside the scope {outer}.")
+        context.pretrained_scopes += self.scopes
+        found = {}
+        for net in self._nets:
+            maps = functools.partial(net.features, context=context)
+            is_tuned = context.stage.tunes(net.scope)
+            values = maps(image, inside) if is_tuned else context.frozen(maps, [image, inside])
+            for (name, stride), each in zip(net.strides.items(), values, strict=True):
+                found[f"{net.scope}/{name}"] = FeatureMap(each, covering(inside, stride), stride)
+        return found
 
-        def maps(image: tf.Tensor, inside: tf.Tensor) -> list[tf.Tensor]:
-            return [each for net in self._nets for each in net.features(image, inside, context)]
-
-        values = iter(context.frozen(maps, [image, inside]))
-        covered = {s: covering(inside, s) for net in self._nets for s in net.strides}
+    def patches(self, features: Mapping[str, FeatureMap]) -> dict[str, FeatureMap]:
+        """For each net, the one map in which a memory compares pictures."""
         return {
-            net.scope: [FeatureMap(next(values), covered[s], s) for s in net.strides]
+            net.scope: net.patches([features[f"{net.scope}/{name}"] for name in net.strides])
             for net in self._nets
         }
-
-    def patches(self, features: Mapping[str, Sequence[FeatureMap]]) -> dict[str, FeatureMap]:
-        """For each net, the one map in which a memory compares pictures."""
-        return {net.scope: net.patches(features[net.scope]) for net in self._nets}

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from towers import Context, Model, Outputs, Source, Stage
 from towers.data.scan.sizes import Sizes
-from towers.models.backbones.joined import AUTO, Backbones, layouts_of, resolved
+from towers.models.backbones.joined import AUTO, Backbone
 from towers.models.image_scale import scale_for, usual_size
 from towers.models.memory.alone import MemoryAlone
 from towers.models.patchcore.single_resnet import SingleResNet
@@ -32,9 +32,9 @@ class PatchCore(Model):
         if self.resnet:
             self._net = SingleResNet(self.pretrained, self.resnet, self.memory)
             return
-        self.pretrained = resolved(self.pretrained)
-        self.backbones = self.backbones or layouts_of(self.pretrained)
-        self._net = MemoryAlone(Backbones(self.pretrained, self.backbones), self.memory)
+        backbone = Backbone(self.pretrained, self.backbones)
+        self.pretrained, self.backbones = backbone.pretrained, backbone.layouts
+        self._net = MemoryAlone(backbone, self.memory)
         vars(self)["holds_out"] = True
 
     def stages(self) -> Sequence[Stage]:

@@ -11,7 +11,7 @@ import tf_slim as slim
 
 from towers import Collect, Context, Outputs, Source, Stage
 from towers.data.feeding.sampler import evenly_spaced
-from towers.models.backbones.frozen_resnet import frozen_features, frozen_weights
+from towers.models.backbones.resnet_trunk import trunk_features, trunk_weights
 from towers.models.cells import enlarge
 from towers.models.common import upcast
 from towers.models.memory.bank import k_center_greedy
@@ -34,7 +34,7 @@ class SingleResNet:
         self._offered = max(_CANDIDATES // len(source), 1)
 
     def weights(self) -> Mapping[str, np.ndarray]:
-        return frozen_weights(self._resnet, self._pretrained)
+        return trunk_weights(self._resnet, self._pretrained)
 
     def tower(self, batch: Mapping[str, tf.Tensor], context: Context) -> Outputs:
         image = batch["image"]
@@ -65,7 +65,7 @@ class SingleResNet:
         """Each cell's features from two layers, averaged over its neighbours."""
         fine, coarse = (
             slim.avg_pool2d(upcast(each), 3, stride=1, padding="SAME")
-            for each in frozen_features(self._resnet, image, context)
+            for each in trunk_features(self._resnet, image, context)
         )
         coarse = slim.avg_pool2d(enlarge(coarse, 2, fine), 2, stride=1, padding="SAME")
         return tf.concat([fine, coarse], -1)

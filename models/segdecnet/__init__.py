@@ -17,7 +17,7 @@ from towers import Context, Loss, Model, Outputs, Source, Stage, UserError, laye
 from towers.data.scan.sizes import Sizes
 from towers.data.source import IGNORE_INDEX
 from towers.models import cells
-from towers.models.backbones.joined import Backbones, layouts_of, resolved
+from towers.models.backbones.joined import Backbone
 from towers.models.backbones.light import evenly_lit
 from towers.models.common import CHANNELS, WIDTH, upcast
 from towers.models.image_scale import scale_for, usual_size
@@ -40,6 +40,7 @@ class SegDecNet(Model):
     """A subclass may replace either half, the mask's head, or either loss."""
 
     task = "defect"
+    spare_losses = ("seg", "dec")
     demo: ClassVar[Mapping[str, Any]] = {
         "image_size": (128, 64),
         "stage": {
@@ -76,9 +77,8 @@ class SegDecNet(Model):
         if self.pretrained and self.resnet:
             self._design = OnResNet(self.resnet, self.pretrained)
         elif self.pretrained and self.resnet is None:
-            self.pretrained = resolved(self.pretrained)
-            self.backbones = self.backbones or layouts_of(self.pretrained)
-            self._nets = Backbones(self.pretrained, self.backbones)
+            self._nets = Backbone(self.pretrained, self.backbones)
+            self.pretrained, self.backbones = self._nets.pretrained, self._nets.layouts
             self._design = Pretrained(self._nets, self.memory)
             vars(self)["holds_out"] = True
 
@@ -95,7 +95,10 @@ class SegDecNet(Model):
             self._alone = MemoryAlone(self._nets, self.memory)
             task = AnomalyDetection() if type(self).task == "defect" else task
         good_only = remembers and not surveyed.get("has_defects", False)
+        # A backbone that is fine-tuned has seen every part, so none is held out from it.
+        is_tuned = any(stage.tunes(scope) for stage in self.stages() for scope in self._nets.scopes)
         vars(self).update(task=task, learns_from_good_only=good_only)
+        vars(self).update(holds_out=not is_tuned, numbers_parts=is_tuned)
 
     def stages(self) -> Sequence[Stage]:
         return (self._alone or self._design).stages()
@@ -151,9 +154,9 @@ class SegDecNet(Model):
                 details["kinds"], kind_loss = kinds_of(features, mask, batch, context)
             loss += kind_loss
         loss = tf.reshape(tf.cast(loss, mask.dtype), [-1] + [1] * (seg.values.shape.rank - 1))
-        whole, dec = recipe.weighed(
-            seg.values + loss, self.decision_loss(logits, batch["label"], context)
-        )
+        dec = self.decision_loss(logits, tf.maximum(batch["label"], 0), context)
+        weighed = recipe.weighed(seg.values + loss, dec)
+        whole, dec = (losses.of_labelled(each, batch) for each in weighed)
 
         score, has_trained = tf.nn.softmax(logits)[:, 1], context.has_trained("decision")
         if not (context.stage.name != "seg" if has_trained is None else has_trained):

@@ -74,6 +74,12 @@ class Mixed(Separate):
         return losses * centre_weights(target) if self._context.training else losses
 
 
+def of_labelled(values: tf.Tensor, batch: Batch) -> tf.Tensor:
+    """A sample without a label has no loss."""
+    is_labelled = tf.cast(batch["label"] >= 0, values.dtype)
+    return values * tf.reshape(is_labelled, [-1] + [1] * (values.shape.rank - 1))
+
+
 def ignored(batch: Batch) -> tf.Tensor:
     pixels = batch["ignored"] if "ignored" in batch else tf.zeros_like(batch["mask"])
     return tf.cast(pixels, tf.float32)[..., None]

@@ -11,8 +11,8 @@ import tensorflow as tf
 import tf_slim as slim
 
 from towers import Context, Stage, layers
-from towers.models.backbones.frozen_resnet import frozen_features, frozen_weights
 from towers.models.backbones.light import as_a_photograph
+from towers.models.backbones.resnet_trunk import trunk_features, trunk_weights
 from towers.models.cells import enlarge, shrink_like
 from towers.models.resnet import Clear
 from towers.models.segdecnet import stages
@@ -35,7 +35,7 @@ class OnResNet(FromScratch):
         return stages.on_frozen_nets(decision_flips=True)
 
     def weights(self) -> Mapping[str, np.ndarray]:
-        return frozen_weights(self.layout, self.pretrained)
+        return trunk_weights(self.layout, self.pretrained)
 
     def keeps_features(self, context: Context) -> bool:
         return context.trains("segment")
@@ -44,7 +44,7 @@ class OnResNet(FromScratch):
         self, model: SegDecNet, batch: Batch, context: Context
     ) -> tuple[Batch, tf.Tensor, tf.Tensor]:
         clear = clearing(batch["padding"]) if "padding" in batch else tf.identity
-        frozen = frozen_features(self.layout, as_a_photograph(batch["image"]), context, clear)
+        frozen = trunk_features(self.layout, as_a_photograph(batch["image"]), context, clear)
         if self.keeps_features(context):
             frozen = list(map(context.reusable, frozen))
         with tf.compat.v1.variable_scope("segment"):

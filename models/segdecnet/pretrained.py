@@ -6,6 +6,7 @@ the answer of the head that left it out, so the threshold can rest on every defe
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ import tf_slim as slim
 from towers import Context, Loss, Outputs, Source, Stage, layers
 from towers.data.splits.held_out import NEW_PART, PART
 from towers.models import cells
-from towers.models.backbones.joined import Backbones, FeatureMap
+from towers.models.backbones.joined import Backbone, FeatureMap
 from towers.models.memory import CELL, STAGES, Memory
 from towers.models.segdecnet import stages
 from towers.models.segdecnet.designs import NEVER, Batch, FromScratch, without_mirrored_defects
@@ -30,22 +31,22 @@ _FOLDS, _WIDTH = 4, 32
 _MARGIN = 1e-6
 _CACHED_PIXELS = 64e6  # A transformer takes over a minute for these on two cores.
 
-Features = Mapping[str, Sequence[FeatureMap]]
+Features = Mapping[str, FeatureMap]
 
 
 class Pretrained(FromScratch):
     peak_cells = 16
     decides_by_features = False  # It would learn the few defects by heart, and rank worse.
 
-    def __init__(self, backbones: Backbones, memory: int) -> None:
-        self._backbones, self._memory = backbones, Memory(memory) if memory else None
+    def __init__(self, backbone: Backbone, memory: int) -> None:
+        self._backbone, self._memory = backbone, Memory(memory) if memory else None
 
     def stages(self) -> list[Stage]:
         learning = stages.on_frozen_nets(decision_flips=False)
         return [*learning, *(self._memory.stages(after="dec") if self._memory else ())]
 
     def fitted(self, given: Sequence[Stage], source: Source, size: tuple[int, int]) -> list[Stage]:
-        budget = _CACHED_PIXELS if self._backbones.has_transformer else stages.CACHED_PIXELS
+        budget = _CACHED_PIXELS if self._backbone.has_transformer else stages.CACHED_PIXELS
         seg, *others = stages.fitted(given, source, size, budget)
         # One fixed flip would add nothing, and the later stages would compute the features again.
         return [replace(seg, augment=()) if seg.views == 1 else seg, *others]
@@ -55,13 +56,13 @@ class Pretrained(FromScratch):
             self._memory.suit(source)
 
     def weights(self) -> Mapping[str, np.ndarray]:
-        return self._backbones.weights()
+        return self._backbone.weights()
 
     def keeps_features(self, context: Context) -> bool:
         return True
 
     def tower(self, model: SegDecNet, batch: Batch, context: Context) -> Outputs:
-        frozen, batch = self._backbones.features(batch, context), without_mirrored_defects(batch)
+        frozen, batch = self._backbone.features(batch, context), without_mirrored_defects(batch)
         inside, heads, features = cells.covering(cells.inside_of(batch), CELL), [], []
         for fold, net in enumerate(_projected(frozen, inside, context)):
             with (
@@ -90,7 +91,7 @@ class Pretrained(FromScratch):
         is_filled = context.has_trained("weigh") and not context.training
         if not (self._memory and (is_filled or context.stage.name in STAGES)):
             return learnt
-        odds, patches = cells.log_odds(learnt["score"], _MARGIN), self._backbones.patches(frozen)
+        odds, patches = cells.log_odds(learnt["score"], _MARGIN), self._backbone.patches(frozen)
         unusual, peak, collected = self._memory.evidence(patches, batch, context, odds)
         # Its map is blurred, and would overstate a defect that the heads have found and outlined.
         unusual = (
@@ -107,16 +108,13 @@ class Pretrained(FromScratch):
 
 def _projected(frozen: Features, inside: tf.Tensor, context: Context) -> list[tf.Tensor]:
     """Each head's first layer, on the grid of `inside`. One product serves all heads."""
-    terms = []
-    for scope, maps in frozen.items():
-        for stride in dict.fromkeys(each.stride for each in maps):
-            alike = [each for each in maps if each.stride == stride]
-            values, name = (
-                tf.concat([each.values for each in alike], -1),
-                f"segment/{scope}/{stride}",
-            )
-            net = project(values, alike[0].inside, _FOLDS * _WIDTH, context, name)
-            terms.append(cells.regrid(net, stride, inside, CELL))
+    alike, terms = defaultdict[str, list[FeatureMap]](list), []
+    for name, each in frozen.items():
+        alike[f"segment/{name.partition('/')[0]}/{each.stride}"].append(each)
+    for scope, maps in alike.items():
+        values = tf.concat([each.values for each in maps], -1)
+        net = project(values, maps[0].inside, _FOLDS * _WIDTH, context, scope)
+        terms.append(cells.regrid(net, maps[0].stride, inside, CELL))
     return list(tf.split(tf.nn.relu(tf.add_n(terms)) * inside, _FOLDS, -1))
 
 

@@ -5,12 +5,12 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from towers import Model, Outputs
+from towers import Model, Outputs, Stage
 from towers.engine.graph import Plan
 from towers.engine.placement import Placement
 from towers.engine.sessions import PredictEngine, completed
 from towers.engine.variables import initial_values
-from towers.models.backbones.joined import Backbones, layouts_of
+from towers.models.backbones.joined import Backbone
 
 
 def random_batch(samples, shape, classes=3):
@@ -47,11 +47,14 @@ def predict(model, batch, weights=None, **settings):
 class _Features(Model):
     def __init__(self, pretrained):
         super().__init__()
-        self.nets = Backbones(pretrained, layouts_of(pretrained))
+        self.nets = Backbone(pretrained)
+
+    def stages(self):
+        return [Stage("head", scopes="head")]
 
     def tower(self, batch, context):
         found = self.nets.features(batch, context)
-        maps = {f"{net}/{n}": x.values for net in found for n, x in enumerate(found[net])}
+        maps = {name: each.values for name, each in found.items()}
         return Outputs({"none": batch["label"]}, maps)
 
 

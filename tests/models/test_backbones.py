@@ -68,6 +68,6 @@ def test_a_picture_has_the_same_features_alone_padded_and_on_any_towers(tmp_path
 def test_a_long_strip_is_seen_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(dinov2, "_WIDEST", 3)
     net, image = timm_layouts.dinov2_file(tmp_path), noise(1, 56, 126, 1)
-    whole = features(net, image)["dinov2/3"]
-    piece = features(net, image[:, 28:, 42:84])["dinov2/3"]
+    whole = features(net, image)["dinov2/block4"]
+    piece = features(net, image[:, 28:, 42:84])["dinov2/block4"]
     np.testing.assert_allclose(whole[:, 2:, 3:6], piece, atol=1e-5)

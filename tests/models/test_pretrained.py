@@ -15,8 +15,8 @@ from tests.models import timm_layouts
 from tests.models.harness import plan_for, predict, random_batch
 from towers import UserError
 from towers.engine.sessions import TrainEngine
-from towers.models.backbones.timm_weights import read_timm_weights
 from towers.models.resnet import ResNet18, ResNet34
+from towers.models.timm_weights import read_timm_weights
 from towers.models.vgg import VGG16
 
 save_file = pytest.importorskip("safetensors.numpy").save_file
@@ -114,7 +114,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 ASKING = """
 from towers import UserError
-from towers.models.backbones.timm_weights import read_timm_weights
+from towers.models.timm_weights import read_timm_weights
 
 print("conv1/weights" in read_timm_weights("timm/tiny.in1k"))
 try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -17,7 +18,10 @@ from towers.engine.variables import State
 
 GRADIENT, UPDATE = "gradient of ", "update of "
 
-_PROGRESS = 0.5  # Half-way, a schedule between two losses gives weight to both.
+# By the words that are added to their values' names: a plan's batch, and the stage's progress.
+Moments = Mapping[str, Callable[[Plan], tuple[Batch, float]]]
+
+_ZERO = "The gradient is zero, so nothing is proved. Give data on which the loss has weight."
 _ROUNDING_STEPS = 8  # How many last-place units a handful of float operations may be off.
 # Gradients this far below the whole, in units of the last place, may be nothing but rounding.
 _NOISE_STEPS = 1000
@@ -34,23 +38,43 @@ class Reading:
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def gradients(self) -> State:
+        names = (name for name in self.graph.model_variables if GRADIENT + name in self.values)
+        return {name: self.values[GRADIENT + name] for name in names}
 
-def take_step(plan: Plan, state: State, batch: Batch, turn: int = 0) -> Reading:
+
+def take_steps(plan: Plan, state: State, moments: Moments, turn: int = 0) -> Reading:
+    """Each starts from `state`. Only the first is taken if nothing changes with time."""
+    (_, first), *others = moments.items()
     with TrainEngine(plan, state) as engine:
-        graph, variables = engine.graph, engine.graph.variables
-        before = variables.read(engine.session, graph.model_variables)
-        rate = plan.stage.learning_rate
-        ops = graph.turns[turn]
-        reads = [readings.TRACE, *(readings.GRADIENT + name for name in ops.gradients)]
-        result = engine.step(batch, rate, _PROGRESS, reads=reads, only_turn=turn)
-        while result.overflowed:  # Until float16 has found its loss scale.
-            result = engine.step(batch, rate, _PROGRESS, reads=reads, only_turn=turn)
-        gradients = {name: result.tensors[readings.GRADIENT + name] for name in ops.gradients}
-        # From the devices: engine.state() takes the frozen variables on trust.
-        after, *copies = (
-            variables.read(engine.session, variables.specs, home)
-            for home in range(len(plan.placement.homes))
-        )
+        reading, graph = _take_step(engine, *first(plan), turn), engine.graph
+        changes = plan.stage.sampler or plan.stage.transforms_see_time or graph.progress.consumers()
+        for words, moment in others if changes else ():
+            engine.restart(state)
+            other = _take_step(engine, *moment(plan), turn)
+            reading.values |= {name + words: value for name, value in other.values.items()}
+            reading.slack |= {name + words: value for name, value in other.slack.items()}
+            reading.negligible |= {name + words for name in other.negligible}
+            reading.faults += [each for each in other.faults if each != _ZERO]
+    return reading
+
+
+def _take_step(engine: TrainEngine, batch: Batch, progress: float, turn: int) -> Reading:
+    graph, variables, plan = engine.graph, engine.graph.variables, engine.graph.plan
+    before = variables.read(engine.session, graph.model_variables)
+    rate = plan.stage.learning_rate
+    ops = graph.turns[turn]
+    reads = [readings.TRACE, *(readings.GRADIENT + name for name in ops.gradients)]
+    result = engine.step(batch, rate, progress, reads=reads, only_turn=turn)
+    while result.overflowed:  # Until float16 has found its loss scale.
+        result = engine.step(batch, rate, progress, reads=reads, only_turn=turn)
+    gradients = {name: result.tensors[readings.GRADIENT + name] for name in ops.gradients}
+    # From the devices: engine.state() takes the frozen variables on trust.
+    after, *copies = (
+        variables.read(engine.session, variables.specs, home)
+        for home in range(len(plan.placement.homes))
+    )
 
     reading = Reading(
         graph=graph, values={f"mean {n}": np.array(v) for n, v in result.losses.items()}
@@ -77,11 +101,9 @@ def take_step(plan: Plan, state: State, batch: Batch, turn: int = 0) -> Reading:
             )
 
     if not result.applied:
-        reading.faults.append("The gradient is not finite. Check the loss, and the data for NaN.")
+        reading.faults.append(f"The step failed, since {result.failure}")
     elif whole == 0:
-        reading.faults.append(
-            "The gradient is zero, so nothing is proved. Give data on which the loss has weight."
-        )
+        reading.faults.append(_ZERO)
     frozen = [name for name in before if name not in {*gradients, *updated}]
     if changed := _unequal(before, after, frozen):
         reading.faults.append(f"The step changed frozen variables: {some(changed)}.")

@@ -17,7 +17,7 @@ class Comparison:
     """One batch on N towers against the same batch on one device."""
 
     stage: str
-    case: str  # "even", "uneven", "padded" or "evaluation".
+    case: str  # "even", "uneven", "padded", "evaluation" or "slopes".
     batch_size: int
     errors: dict[str, float]  # By what was compared, such as "gradient of conv1/weights".
     precision: str = "float32"  # In which the errors were measured.
@@ -46,10 +46,11 @@ class Report:
     model: str
     placement: Placement
     comparisons: list[Comparison]
+    slopes: list[Comparison] = field(default_factory=list)  # Gradients against finite differences.
 
     @property
     def passed(self) -> bool:
-        return all(comparison.passed for comparison in self.comparisons)
+        return all(comparison.passed for comparison in (*self.comparisons, *self.slopes))
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -60,17 +61,21 @@ class Report:
             "placement": "mirrored" if self.placement.mirrored else "cpu",
             "shards": self.placement.shards,
             "tolerance": 0.0 if self.placement.shards else TOLERANCE,
-            "comparisons": [
-                {"passed": c.passed, "differing": c.differing, **dataclasses.asdict(c)}
-                for c in self.comparisons
-            ],
+            **{
+                name: [
+                    {"passed": c.passed, "differing": c.differing, **dataclasses.asdict(c)}
+                    for c in getattr(self, name)
+                ]
+                for name in ("comparisons", "slopes")
+            },
         }
 
     def __str__(self) -> str:
         heading = "{model}: {num_gpus} {device} tower(s), placement {placement}, against one device"
         lines = [heading.format(**self.as_dict())]
         width = max(len(comparison.stage) for comparison in self.comparisons)
-        for c in self.comparisons:
+        slopes = (each for each in self.slopes if each.errors)
+        for c in (*self.comparisons, *slopes):
             lines.append(
                 f"  {c.stage:<{width}}  {c.case:<10}  batch {c.batch_size:<3}  largest error "
                 f"{c.largest_error:.1e} in {c.precision}  {'ok' if c.passed else 'FAILED'}"
@@ -79,7 +84,7 @@ class Report:
             if len(c.differing) > _SHOWN:
                 details.append(f"and {len(c.differing) - _SHOWN} more, which --json lists")
             lines += [f"      {detail}" for detail in [*details, *c.faults]]
-        notes = [note for c in self.comparisons for note in c.notes]
+        notes = [note for c in (*self.comparisons, *self.slopes) for note in c.notes]
         if self.placement.shards:
             notes.append(
                 "A model that mixes samples passes too, but what it learns depends on the number "
@@ -92,7 +97,7 @@ class Report:
                 "This check ran without TF32, which training uses unless --tf32 is false. With "
                 "--shards it tests the arithmetic that training uses."
             )
-        causes = [cause for c in self.comparisons for cause in c.causes]
+        causes = [cause for c in (*self.comparisons, *self.slopes) for cause in c.causes]
         lines += [f"Note: {note}" for note in dict.fromkeys(notes)]
         lines += [f"Likely cause: {cause}" for cause in dict.fromkeys(causes)]
         verdict = "Passed" if self.passed else "Failed"

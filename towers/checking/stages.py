@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable
 
@@ -18,17 +18,18 @@ from towers.checking.probes import (
     bits_between,
     errors_between,
     predict,
-    take_step,
+    take_steps,
 )
 from towers.checking.report import TOLERANCE, Comparison
+from towers.checking.slopes import Slopes
+from towers.checking.trial import Trial
 from towers.data.feeding.pipeline import EvaluationBatches
 from towers.data.io.problems import some
-from towers.data.source import Source, Subset
 from towers.engine.graph import Plan, TowerGraph
+from towers.engine.sessions import completed
 from towers.engine.slicing import Batch
-from towers.engine.variables import State, initial_values
+from towers.engine.variables import State
 from towers.errors import UserError
-from towers.runs.job import Job
 from towers.stage import Stage
 
 Probe = Callable[[Plan], Reading]
@@ -37,24 +38,23 @@ _SAMPLES_A_TOWER = 2
 # Rounding can flip a ReLU or a max-pool, and so cause errors up to about this. Above it, float64
 # acquits nothing, since it may run other code than float32 does.
 _LARGEST_FLIP = 0.1
+_LACKS_FLOAT64 = (TypeError, ValueError, UserError, tf.errors.OpError)
 
 
 class _NoFloat64(Exception):
     pass
 
 
-def check_stage(job: Job, stage: Stage, source: Source) -> list[Comparison]:
-    state = _telling_weights(job, stage)
+def check_stage(trial: Trial, stage: Stage, slopes: bool) -> list[Comparison]:
+    job, last = trial.job, trial.length(stage) - 1
+    state = _telling_weights(trial, stage)
 
-    def batch_for(plan: Plan) -> Batch:
-        # The stream's head stands in for it, since each reading needs the same samples.
-        return job.batches(Subset(source, range(len(source))), plan)(0)
-
-    def train(turn: int, plan: Plan) -> Reading:
-        return take_step(plan, state, batch_for(plan), turn)
+    def half_way(plan: Plan) -> tuple[Batch, float]:
+        """There a schedule between two losses gives weight to both."""
+        return trial.batch(plan)[0], 0.5
 
     def evaluate(plan: Plan) -> Reading:
-        return predict(plan, state, EvaluationBatches(job.loader(source), plan.slicing)(0))
+        return predict(plan, state, EvaluationBatches(job.loader(trial.source), plan.slicing)(0))
 
     towers = job.placement.shards or job.placement.towers
     even = towers * (job.settings.batch_size_per_gpu or _SAMPLES_A_TOWER)
@@ -66,26 +66,59 @@ def check_stage(job: Job, stage: Stage, source: Source) -> list[Comparison]:
 
     comparisons: list[Comparison] = []
     turns = [] if stage.collect else sorted(map(stage.each_turn.index, set(stage.each_turn)))
-    for turn, (case, size) in itertools.product(turns, sizes.items()):
-        sized = dataclasses.replace(stage, batch_size=size * job.settings.accumulate)
-        probe, plan = functools.partial(train, turn), job.plan(sized, training=True)
-        comparisons.append(_compare(case, probe, plan, comparisons))
-        comparisons[-1].stage += f", turn {turn + 1}" if stage.turns else ""
+    for turn in turns:
+        own: list[Comparison] = []
+        for case, size in sizes.items():
+            sized = dataclasses.replace(stage, batch_size=size * job.settings.accumulate)
+            moments = {"": half_way}
+            if size == max(sizes.values()):
+                moments[" early in the stage"] = functools.partial(trial.batch, step=min(1, last))
+                moments[" late in the stage"] = functools.partial(trial.batch, step=last)
+            probe = functools.partial(take_steps, state=state, moments=moments, turn=turn)
+            own.append(_compare(case, probe, job.plan(sized, training=True), own))
+        if slopes and all(each.passed for each in own):
+            plan = job.plan(dataclasses.replace(stage, batch_size=even), training=True)
+            own.append(_slopes(plan, state, half_way, turn))
+        for each in own:
+            each.stage += f", turn {turn + 1}" if stage.turns else ""
+        comparisons += own
     plan = job.plan(dataclasses.replace(stage, batch_size=even + 1))
     plan = dataclasses.replace(plan, accumulate=1)
     return [*comparisons, _compare("evaluation", evaluate, plan, comparisons)]
 
 
-def _telling_weights(job: Job, stage: Stage) -> State:
+def _slopes(
+    plan: Plan, state: State, moment: Callable[[Plan], tuple[Batch, float]], turn: int
+) -> Comparison:
+    placement = dataclasses.replace(plan.placement, towers=1, mirrored=False, shards=None)
+    plan = dataclasses.replace(
+        plan, placement=placement, accumulate=1, precision="float32", xla=False
+    )
+    wide, (batch, progress) = dataclasses.replace(plan, precision="float64"), moment(plan)
+
+    def gradients(plan: Plan) -> Callable[[], State]:
+        return functools.cache(lambda: take_steps(plan, state, {"": moment}, turn).gradients)
+
+    def compared(plan: Plan, each: list[Callable[[], State]]) -> Comparison:
+        graph = TowerGraph(plan, training=True)
+        with contextlib.closing(Slopes(graph, state, batch, progress, turn)) as slopes:
+            return slopes.compare(each)
+
+    own = gradients(plan)
+    try:
+        return compared(wide, [own, gradients(wide)])
+    except _LACKS_FLOAT64:
+        return compared(plan, [own])
+
+
+def _telling_weights(trial: Trial, stage: Stage) -> State:
     """A new run's weights, with noise on the constant ones: a zero gamma hides a whole branch."""
-    plan = _on_one_device(job.plan(stage, training=True))
-    specs = TowerGraph(plan, training=not stage.collect).variables.specs
-    state, rng = initial_values(specs.values(), plan.seed), np.random.default_rng(plan.seed)
-    given = job.model.initial_weights()
+    plan = _on_one_device(trial.job.plan(stage, training=True))
+    graph, rng = TowerGraph(plan, training=not stage.collect), np.random.default_rng(plan.seed)
+    specs, given = graph.variables.specs, completed(trial.given, graph)
+    state = {name: given[name] for name in specs}
     for name, spec in specs.items():
         value = state[name]
-        if name in given and np.shape(given[name]) == spec.shape:
-            value = np.asarray(given[name])
         if spec.trainable and value.size and value.min() == value.max():
             spread = 0.1 if value.ndim < 2 else math.prod(spec.shape[:-1]) ** -0.5
             value = value + rng.normal(0, spread, spec.shape)
@@ -172,7 +205,7 @@ def _settle(
 def _in_float64(probe: Probe, plan: Plan) -> Reading:
     try:
         reading = probe(dataclasses.replace(plan, precision="float64"))
-    except (TypeError, ValueError, UserError, tf.errors.OpError) as error:
+    except _LACKS_FLOAT64 as error:
         raise _NoFloat64(str(error).strip().partition("\n")[0].rstrip(".")) from error
     for op in reading.graph.ops_of():
         if ("MatMul" in op.type or "Conv" in op.type) and op.outputs[0].dtype == tf.float32:

@@ -17,13 +17,14 @@ def add_flags(parser: Parser) -> None:
         choices=("train", "val", "test", "all"),
         help="score each run on this split; by default, its stored validation figures are shown",
     )
+    parser.add_argument("--csv", metavar="FILE", help="also write the table there, a row a run")
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
     import_quietly("tensorflow")
     from towers.inference.comparing import compare_runs
 
-    result = compare_runs(values["runs"], values.get("split"))
+    result = compare_runs(values["runs"], values.get("split"), values.get("csv"))
     runs, groups = result["runs"], result["groups"]
     columns = [{"run": run["model_dir"], **run["settings"], **run["figures"]} for run in runs]
     text = f"Figures on the {result['split']} split.\n\n{format_table(columns)}"

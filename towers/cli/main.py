@@ -14,6 +14,7 @@ from towers.cli.flags import Parser
 from towers.cli.output import Result, without_nan
 from towers.config.fields import refuse_unknown
 from towers.errors import TrainingError, UserError
+from towers.internals.user_frames import report_on, users_lines
 from towers.internals.versions import versions
 
 # Each is a module here with a docstring, `add_flags(parser)` and `run(values, typed)`.
@@ -25,6 +26,7 @@ COMMANDS = (
     "crossval",
     "compare",
     "check",
+    "summary",
     "diagnose",
     "prepare",
     "export",
@@ -49,7 +51,9 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
         refuse_unknown(arguments[:1], COMMANDS, "command")
         return _run(arguments[0], ["towers", arguments[0]], arguments[1:])
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(
+            f"Error: {error}", *map(str.rstrip, users_lines(error)[-1:]), sep="\n", file=sys.stderr
+        )
         return 2
     except TrainingError as error:
         print(error, file=sys.stderr)
@@ -57,6 +61,11 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+    except Exception as error:
+        if not (report := report_on(error)):
+            raise
+        print(report, file=sys.stderr)
+        return 1
 
 
 def parser_of(command: str, program: str = "") -> Parser:

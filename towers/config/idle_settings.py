@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from towers.config.settings import Layer
-from towers.runs.job import Job
+from towers.runs.job import Job, draws_unlabelled
 from towers.tasks.base import Task
 
 
@@ -31,6 +31,12 @@ def idle_settings(job: Job, given: Sequence[Layer], splits: Collection[str]) -> 
         "init_scopes": unless(settings.init_from, "there is no --init_from"),
         "target_recall": no_threshold or no_validation or by_hand,
         "false_alarm_rate": no_threshold or no_validation or by_hand,
+        "unlabelled_dir": unless(
+            any(map(draws_unlabelled, trained)),
+            "only a sampler, or a stage without balance, draws them",
+        ),
+        "losses_every": unless(any(stage.sampler for stage in trained), "no stage has a sampler"),
+        "balance": unless(not all(s.sampler for s in stages), "the sampler takes its place"),
         "patience": no_validation,
         "tf32": unless(job.placement.device_type == "gpu", "the towers are not GPUs"),
         "whole_share": unless(any(stage.window for stage in stages), "no stage has a --window"),

@@ -82,4 +82,5 @@ def with_windows(
     )
     if windows.pictures_left_out:
         log.info(f"  It leaves out the {windows.pictures_left_out} defects without a mask.")
-    return dataclasses.replace(dataset, train=windows)
+    unlabelled = dataset.unlabelled and Windows(dataset.unlabelled, tile, roi, cache_gb * 2**30)
+    return dataclasses.replace(dataset, train=windows, unlabelled=unlabelled)

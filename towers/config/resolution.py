@@ -99,6 +99,7 @@ def new_job(
     if unmet := list(_missing_objects(settings, stages, given)):
         raise UserError("\n".join(unmet))
     job = Job(settings, config.model, stages, facts, config.folder, placement, roi)
+    job = dataclasses.replace(job, trained_on=seen)
     job.check_batches_fit()
     # A stage that has begun refuses a missing object later.
     for text in (

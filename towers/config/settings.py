@@ -27,6 +27,9 @@ class Settings:
 
     model: str = setting("segdecnet", "a built-in model, file.py:Name or module:Name")
     data_dir: str | None = setting(None, "a folder or zip; left out, built-in synthetic data")
+    unlabelled_dir: str | None = setting(
+        None, "a folder or zip of pictures without labels, for a stage that learns from such"
+    )
     layout: str | None = setting(None, "of the data: a name, file.py:NAME or auto (the default)")
     encoding: str | None = setting(None, "of lists that are not Unicode, such as cp1250, or auto")
     value_range: tuple[float, float] | None = setting(
@@ -148,7 +151,7 @@ PACE = (
     "steps_per_log",
     "keep_checkpoints",
 )
-PATHS = ("data_dir", "folds_file", "init_from", "roi")
+PATHS = ("data_dir", "unlabelled_dir", "folds_file", "init_from", "roi")
 DECISION = ("threshold", "min_area")  # Any command that uses a run may set these by hand.
 READING = ("layout", "encoding", "skip_bad")
 PREDICTION = ("batch_size", *DECISION, *HARDWARE)

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from towers.convolution.dft_plan import Pair, Tiling
 from towers.convolution.gathering import gather_pixels, window_pixels
-from towers.internals.custom_gradients import with_gradient
+from towers.internals.custom_gradients import detached, with_gradient
 
 # A graph's collection of (kernel, its spectrum), for whoever can compute a spectrum once.
 SPECTRA = "dft_spectra"
@@ -55,7 +55,7 @@ def _kernel_spectrum(kernel: tf.Tensor, tiling: Tiling) -> tf.Tensor:
     if not made:
         # Beside the kernel, since the caller may be inside a tf.cond that others cannot see into.
         with kernel.graph.as_default(), kernel.graph.control_dependencies(None):
-            made.append(tf.stop_gradient(_transform(kernel, *matrices)))
+            made.append(detached(_transform(kernel, *matrices)))
         kernel.graph.add_to_collection(SPECTRA, (origin, made[0]))
     return with_gradient(
         made[0], [kernel], lambda upstream: [tf.reshape(_invert(upstream, *matrices), kernel.shape)]

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from towers.errors import UserError
 
+NO_INDEX = -1  # The place of a sample that is of no split.
 # What a net starts from, or weighs by. Any other float may be a target, which must not be rounded.
 _ACTIVATIONS = ("image", "features", "has_mask")
 
@@ -27,5 +28,6 @@ class TowerBatch(dict[str, tf.Tensor]):
     def __missing__(self, name: str) -> tf.Tensor:
         raise UserError(
             f"The model reads batch[{name!r}], but the data has only {', '.join(self)}. "
-            "Check the model's task, and that the data suits it."
+            "Check the model's task, and that the data suits it. What a transform adds is there "
+            "only if context.training."
         )

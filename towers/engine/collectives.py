@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from towers.errors import UserError
-from towers.internals.custom_gradients import shaped_like, with_gradient
+from towers.internals.custom_gradients import detached, shaped_like, with_gradient
 
 # A server remembers instance keys for as long as it lives, so no two graphs may share one.
 # Hosts build the same graphs in the same order, and so draw the same keys.
@@ -34,7 +34,7 @@ class Group:
 
     def sum(self, member: int, tensor: tf.Tensor) -> tf.Tensor:
         """A differentiable sum: every member's loss depends on it, so its gradient is one too."""
-        total = tf.stop_gradient(self._reducer(member, tensor)(tensor))
+        total = detached(self._reducer(member, tensor)(tensor))
         return with_gradient(
             total, [tensor], lambda upstream: [self.sum(member, shaped_like(tensor, upstream))]
         )

@@ -9,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from towers.engine.slicing import Batch
-
 _MOST = float(np.finfo(np.float16).max)
 
 
@@ -39,12 +37,11 @@ def joined(maps: Sequence[Cropped], like: tf.Tensor) -> np.ndarray:
     return batch
 
 
-def picture_keys(batch: Batch, salt: str) -> list[bytes]:
-    arrays = [batch[name] for name in ("image", "padding") if name in batch]
+def picture_keys(arrays: Sequence[np.ndarray], salt: str) -> list[bytes]:
     digests = [hashlib.sha256(f"{salt} {image.shape}".encode()) for image in arrays[0]]
     for rows in arrays:
         for digest, row in zip(digests, rows, strict=True):
-            digest.update(np.ascontiguousarray(row).data)
+            digest.update(np.ascontiguousarray(row).view(np.uint8).data)
     return [digest.digest() for digest in digests]
 
 

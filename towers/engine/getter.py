@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from towers.engine.variables import RESERVED_SCOPES, VariableSpec
 from towers.errors import UserError
+from towers.internals.tensorflow_names import is_in_custom_gradient
 
 _KEYS = tf.compat.v1.GraphKeys
 _COLLECTIONS = (
@@ -40,6 +41,10 @@ class Getter:
     def get(self, getter: Any, name: str, **request: Any) -> tf.Tensor:
         self._check_request(name, request)
         dtype = tf.as_dtype(request.get("dtype") or self._dtype).base_dtype
+        if tf.executing_eagerly():
+            if name not in self.values:
+                self.values[name] = self._fetch(self._spec(name, dtype, request))
+            return tf.cast(self.values[name], dtype)
         # The caller may be inside a tf.cond or a loop, whose tensors cannot be used outside.
         with self._graph.as_default(), self._graph.control_dependencies(None):
             if name not in self.values:
@@ -75,7 +80,12 @@ class Getter:
     def _check_request(self, name: str, request: Mapping[str, Any]) -> None:
         reuse, known = request.get("reuse"), self.values.get(name)
         problem = ""
-        if known is not None and not reuse:
+        if is_in_custom_gradient():
+            problem = (
+                "is asked for inside tf.recompute_grad or tf.custom_gradient, which would lose its "
+                "gradient. Use towers.layers.recompute(f, context), or pass it as an argument"
+            )
+        elif known is not None and not reuse:
             problem = "exists already. Give each layer its own scope, or pass reuse=True"
         elif known is not None and not known.shape.is_compatible_with(request.get("shape")):
             problem = f"has the shape {known.shape}, so it cannot be reused as {request['shape']}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -12,9 +12,10 @@ import tensorflow as tf
 
 from towers.context import Context
 from towers.convolution.routes import routed_convolutions
-from towers.engine.batch import TowerBatch
+from towers.engine.batch import NO_INDEX, TowerBatch
 from towers.engine.devices import assign_to_device, move_colocated_to_cpu, with_cpu_fallback
 from towers.engine.feature_store import FeatureStore
+from towers.engine.op_search import is_random
 from towers.engine.ordered_sums import additions_in_order
 from towers.engine.placement import Placement
 from towers.engine.slicing import PADDING, Slicing
@@ -22,7 +23,6 @@ from towers.engine.summaries import collected_summaries
 from towers.engine.tower import Tower
 from towers.engine.variables import Variables, VariableSpec
 from towers.errors import UserError
-from towers.internals.tensorflow_names import nodes_of_function
 
 if TYPE_CHECKING:
     from towers.model import Model
@@ -36,6 +36,7 @@ class Plan:
     model: Model
     stage: Stage
     inputs: Mapping[str, tf.TensorSpec]
+    stages: Sequence[Stage] = ()  # All of the model's.
     num_classes: int = 0
     num_kinds: int = 0
     placement: Placement = field(default_factory=Placement)
@@ -75,7 +76,10 @@ class TowerGraph:
             }
             self.progress = tf.compat.v1.placeholder(tf.float32, [], "progress")
             self.positions = tf.compat.v1.placeholder(tf.int32, [sum(sizes)], "positions")
-            slices = {name: tf.split(tensor, sizes) for name, tensor in self.inputs.items()}
+            unknown = tf.fill([sum(sizes)], tf.constant(NO_INDEX, tf.int64))
+            self.indices = tf.compat.v1.placeholder_with_default(unknown, unknown.shape)
+            given = self.inputs | {"index": self.indices}
+            slices = {name: tf.split(tensor, sizes) for name, tensor in given.items()}
             positions = tf.split(self.positions, sizes)
         self.summaries: list[tf.Tensor] = []
         for index in range(len(sizes)):
@@ -91,6 +95,7 @@ class TowerGraph:
         self.predictions = {name: rows.shape[1:] for name, rows in first.predictions.items()}
         self.loss_names, self.notices = first.loss_names, first.context.notices
         self.mixes_samples = bool(self.all_sums)
+        self.effects = [op for tower in self.towers for op in tower.effects]
         self.averaged = list(first.sums)  # The losses and the metrics.
         if not training:
             self.finish()
@@ -203,17 +208,6 @@ class TowerGraph:
         home = self.plan.placement.home_of(tower)
         self.variables.get(spec, home)
         return self.variables.value(spec.name, home)
-
-
-def is_random(op: tf.Operation) -> bool:
-    """Every op with a generator of its own has two seeds. A cond or a loop may hold one."""
-
-    def holds_one(node: tf.compat.v1.NodeDef) -> bool:
-        called = (a.func.name for a in node.attr.values() if a.func.name)
-        inner = (each for name in called for each in nodes_of_function(op.graph, name))
-        return "seed2" in node.attr or any(map(holds_one, inner))
-
-    return op.op_def.is_stateful and holds_one(op.node_def)
 
 
 def _widened(tensor: tf.Tensor) -> tf.Tensor:

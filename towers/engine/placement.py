@@ -157,5 +157,10 @@ class Placement:
             options.experimental.collective_graph_key = 1
         return options
 
-    def session(self, graph: tf.Graph) -> tf.compat.v1.Session:
-        return tf.compat.v1.Session(self.host.target, graph, self.session_config())
+    def session(self, graph: tf.Graph, optimizes: bool = True) -> tf.compat.v1.Session:
+        """To optimise a graph that runs only once or twice takes longer than it saves."""
+        config = self.session_config()
+        if not optimizes:
+            config.graph_options.rewrite_options.disable_meta_optimizer = True
+            config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+        return tf.compat.v1.Session(self.host.target, graph, config)

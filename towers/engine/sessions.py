@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from towers.config.scopes import in_scopes
 from towers.convolution.dft import SPECTRA
-from towers.engine.feature_store import Cropped, FeatureStore, joined, picture_keys
+from towers.engine import non_finite
+from towers.engine.batch import NO_INDEX
+from towers.engine.frozen_features import FrozenFeatures
 from towers.engine.graph import Plan, TowerGraph
 from towers.engine.readings import NORMS, Readings
 from towers.engine.slicing import Batch
@@ -33,6 +34,19 @@ class StepResult:
     stop: bool  # Whether any host asked to stop.
     tensors: dict[str, Any]  # What was asked for by name.
     overflowed: bool = False  # It was skipped only because float16's loss scale was too large.
+    failure: str = ""  # Why it was skipped otherwise.
+    sample_losses: np.ndarray | None = None  # Of the global batch, if the stage keeps them.
+
+
+class _Taken(NamedTuple):
+    """One turn's results."""
+
+    report: Any
+    gradient_norm: Any
+    finite: Any
+    stops: Any
+    overflowed: Any
+    sample_losses: Any
 
 
 def evaluation_weights(state: Mapping[str, np.ndarray]) -> State:
@@ -46,8 +60,14 @@ def evaluation_weights(state: Mapping[str, np.ndarray]) -> State:
 
 def completed(state: Mapping[str, np.ndarray], graph: TowerGraph) -> State:
     """`state`, with initial values for the model's variables that it lacks."""
-    if set(graph.model_variables) <= set(state):
+    if not (missing := [name for name in graph.model_variables if name not in state]):
         return dict(state)
+    scopes = tuple(graph.towers[0].context.pretrained_scopes)
+    if unloaded := [name for name in missing if in_scopes(name, scopes)]:
+        raise UserError(
+            f"{unloaded[0]} and {len(unloaded) - 1} more variables of a backbone have no weights. "
+            "Return the backbone's weights() from the model's initial_weights()."
+        )
     # All are drawn, so that no value depends on which of the others were given.
     specs = [graph.variables.specs[name] for name in graph.model_variables]
     return initial_values(specs, graph.plan.seed) | dict(state)
@@ -80,51 +100,21 @@ class _Engine(Generic[Graph]):
         pairs = graph.graph.get_collection(SPECTRA)  # Also those inside a cond or a loop.
         spectra = [made for kernel, made in pairs if made.graph is graph.graph and kernel in fixed]
         self._fixed = dict(zip(spectra, self.session.run(spectra), strict=True))
+        self._frozen = FrozenFeatures(graph, self.session, state, changing)
 
     def _feeds(self, batch: Batch, progress: float) -> list[dict[tf.Tensor, Any]]:
         """One dictionary a pass."""
         graph, rows = self.graph, sum(self.graph.plan.slicing.tower_sizes)
+        arrays = {tensor: batch[name] for name, tensor in graph.inputs.items()}
+        arrays[graph.positions] = self._positions
+        arrays[graph.indices] = batch.get("index", np.full(len(self._positions), NO_INDEX))
         feeds = [
-            {tensor: batch[name][start : start + rows] for name, tensor in graph.inputs.items()}
-            | {graph.progress: progress, graph.positions: self._positions[start : start + rows]}
+            {tensor: values[start : start + rows] for tensor, values in arrays.items()}
+            | {graph.progress: progress}
             | self._fixed
             for start in range(0, len(batch["real"]), rows)
         ]
-        if store := graph.plan.features:
-            for feed in feeds:
-                for call in range(len(graph.towers[0].context.frozen_calls)):
-                    feed |= self._frozen(store, call, feed)
-        return feeds
-
-    def _frozen(
-        self, store: FeatureStore, call: int, feed: dict[tf.Tensor, Any]
-    ) -> dict[tf.Tensor, np.ndarray]:
-        """The results of that call on every tower. The towers compute those that are not stored."""
-        graph, sizes = self.graph, self.graph.plan.slicing.tower_sizes
-        calls = [tower.context.frozen_calls[call] for tower in graph.towers]
-        batch = {name: feed[tensor] for name, tensor in graph.inputs.items()}
-        keys = iter(picture_keys(batch, f"{call} {graph.plan.precision}"))
-        owned = [list(itertools.islice(keys, size)) for size in sizes]
-        maps: dict[bytes, Any] = {}
-        missing: dict[int, list[int]] = defaultdict(list)
-        for tower, own in enumerate(owned):
-            for row, key in enumerate(own):
-                if key not in maps and maps.setdefault(key, store.get(key)) is None:
-                    missing[tower].append(row)
-        # Without the run options, since hosts do this unequally often and must stay in step.
-        computed = self.session.run(
-            {tower: calls[tower].results for tower in missing},
-            feed | {calls[tower].rows: rows for tower, rows in missing.items()},
-        )
-        for tower, rows in missing.items():
-            for row, *results in zip(rows, *computed[tower], strict=True):
-                maps[key := owned[tower][row]] = list(map(Cropped.of, results))
-                store.offer(key, maps[key])
-        return {
-            tensor: joined([maps[key][place] for key in own], tensor)
-            for each, own in zip(calls, owned, strict=True)
-            for place, tensor in enumerate(each.results)
-        }
+        return [feed | self._frozen.feeds(feed) for feed in feeds]
 
     def _run(self, fetches: Any, feed: Mapping[tf.Tensor, Any], metadata: Any = None) -> Any:
         options = self.graph.plan.placement.run_options(trace=metadata is not None)
@@ -143,6 +133,10 @@ class TrainEngine(_Engine[TrainGraph]):
 
     def __init__(self, plan: Plan, state: Mapping[str, np.ndarray]) -> None:
         super().__init__(plan, TrainGraph)
+        self._has_traced = False
+        self.restart(state)
+
+    def restart(self, state: Mapping[str, np.ndarray]) -> None:
         self._changing = self.graph.written
         self._state = self._starting_state(completed(state, self.graph))
         frozen = evaluation_weights(self._state)
@@ -179,29 +173,44 @@ class TrainEngine(_Engine[TrainGraph]):
         reading = Readings(graph, reads)
         feeds[-1] |= {graph.rate: rate, graph.stop: stop, graph.measures_updates: NORMS in reads}
         turns = graph.turns if only_turn is None else [graph.turns[only_turn]]
-        reports, norms, finite, stops, overflows = zip(
+        taken, failures = zip(
             *(self._take_turn(turn, feeds, reading) for turn in turns), strict=True
         )
-        losses = {name: float(value) for report in reports for name, value in report.items()}
-        losses["loss"] = float(sum(report["loss"] for report in reports))
-        tensors = reading.finished(self.session, batch["real"] > 0)
-        overflowed = any(overflows) and all(np.logical_or(finite, overflows))
-        return StepResult(losses, math.hypot(*norms), all(finite), any(stops), tensors, overflowed)
+        losses = {name: float(value) for each in taken for name, value in each.report.items()}
+        losses["loss"] = float(sum(each.report["loss"] for each in taken))
+        return StepResult(
+            losses,
+            math.hypot(*(each.gradient_norm for each in taken)),
+            applied=all(each.finite for each in taken),
+            stop=any(each.stops for each in taken),
+            tensors=reading.finished(self.session, batch["real"] > 0),
+            overflowed=any(each.overflowed for each in taken) and not any(failures),
+            failure=next(filter(None, failures), ""),
+            sample_losses=sum(each.sample_losses for each in taken),
+        )
 
     def _take_turn(
         self, turn: TurnOps, feeds: list[dict[tf.Tensor, Any]], reading: Readings
-    ) -> Any:
-        totals = {}
+    ) -> tuple[_Taken, str]:
+        """Also returns why it failed, if it did."""
         if self.graph.total_weights and turn.pass_weights[0]:
             passes = [self._run(turn.pass_weights, feed)[0] for feed in feeds]
             totals = {self.graph.total_weights[n]: sum(p[n] for p in passes) for n in passes[0]}
+            feeds = [feed | totals for feed in feeds]
         for feed in feeds[:-1]:
-            reading.add(self._run((reading.of_pass(), turn.accumulate_op), feed | totals)[0])
-        results = (turn.report, turn.gradient_norm, turn.finite, turn.stops, turn.overflowed)
+            reading.add(self._run((reading.of_pass(), turn.accumulate_op), feed)[0])
+        results = _Taken(*(getattr(turn, name) for name in _Taken._fields))
         fetches = (results, reading.of_last_pass(turn), turn.train_op)
-        results, read, _ = self._run(fetches, feeds[-1] | totals, reading.trace)
+        taken, read, _ = self._run(fetches, feeds[-1], reading.trace)
+        failure = ""
+        if not (taken.finite or taken.overflowed):
+            failure = non_finite.what_failed(turn, taken.report, read[NORMS][0]) + "."
+            # Once, since it takes long. The other hosts would not join in its sums.
+            if not self._has_traced and self.graph.plan.placement.host.count == 1:
+                self._has_traced = True
+                failure += " " + non_finite.origin(self.session, self.graph, turn, feeds)
         reading.add(read, turn)
-        return results
+        return taken, failure.strip()
 
     def reusables(self, batch: Batch) -> list[np.ndarray]:
         """The values of what the model marked with `context.reusable`."""
@@ -242,10 +251,14 @@ class PredictEngine(_Engine[TowerGraph]):
 
     def predict_only(self, batch: Batch, names: Collection[str]) -> dict[str, np.ndarray]:
         fetches = [{name: tower.predictions[name] for name in names} for tower in self.graph.towers]
-        return dict(self._gather(self._run, fetches, batch, progress=1.0))
+        return dict(self._gather(self._run_with_effects, fetches, batch, progress=1.0))
 
     def predict(self, batch: Batch, losses: bool = True) -> dict[str, dict[str, np.ndarray]]:
         """For each of this host's rows: "predictions", and each loss's "sums" and "weights"."""
         names = ("predictions", "sums", "weights") if losses else ("predictions",)
         fetches = [{name: getattr(tower, name) for name in names} for tower in self.graph.towers]
-        return dict(self._gather(self._run, fetches, batch, progress=1.0))
+        run = self._run_with_effects if losses else self._run  # An assert may read the labels.
+        return dict(self._gather(run, fetches, batch, progress=1.0))
+
+    def _run_with_effects(self, fetches: Any, feed: Mapping[tf.Tensor, Any]) -> Any:
+        return self._run((fetches, self.graph.effects), feed)[0]

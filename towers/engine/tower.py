@@ -12,8 +12,10 @@ import tensorflow as tf
 
 from towers.context import Context
 from towers.engine.getter import Getter
+from towers.engine.op_search import has_effect
 from towers.engine.variables import VariableSpec
 from towers.errors import UserError
+from towers.internals.tensorflow_names import effects_in_branches
 from towers.outputs import Loss, Outputs
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ class Tower:
     """Built under the caller's device scope. `fetch` supplies each variable's value.
 
     `sums` and `weights` hold, for each loss and metric, one weighted value and one weight a
-    sample; padded samples have 0 in both.
+    sample; padded samples have 0 in both. `effects` are its prints and asserts.
     """
 
     def __init__(
@@ -58,20 +60,11 @@ class Tower:
         self.context = context
         self.dtype = tf.float64 if context.dtype == tf.float64 else tf.float32
         graph, getter = tf.compat.v1.get_default_graph(), Getter(fetch, self.dtype)
-        with (
-            tf.compat.v1.variable_scope(
-                tf.compat.v1.get_variable_scope(),
-                custom_getter=getter.get,
-                dtype=context.dtype,
-                auxiliary_name_scope=False,
-            ),
-            tf.variable_creator_scope(getter.refuse_other_variables),
-            _seeded_python(seed),
-            _with_advice(context.dtype),
-        ):
-            outputs = model.tower(batch, context)
-        if not isinstance(outputs, Outputs):
-            raise UserError(f"tower() must return towers.Outputs, not {type(outputs).__name__}.")
+        earlier = len(graph.get_operations())
+        with effects_in_branches(graph):
+            outputs = called(model, batch, context, getter, seed)
+        effects = list(filter(has_effect, graph.get_operations()[earlier:]))
+        self.effects = [tf.group(effects)] if effects else []
         if graph.get_collection(_KEYS.UPDATE_OPS):
             raise UserError("Nothing runs the UPDATE_OPS collection. Use context.update.")
 
@@ -153,6 +146,26 @@ class Tower:
 
     def _widen(self, tensor: tf.Tensor) -> tf.Tensor:
         return tf.cast(tensor, self.dtype) if tensor.dtype.is_floating else tensor
+
+
+def called(
+    model: Model, batch: Mapping[str, tf.Tensor], context: Context, getter: Getter, seed: int
+) -> Outputs:
+    with (
+        tf.compat.v1.variable_scope(
+            tf.compat.v1.get_variable_scope(),
+            custom_getter=getter.get,
+            dtype=context.dtype,
+            auxiliary_name_scope=False,
+        ),
+        tf.variable_creator_scope(getter.refuse_other_variables),
+        _seeded_python(seed),
+        _with_advice(context.dtype),
+    ):
+        outputs = model.tower(batch, context)
+    if not isinstance(outputs, Outputs):
+        raise UserError(f"tower() must return towers.Outputs, not {type(outputs).__name__}.")
+    return outputs
 
 
 @contextlib.contextmanager

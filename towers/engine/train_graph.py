@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-from towers.config.scopes import in_scopes, names_of
+from towers.config.scopes import names_of
 from towers.engine.gradients import Gradient
-from towers.engine.graph import Plan, TowerGraph, is_random
+from towers.engine.graph import Plan, TowerGraph
 from towers.engine.loss_scaling import LossScaling, NoLossScaling
-from towers.engine.placement import Placement
+from towers.engine.objectives import check_objective, updated_by
+from towers.engine.op_search import ancestors, is_random
 from towers.engine.train_op import TrainOp
 from towers.engine.variables import ACCUMULATED, OPTIMIZER, VariableSpec
 from towers.errors import UserError
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # What towers add up shares one dictionary, and these prefixes tell its parts apart.
 _GRADIENT, _UPDATE, _REPORT, _STOP, _RATE = "gradient/", "update/", "report/", "stop", "rate"
+_SAMPLES = "samples"
 
 
 class TrainGraph(TowerGraph):
@@ -30,9 +31,8 @@ class TrainGraph(TowerGraph):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, training=True)
-        self._refuse_losses_between_samples()
+        check_objective(self)
         self.trainable = [name for name, spec in self.variables.specs.items() if spec.trainable]
-        self.check_scopes(tuple(plan.stage.rate_scales or ()), "scales the rate of")
         dtype = self.towers[0].dtype
         with self.graph.as_default(), tf.compat.v1.device(plan.placement.cpu):
             # These two are summed with the gradients. So all hosts use the first one's rate, and
@@ -59,21 +59,12 @@ class TrainGraph(TowerGraph):
             self._queue_shards(self.turns[0])
         self.finish()
 
-    def check_scopes(self, scopes: tuple[str, ...], doing: str) -> None:
-        for scope in scopes:
-            if not any(in_scopes(name, scope) for name in self.trainable):
-                known = sorted({name.split("/")[0] for name in self.trainable})
-                raise UserError(
-                    f"Stage {self.plan.stage.name!r} {doing} the scope {scope!r}, which matches no "
-                    f"trainable variable. The model's scopes are: {', '.join(known) or 'none'}."
-                )
-
     def reusable_bytes(self) -> int:
         """Of what `context.reusable` marks for a sample; 0 if anything that changes feeds it."""
         tower = self.towers[0]
         changing = {tower.values[name] for name in (*self.trained, *tower.updates)}
         changing |= {self.inputs["key"], self.inputs["real"], self.progress, self.positions}
-        seen = _ancestors(tower.context.reusables)
+        seen = ancestors(tower.context.reusables)
         if seen & (changing | self.all_sums) or any(is_random(tensor.op) for tensor in seen):
             return 0
         return sum(t.shape[1:].num_elements() * t.dtype.size for t in tower.context.reusables)
@@ -86,7 +77,7 @@ class TrainGraph(TowerGraph):
         placement, first = self.plan.placement, self.towers[0]
         at_once = placement.cores_a_device if placement.device_type == "cpu" else 1
         devices, trained = placement.tower_devices, {first.values[name] for name in self.reached}
-        if trained & _ancestors([*self.all_sums, *(first.weights[n] for n in first.weighted)]):
+        if trained & ancestors([*self.all_sums, *(first.weights[n] for n in first.weighted)]):
             return
         for earlier, tower in enumerate(self.towers[at_once:]):
             if devices[earlier] == devices[earlier + at_once]:
@@ -95,32 +86,14 @@ class TrainGraph(TowerGraph):
                 for name in self.reached:
                     run_after(tower.values[name].op, done)
 
-    def _refuse_losses_between_samples(self) -> None:
-        """[n] less [n, 1] is [n, n]. A second batch size tells that from a chance match."""
-        if square := set(self.towers[0].square):
-            plan = self.plan
-            stage = replace(plan.stage, batch_size=plan.slicing.tower_sizes[0] + 1)
-            other = replace(plan, stage=stage, placement=Placement(), accumulate=1, xla=False)
-            if square := square & set(TowerGraph(other, training=True).towers[0].square):
-                raise UserError(
-                    f"The loss or metric {square.pop()!r} has the shape [samples, samples], so it "
-                    "pairs each sample with the others on its tower. Usually a [samples, 1] "
-                    "tensor has met a [samples] one: squeeze the first."
-                )
-
 
 class TurnOps:
     """One objective's step: run `accumulate_op` on every pass but the last, `train_op` on that."""
 
     def __init__(self, graph: TrainGraph, turn: Turn, state_scope: str) -> None:
         self._graph, self._turn, self._stage = graph, turn, graph.plan.stage
-        graph.check_scopes(names_of(turn.scopes), "trains")
-        if not graph.loss_names or not set(names_of(turn.loss)) <= set(graph.loss_names):
-            raise UserError(
-                f"Stage {self._stage.name!r} trains on the loss {turn.loss!r}, but tower() returns "
-                f"the losses {graph.loss_names}. Make the names agree."
-            )
-        self._losses = names_of(turn.loss) or tuple(graph.loss_names)
+        self.losses = names_of(turn.loss) or tuple(graph.loss_names)
+        self.updated = updated_by(graph, turn)
         self.pass_weights: list[dict[str, tf.Tensor]] = []
         scaling = LossScaling if graph.plan.precision == "float16" else NoLossScaling
         self._scaling = scaling(graph, state_scope)
@@ -143,6 +116,7 @@ class TurnOps:
                     scope=state_scope,
                     gradients=_part(totals[home], _GRADIENT),
                     updates=_part(totals[home], _UPDATE),
+                    loss=totals[home][_REPORT + "loss"],
                     rate=totals[home][_RATE],
                     after=list(totals[home].values()),
                 )
@@ -154,12 +128,12 @@ class TurnOps:
 
         first, total = train_ops[0], totals[0]
         self.written, self.overflowed = first.written | self._scaling.written, overflows[0]
-        self.updated = list(_part(total, _UPDATE))
         results = _part(total, _GRADIENT), _part(total, _REPORT), first.norm, first.finite
         # Fetching a result runs every home's collectives, or those of the first would hang.
         with graph.on_home(0), tf.control_dependencies([tf.group(totals[1:])]):
             results = tf.nest.map_structure(tf.identity, results)
             self.stops = tf.identity(total[_STOP])
+            self.sample_losses = tf.identity(total.get(_SAMPLES, total[_STOP]))
         self.gradients, self.report, self.gradient_norm, self.finite = results
         with graph.on_home(0):
             self.norms = first.norms(list(self.gradients), graph.measures_updates)
@@ -173,13 +147,19 @@ class TurnOps:
             samples = graph.plan.slicing.tower_sizes[index] if real is None else tf.reduce_sum(real)
             share = tf.cast(samples, tower.dtype) / stage.batch_size
             means = self._shares_of_means(index)
-            terms = [means[name] for name in self._losses]
+            terms = [means[name] for name in self.losses]
             loss = tf.add_n(terms + [share * penalty for penalty in tower.penalties])
             values = [tower.values.get(name) for name in trained]
             if None in values:
                 raise UserError(f"Tower {index} does not use all of tower 0's variables.")
             scaled = self._scaling.scaled(loss, graph.plan.placement.home_of(index))
+            draws = tower.context.draws
             gradients = dict(zip(trained, tf.gradients(scaled, values), strict=True))
+            if tower.context.draws != draws:
+                raise UserError(
+                    "The backward pass draws other random numbers than the forward pass, as under "
+                    "tf.recompute_grad. Use towers.layers.recompute(f, context)."
+                )
             gradients = {name: value for name, value in gradients.items() if value is not None}
             if not gradients:
                 raise UserError(
@@ -188,22 +168,32 @@ class TurnOps:
                 )
             is_whole = real is None and samples == stage.batch_size
             is_first = index == graph.plan.placement.host.index == 0
+            with tf.control_dependencies(tower.effects):  # A failed assert prevents the step.
+                stop = tf.identity(graph.stop)
             return {
                 **{_GRADIENT + name: gradient for name, gradient in gradients.items()},
                 **{
                     _UPDATE + name: value if is_whole else tf.math.multiply_no_nan(value, share)
                     for name, value in tower.updates.items()
-                    if trains(name)
+                    if name in self.updated
                 },
                 **{_REPORT + name: value for name, value in {**means, "loss": loss}.items()},
-                _STOP: tf.identity(graph.stop),
+                **({_SAMPLES: self._sample_losses(index)} if stage.losses_every else {}),
+                _STOP: stop,
                 _RATE: tf.identity(graph.rate) if is_first else tf.zeros([], tower.dtype),
             }
+
+    def _sample_losses(self, index: int) -> tf.Tensor:
+        """Each sample's own, in its row of the global batch."""
+        tower = self._graph.towers[index]
+        own = [tf.math.divide_no_nan(tower.sums[n], tower.weights[n]) for n in self.losses]
+        size = self._stage.batch_size
+        return tf.math.unsorted_segment_sum(tf.add_n(own), tower.context.position, size)
 
     def _shares_of_means(self, index: int) -> dict[str, tf.Tensor]:
         """For the turn's losses and the metrics: this tower's sum over the global weight."""
         graph, tower = self._graph, self._graph.towers[index]
-        unused = set(tower.loss_names) - set(self._losses)
+        unused = set(tower.loss_names) - set(self.losses)
         self.pass_weights.append({})
         means = {}
         for name in (name for name in tower.sums if name not in unused):
@@ -231,15 +221,6 @@ class TurnOps:
             with tf.control_dependencies([sums[name]]):
                 resets.append(earlier.assign(tf.zeros_like(value), read_value=False))
         return sums, tf.group(adds), tf.group(resets)
-
-
-def _ancestors(tensors: Iterable[tf.Tensor]) -> set[tf.Tensor]:
-    """These, and all that they are computed from."""
-    seen, pending = set(), set(tensors)
-    while pending:
-        seen |= pending
-        pending = {earlier for tensor in pending for earlier in tensor.op.inputs} - seen
-    return seen
 
 
 def _part(total: Mapping[str, tf.Tensor], prefix: str) -> dict[str, tf.Tensor]:

@@ -33,6 +33,7 @@ class TrainOp:
         scope: str,
         gradients: Mapping[str, tf.Tensor],
         updates: Mapping[str, tf.Tensor],
+        loss: tf.Tensor | None = None,
         rate: tf.Tensor,
         after: Sequence[tf.Tensor],
     ) -> None:
@@ -45,6 +46,7 @@ class TrainOp:
         self.norm = tf.linalg.global_norm(list(gradients.values()))
         flat = [new if new.shape.rank == 1 else tf.reshape(new, [-1]) for new in updates.values()]
         checked = [self.norm, *([tf.reduce_sum(tf.concat(flat, 0))] if flat else [])]
+        checked += [] if loss is None else [loss]
         gradients, memories = self._transformed(gradients)
         if update.gradient_transforms:
             checked.append(tf.linalg.global_norm(list(gradients.values())))

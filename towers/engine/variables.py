@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import zlib
 from collections.abc import Collection, Iterable, Mapping
@@ -100,12 +101,23 @@ def digest(state: Mapping[str, np.ndarray]) -> str:
 
 
 def initial_values(specs: Iterable[VariableSpec], seed: int) -> State:
-    """Run initialisers in a graph of their own, where no tower count can shift their seeds."""
-    with tf.Graph().as_default() as graph:
-        graph.seed = seed
-        values = {spec.name: _initial_value(spec) for spec in specs}
-    with Placement().session(graph) as session:
-        return {name: np.asarray(value) for name, value in session.run(values).items()}
+    with contextlib.closing(Initializers(seed)) as initializers:
+        return initializers.draw(specs)
+
+
+class Initializers:
+    """They run in a graph of their own, where no tower count can shift their seeds."""
+
+    def __init__(self, seed: int) -> None:
+        self._session = Placement().session(tf.Graph())
+        self._session.graph.seed, self.close = seed, self._session.close
+
+    def draw(self, specs: Iterable[VariableSpec]) -> State:
+        """A value depends on all that were asked for before it, in this call or an earlier one."""
+        with self._session.graph.as_default():
+            values = {spec.name: _initial_value(spec) for spec in specs}
+        drawn = self._session.run(values) if values else {}
+        return {name: np.asarray(value) for name, value in drawn.items()}
 
 
 def _initial_value(spec: VariableSpec) -> tf.Tensor:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from towers.context import Context
 from towers.data.splits.held_out import PART
-from towers.engine.batch import TowerBatch
+from towers.engine.batch import NO_INDEX, TowerBatch
 from towers.engine.graph import Plan
 from towers.engine.tower import Tower
 from towers.engine.variables import VariableSpec
@@ -80,7 +80,7 @@ def _build(plan: Plan, choose: Callable[[Tensors], Tensors], batch: int | None) 
             has_trained=plan.has_trained,
             outer_norms=plan.outer_norms,
         )
-        seen = TowerBatch(inputs, tf.float32)
+        seen = TowerBatch(inputs | {"index": context.keys + NO_INDEX}, tf.float32)
         predictions = Tower(plan.model, seen, context, fetch, plan.seed).predictions
         outputs = {name: tf.identity(tensor) for name, tensor in choose(predictions).items()}
     if not outputs:

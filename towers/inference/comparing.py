@@ -10,6 +10,8 @@ from typing import Any
 from towers.config.model_classes import short_name
 from towers.config.resolution import stored_job
 from towers.config.settings import PACE, Settings, settings_of_run
+from towers.data.io import storage
+from towers.data.io.writing import created, csv_heading, csv_line
 from towers.errors import UserError
 from towers.inference.scoring import evaluate_job
 from towers.runs.folder import RunFolder
@@ -19,8 +21,14 @@ _REPEATS = ("seed", "split_seed", *PACE)
 _COUNTS = ("samples", "defective", "step")
 
 
-def compare_runs(paths: Sequence[str], split: str | None = None) -> dict[str, Any]:
+def compare_runs(
+    paths: Sequence[str], split: str | None = None, table: str | None = None
+) -> dict[str, Any]:
     """Without a `split`, the figures are those that training stored of the validation data."""
+    if not paths:
+        raise UserError("Name the runs to compare.")
+    if table and storage.exists(table):
+        raise UserError(f"{table} exists already. Give --csv another name.")
     folders = [RunFolder.existing(path) for path in dict.fromkeys(paths)]
     settings = [_settings(folder) for folder in folders]
     names = dict.fromkeys(name for each in settings for name in each)
@@ -52,7 +60,19 @@ def compare_runs(paths: Sequence[str], split: str | None = None) -> dict[str, An
             notes.append(
                 f"Not pooled, since {doubt}: {', '.join(r['model_dir'] for r in members)}."
             )
+    if table:
+        _write_table(table, runs)
     return {"split": split or "val", "runs": runs, "groups": groups, "notes": notes}
+
+
+def _write_table(path: str, runs: Sequence[dict[str, Any]]) -> None:
+    rows = [{"run": run["model_dir"], **run["settings"], **run["figures"]} for run in runs]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    with created(path) as file:
+        file.write(csv_heading(names))
+        for cells in ([row.get(name) for name in names] for row in rows):
+            listed = (",".join(map(str, x)) if isinstance(x, tuple | list) else x for x in cells)
+            file.write(csv_line(list(listed)))
 
 
 def _doubt(folders: Sequence[RunFolder], settings: Sequence[dict[str, Any]]) -> str:

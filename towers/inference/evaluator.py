@@ -13,6 +13,7 @@ from towers.data.geometry.roi import Roi
 from towers.data.rows import concatenated, rows_of, stacked
 from towers.data.source import KIND_NAME, Sample, Source
 from towers.engine.hosts import gather_arrays
+from towers.errors import UserError
 from towers.inference.predictor import Predictor
 from towers.internals.plain import plain
 from towers.tasks.base import Metrics, Task
@@ -76,7 +77,12 @@ def evaluate_source(predictor: Predictor, source: Source, keep: Collection[int] 
         means[name] = float(sums.sum() / weights.sum()) if weights.sum() else 0.0
         own[name] = sums / np.where(weights == 0, 1, weights)
     each = (names_of(turn.loss) or graph.loss_names for turn in plan.stage.each_turn)
-    trained = dict.fromkeys(name for names in each for name in names)
+    # One may be left out here, such as a loss between two views of a sample.
+    trained = dict.fromkeys(name for names in each for name in names if name in means)
+    if not trained and graph.loss_names:
+        raise UserError(
+            f"In evaluation, tower() returns no loss of stage {plan.stage.name}. Add one."
+        )
     loss = sum(means[name] for name in trained)
     records.setdefault("loss", sum((own[name] for name in trained), np.zeros(len(joined["index"]))))
     metrics = {name: mean for name, mean in means.items() if name not in graph.loss_names}

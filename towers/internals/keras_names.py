@@ -34,3 +34,8 @@ def excluded_from_decay(optimizer: keras.optimizers.Optimizer) -> tuple[Any, Any
 
 def all_layers(network: keras.Model) -> list[keras.Layer]:
     return list(network._flatten_layers())
+
+
+def eager_logits(result: Any) -> Any:
+    """What a softmax or a sigmoid of Keras made this eager tensor from, or else itself."""
+    return getattr(result, "_keras_logits", result)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,7 @@ from tensorflow.python.eager.context import eager_mode
 from tensorflow.python.framework.config import disable_op_determinism, is_op_determinism_enabled
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 from tensorflow.python.lib.io import _pywrap_file_io
+from tensorflow.python.ops import custom_gradient, variable_scope
 from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 from tensorflow.python.util import _pywrap_util_port
 
@@ -51,6 +54,16 @@ def op_determinism() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def effects_in_branches(graph: tf.Graph) -> Iterator[None]:
+    """A cond or a loop that is built in this block runs its prints, as under `tf.function`."""
+    earlier, graph._add_control_dependencies = graph._add_control_dependencies, True
+    try:
+        yield
+    finally:
+        graph._add_control_dependencies = earlier
+
+
 def untie(op: tf.Operation, device: str) -> None:
     """Ends its colocation with other ops, and puts it on `device`."""
     op._clear_attr("_class")
@@ -67,6 +80,23 @@ def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
 
 def nodes_of_function(graph: tf.Graph, name: str) -> Any:
     return graph._get_function(name).cached_definition.node_def
+
+
+def scope_counts() -> dict[str, int]:
+    """The table by which a layer without a scope gets a number, as in `Conv_2`."""
+    counts: dict[str, int] = variable_scope.get_variable_scope_store().variable_scopes_count
+    return counts
+
+
+def is_in_custom_gradient() -> bool:
+    """Tells whether `tf.custom_gradient` or `tf.recompute_grad` has called the caller."""
+    decorator = custom_gradient._graph_mode_decorator.__code__
+    return any(frame.f_code is decorator for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def forward_op(op: tf.Operation) -> tf.Operation:
+    """The op whose gradient this one helps to compute, or else itself."""
+    return op._original_op or op
 
 
 def must_compile(function: Any) -> bool:
@@ -86,3 +116,10 @@ def steps_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     yield dataset
     for earlier in dataset._inputs()[:1]:
         yield from steps_of(earlier)
+
+
+def reword(error: tf.errors.OpError, message: str) -> None:
+    error._message, error._op = (
+        message,
+        None,
+    )  # With its op, it would print all of that one's frames.

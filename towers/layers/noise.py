@@ -14,10 +14,21 @@ def dropout(
     inputs: tf.Tensor, context: Context, rate: float = 0.5, scope: str | None = None
 ) -> tf.Tensor:
     """In training, zero a share `rate` of the values and scale the rest to keep the mean."""
+    with tf.name_scope(scope or "Dropout"):
+        return _dropped("dropout", inputs, context, rate, inputs.shape[1:].as_list())
+
+
+@slim.add_arg_scope
+def stochastic_depth(inputs: tf.Tensor, context: Context, rate: float = 0.1) -> tf.Tensor:
+    """As `dropout`, but of whole samples. It is meant for the branch of a residual block."""
+    return _dropped("stochastic_depth", inputs, context, rate, [1] * (inputs.shape.rank - 1))
+
+
+def _dropped(
+    layer: str, inputs: tf.Tensor, context: Context, rate: float, shape: list[int]
+) -> tf.Tensor:
     if not 0 <= rate < 1:
-        raise UserError(f"dropout got rate={rate}. Give the share to drop, from 0 to below 1.")
+        raise UserError(f"{layer} got rate={rate}. Give the share to drop, from 0 to below 1.")
     if not context.training or rate == 0:
         return inputs
-    with tf.name_scope(scope or "Dropout"):
-        kept = context.random_uniform(inputs.shape[1:].as_list()) >= rate
-        return inputs * tf.cast(kept, inputs.dtype) / (1 - rate)
+    return inputs * tf.cast(context.random_uniform(shape) >= rate, inputs.dtype) / (1 - rate)

@@ -55,6 +55,23 @@ def group_norm(
 
 
 @slim.add_arg_scope
+def layer_norm(
+    inputs: tf.Tensor, epsilon: float = 1e-6, affine: bool = True, scope: str | None = None
+) -> tf.Tensor:
+    """Normalise over the last axis alone. Unless it is `affine`, it has no gamma and beta."""
+    _check_rank("layer_norm", inputs, 2, 3, 4, 5)
+    values = tf.cast(inputs, moments.statistics_dtype(inputs))
+    centred = values - tf.reduce_mean(values, -1, keepdims=True)
+    variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
+    outputs = centred * tf.math.rsqrt(variance + epsilon)
+    if affine:
+        with tf.compat.v1.variable_scope(scope, "LayerNorm"):
+            gamma, beta = _gamma_and_beta(inputs, _ONES)
+        outputs = outputs * gamma + beta
+    return tf.cast(outputs, inputs.dtype)
+
+
+@slim.add_arg_scope
 def batch_norm(
     inputs: tf.Tensor,
     context: Context,

@@ -13,6 +13,7 @@ import pydantic
 from towers.config.settings import FORMAT_VERSION, check_format
 from towers.data.io import storage
 from towers.errors import TrainingError, UserError
+from towers.internals.plain import plain
 
 Record = TypeVar("Record")
 Count = Annotated[int, pydantic.Field(ge=0, le=2**62)]
@@ -80,3 +81,20 @@ def writing(path: str, *other_errors: type[Exception]) -> Iterator[None]:
             f"Cannot write {path}; is the disk full or read-only? ({reason}) Earlier checkpoints "
             "are intact: free some space, then run the same command."
         ) from None
+
+
+def as_stored(values: Mapping[str, Any], what: str) -> dict[str, Any]:
+    try:
+        _refuse_other_keys(values)
+        return dict(json.loads(json.dumps(plain(values))))
+    except TypeError as error:
+        raise UserError(f"{what} must be numbers, text, lists and dictionaries: {error}.") from None
+
+
+def _refuse_other_keys(state: Any) -> None:
+    """JSON would turn them into text without a word."""
+    if isinstance(state, Mapping) and not all(isinstance(key, str) for key in state):
+        raise TypeError(f"the keys {list(state)} are not all text")
+    if isinstance(state, Mapping | list | tuple):
+        for inner in state.values() if isinstance(state, Mapping) else state:
+            _refuse_other_keys(inner)

@@ -62,6 +62,7 @@ class DataFacts:
     class_names: list[str]
     palette: list[tuple[_Byte, _Byte, _Byte]]
     inputs: Annotated[dict[str, Spec], Field(min_length=1)]
+    unlabelled: str = ""  # The fingerprint of the samples without a label.
     kind_names: list[str] = field(default_factory=list)  # Of defects, if several.
     picture_size: _Sides | None = None  # The typical height and width, before resizing.
     picture_sizes: tuple[_Sides, _Sides] | None = None  # The least and the most, for defects.

@@ -40,6 +40,7 @@ from towers.data.source import (
 )
 from towers.data.splits.drawing import fingerprint
 from towers.data.splits.pooling import pooled
+from towers.data.splits.unlabelled import set_apart
 from towers.errors import UserError
 from towers.internals.console import log
 from towers.model import Model
@@ -108,6 +109,7 @@ def read_data(
         count = max(map(_count_classes, dataset.splits.values()), default=0)
         count = max(count, 2 * reading.good_only)
         dataset = dataclasses.replace(dataset, class_names=tuple(map(str, range(count))))
+    dataset = set_apart(dataset) if task_of(model).takes_unlabelled else dataset
     return dataclasses.replace(dataset, reading=reading)
 
 
@@ -172,6 +174,7 @@ def survey(
         synthetic=dataset.synthetic,
         from_python=from_python,
         fingerprint=fingerprint(dataset),
+        unlabelled=fingerprint(Dataset(train=dataset.unlabelled)) if dataset.unlabelled else "",
         class_names=list(dataset.class_names),
         kind_names=list(dataset.kind_names),
         value_range=pixels.value_range,
@@ -201,6 +204,8 @@ def announce(dataset: Dataset) -> None:
         is_head = isinstance(source, Stream) and not source.is_whole
         size = f"{'a stream, whose head has ' * is_head}{len(source)} samples"
         log.info(f"  {split}: {size}" + (f" ({classes})" if listed else ""))
+    if dataset.unlabelled:
+        log.info(f"  unlabelled: {len(dataset.unlabelled)} samples")
     for note in dataset.notes:
         log.info(f"  {note}")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
@@ -18,11 +18,13 @@ from towers.data.feeding.loader import Loader
 from towers.data.feeding.pipeline import TrainingBatches
 from towers.data.feeding.streamed import StreamedBatches
 from towers.data.geometry.roi import Roi
-from towers.data.source import Sample, Source
+from towers.data.source import Sample, Source, Subset
 from towers.data.splits.held_out import NEW_PART, PART
+from towers.data.splits.unlabelled import joined
 from towers.engine.feature_store import FeatureStore
 from towers.engine.graph import Plan
 from towers.engine.placement import Placement
+from towers.engine.slicing import Slicing
 from towers.errors import UserError
 from towers.model import Model
 from towers.runs import inputs
@@ -48,6 +50,8 @@ class Job:
     placement: Placement
     roi: Roi | None = None
     features: FeatureStore | None = None  # While it trains.
+    trained_on: Source | None = None  # Likewise. A transform shows on these what it adds.
+    unlabelled: Source | None = None
 
     def new_feature_store(self) -> FeatureStore:
         return FeatureStore(self.settings.feature_cache_gb * 2**30)
@@ -77,7 +81,8 @@ class Job:
         return Plan(
             model=self.model,
             stage=stage,
-            inputs=self._specs(stage, training),
+            stages=list(self.stages.values()),
+            inputs=self._specs(stage, training) | (self._added(stage) if training else {}),
             num_classes=len(self.facts.class_names),
             num_kinds=len(self.facts.kind_names),
             placement=self.placement,
@@ -99,7 +104,12 @@ class Job:
 
     def preparation(self) -> Callable[[Sample], Sample]:
         shape, scale = self.facts.image_shape, self.settings.scale
-        prepare = inputs.preparation(self.task, shape, self.facts.spatial, scale, self._input_roi)
+        return self._preparation(shape, self.facts.spatial, scale)
+
+    def _preparation(
+        self, shape: Sequence[int] | None, spatial: Sequence[str], scale: float | None
+    ) -> Callable[[Sample], Sample]:
+        prepare = inputs.preparation(self.task, shape, spatial, scale, self._input_roi)
         unseen = {PART: np.array(NEW_PART, np.int64)} if PART in self.facts.inputs else {}
         return lambda sample: unseen | prepare(sample)
 
@@ -109,19 +119,33 @@ class Job:
         return loader
 
     def batches(self, source: Source, plan: Plan) -> TrainingBatches:
-        stage, shape, scale = plan.stage, self.facts.image_shape, self.settings.scale
+        if self.unlabelled and draws_unlabelled(plan.stage):
+            source = joined(source, self.unlabelled)
+        # With tiles, the pictures that windows are cut from are kept instead.
+        cache = 0 if self.settings.tile else self.settings.cache_gb * 2**30
+        return self._batches(source, plan.stage, plan.slicing, cache)
+
+    def _batches(
+        self, source: Source, stage: Stage, slicing: Slicing, cache: float
+    ) -> TrainingBatches:
+        shape, scale = self.facts.image_shape, self.settings.scale
         size = self.facts.image_size if shape else None
         if shape and size:
             shape = (*load_size(size, stage), shape[2])
             scale = scale and scale * (shape[0] / size[0])
-        prepare = inputs.preparation(self.task, shape, self.moving, scale, self._input_roi)
-        # With tiles, the pictures that windows are cut from are kept instead.
-        loader = Loader(
-            source, prepare, 0 if self.settings.tile else self.settings.cache_gb * 2**30
-        )
+        loader = Loader(source, self._preparation(shape, self.moving, scale), cache)
         kind = StreamedBatches if source.is_stream else TrainingBatches
         fixed = set(self.facts.spatial) - set(self.moving)
-        return kind(loader, stage, plan.slicing, plan.seed, size, fixed)
+        return kind(loader, stage, slicing, self.settings.seed, size, fixed)
+
+    def _added(self, stage: Stage) -> dict[str, tf.TensorSpec]:
+        """The arrays that the stage's own transforms add to a sample."""
+        if not (stage.own_transforms and self.trained_on):
+            return {}
+        plain = replace(stage, sampler=None, balance=False)
+        batch = self._batches(Subset(self.trained_on, [0]), plain, Slicing(1), 0)(0)
+        known = (*self.facts.inputs, "key", "view", "index", "real")
+        return {n: tf.TensorSpec(x.shape[1:], x.dtype) for n, x in batch.items() if n not in known}
 
     @property
     def _input_roi(self) -> Roi | None:
@@ -152,6 +176,11 @@ class Job:
         return [
             self.stages[name] for name in running_names(self.settings, list(self.stages.values()))
         ]
+
+
+def draws_unlabelled(stage: Stage) -> bool:
+    """They are of no class, so `balance` has no turn for them."""
+    return bool(stage.sampler or not stage.balance)
 
 
 def running_names(settings: Settings, stages: Sequence[Stage]) -> list[str]:

@@ -41,7 +41,8 @@ class Seen:
 
     def with_training_on(self, dataset: Dataset) -> Seen:
         checksums, parts = dict(self.checksums), [self.pictures]
-        for source, use in ((dataset.train, TRAINED), (dataset.val, VALIDATED)):
+        uses = (dataset.train, TRAINED), (dataset.unlabelled, TRAINED), (dataset.val, VALIDATED)
+        for source, use in uses:
             if not source:
                 continue
             checksums |= {k: max(use, checksums.get(k, use)) for k in image_keys(source) if k}

@@ -16,6 +16,7 @@ from towers.data.splits.few_masks import with_few_masks
 from towers.data.splits.folds import read_folds
 from towers.data.splits.held_out import Numbered
 from towers.data.splits.pooling import pooled
+from towers.data.splits.unlabelled import with_unlabelled
 from towers.errors import UserError
 from towers.model import Model
 from towers.runs.folder import RunFolder
@@ -61,14 +62,18 @@ def for_training(
     if not dataset.reading.good_only:
         dataset = noting(dataset, *task.check_training_split(dataset))
     dataset = _with_few_masks(dataset, settings)
-    return numbered(dataset, settings) if model.holds_out else dataset, stored is not None
+    dataset = with_unlabelled(dataset, settings.unlabelled_dir)
+    if model.holds_out or model.numbers_parts:
+        dataset = numbered(dataset, settings, model.holds_out)
+    return dataset, stored is not None
 
 
-def numbered(dataset: Dataset, settings: Settings) -> Dataset:
+def numbered(dataset: Dataset, settings: Settings, validates: bool = True) -> Dataset:
     """For a model that holds parts out."""
     if isinstance(dataset.train, Stream) and not dataset.train.is_whole:
         raise UserError("This model goes over all its data several times, so the data must end.")
-    dataset = replace(dataset, train=(train := Numbered(dataset.train, settings.seed_of_splits)))
+    train = Numbered(dataset.train, settings.seed_of_splits, validates)
+    dataset = replace(dataset, train=train)
     note = "Warning: all good pictures show one part, so expect false alarms on others. Add some."
     return noting(dataset, note) if train.has_one_good_part else dataset
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from towers.config.scopes import in_scopes, names_of
 from towers.engine.variables import OPTIMIZER, State
 from towers.errors import TrainingError, UserError
 from towers.internals.console import log
+from towers.runs import documents
 from towers.runs.checkpoints import Checkpoints, Metadata, StageRecord
 from towers.stage import Stage
 
@@ -83,6 +85,12 @@ class TrainingState:
         if not 0 <= factor < math.inf:
             raise UserError(f"scale_rate takes a factor of at least 0, not {factor}.")
         self.record.rate_factor *= float(factor)
+
+    def steer(self, **controls: Any) -> None:
+        # As they will be read back, so that a resumed run sees the same.
+        given = documents.as_stored(controls, "What step.steer gets")
+        if (new := self.record.controls | given) != self.record.controls:
+            self.record.controls = new
 
     def count(self, applied: bool, overflowed: bool) -> None:
         """A step that `overflowed` has lowered the loss scale, and is no sign of divergence."""

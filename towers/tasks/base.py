@@ -43,12 +43,13 @@ class Task:
     # Predictions that are maps over the image. A task with any also finds "frame" among a
     # picture's predictions, which says where they lie on the original.
     maps: tuple[str, ...] = ()
+    takes_unlabelled = False  # Whether training samples without a label are set apart for it.
     summed: tuple[str, ...] = ()  # Records that are too large to keep, and are added up instead.
     defect_columns: tuple[str, ...] = ()  # Without any, `predict` writes no defects.csv.
 
     def for_run(self, settings: Settings, kind_names: Sequence[str]) -> Self:
         """Returns this task with what a run says of it. Refuses settings that it has no use for."""
-        for name in ("tile", "roi", *DECISION, "false_alarm_rate"):
+        for name in ("tile", "roi", "unlabelled_dir", *DECISION, "false_alarm_rate"):
             if getattr(settings, name) is not None:
                 raise UserError(
                     f"--{name} applies only to models that detect defects. Leave it out."

@@ -115,4 +115,4 @@ def _trainer(
         loader = job.loader(stage.collect.over(source))
         return CollectingPass(plan, stage.collect, loader, progress.state, steps)
     budget = job.settings.feature_cache_gb * 2**30
-    return GradientSteps(plan, job.batches(source, plan), progress.state, steps, budget)
+    return GradientSteps(plan, job.batches(source, plan), progress, steps, budget)

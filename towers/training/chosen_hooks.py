@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from towers.config.fields import takes
 from towers.config.references import find
 from towers.errors import UserError
 from towers.internals.console import log
-from towers.internals.plain import plain
+from towers.runs.documents import as_stored
 from towers.training.hook import AnyHook, Hook
 
 _BUILT_IN = {"mlflow": "towers.training.hooks.mlflow:MLflow"}
@@ -37,13 +36,7 @@ def made_hooks(given: HooksLike) -> list[AnyHook]:
 def states_of(hooks: Sequence[AnyHook]) -> dict[str, Any]:
     """As they will be read back, so that a state which cannot be stored fails at once."""
     states = {name: state for name, hook in _named(hooks).items() if (state := hook.state())}
-    try:
-        _refuse_other_keys(states)
-        return dict(json.loads(json.dumps(plain(states))))
-    except TypeError as error:
-        raise UserError(
-            f"A hook's state must be numbers, text, lists and dictionaries: {error}."
-        ) from None
+    return as_stored(states, "A hook's state")
 
 
 def restore_hooks(hooks: Sequence[AnyHook], states: Mapping[str, Any]) -> None:
@@ -54,15 +47,6 @@ def restore_hooks(hooks: Sequence[AnyHook], states: Mapping[str, Any]) -> None:
         else:
             log.warning(f"This run had the hook {name}, and now goes on without it.")
     states_of(hooks)
-
-
-def _refuse_other_keys(state: Any) -> None:
-    """JSON would turn them into text without a word."""
-    if isinstance(state, Mapping) and not all(isinstance(key, str) for key in state):
-        raise TypeError(f"the keys {list(state)} are not all text")
-    if isinstance(state, Mapping | list | tuple):
-        for inner in state.values() if isinstance(state, Mapping) else state:
-            _refuse_other_keys(inner)
 
 
 def _named(hooks: Sequence[AnyHook]) -> dict[str, Hook]:

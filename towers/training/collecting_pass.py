@@ -10,7 +10,7 @@ import numpy as np
 from towers.config.fields import refuse_unknown
 from towers.config.scopes import names_of
 from towers.data.feeding.loader import Loader
-from towers.data.feeding.pipeline import EvaluationBatches
+from towers.data.feeding.pipeline import EvaluationBatches, prefetched
 from towers.data.rows import concatenated
 from towers.data.source import Sample
 from towers.engine.graph import Plan
@@ -28,7 +28,7 @@ class CollectingPass(Trainer):
     def __init__(
         self, plan: Plan, collect: Collect, loader: Loader, state: State, steps: range
     ) -> None:
-        super().__init__(EvaluationBatches(loader, plan.slicing), steps)
+        super().__init__(prefetched(EvaluationBatches(loader, plan.slicing), steps))
         self._engine, self._collect, self._left = PredictEngine(plan), collect, len(steps)
         self._sums, self._gathers = names_of(collect.sums), names_of(collect.gathers)
         graph, self._scope = self._engine.graph, f"{OPTIMIZER}{plan.stage.name}/"

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
+import numpy as np
+import tensorflow as tf
+
 from towers.context import TowerDependence
+from towers.data.feeding.own_transforms import ADDS_ALIKE
 from towers.data.feeding.pipeline import TrainingBatches
 from towers.data.source import Sample
 from towers.engine.graph import Plan
@@ -12,16 +16,26 @@ from towers.engine.hosts import gather_bytes
 from towers.engine.sessions import StepResult, TrainEngine
 from towers.engine.train_graph import TrainGraph
 from towers.engine.variables import State
+from towers.errors import UserError
 from towers.internals.console import log
+from towers.runs.training_state import TrainingState
 from towers.training.feature_cache import FeatureCache
+from towers.training.feedback import Feedback
 from towers.training.trainer import Trainer
 
 
 class GradientSteps(Trainer):
     def __init__(
-        self, plan: Plan, batches: TrainingBatches, state: State, steps: range, cache_bytes: float
+        self,
+        plan: Plan,
+        batches: TrainingBatches,
+        progress: TrainingState,
+        steps: range,
+        cache_bytes: float,
     ) -> None:
-        super().__init__(batches, steps)
+        state = progress.state
+        self._feedback = Feedback(batches, plan.stage, progress.record, state)
+        super().__init__(self._feedback.stream(steps))
         self._engine, self._cache = TrainEngine(plan, state), FeatureCache(plan.slicing)
         self._batches, self._end, self._cache_bytes = batches, steps.stop, cache_bytes
         graph = self._engine.graph
@@ -43,14 +57,22 @@ class GradientSteps(Trainer):
         self, batch: Sample, rate: float, progress: float, stop: bool, reads: Collection[str]
     ) -> StepResult:
         reused = self._cache.lookup(batch)
-        return self._engine.step(batch, rate, progress, stop=stop, reused=reused, reads=reads)
+        if unfit := [n for n, x in self._engine.graph.inputs.items() if not _fits(x, batch.get(n))]:
+            raise UserError(f"{ADDS_ALIKE} This step's {unfit[0]!r} is not as the first was.")
+        result = self._engine.step(batch, rate, progress, stop=stop, reused=reused, reads=reads)
+        self._feedback.note(result.sample_losses)
+        return result
 
     def state(self) -> State:
-        return self._engine.state()
+        return self._engine.state() | self._feedback.state()
 
     def close(self) -> None:
         super().close()
         self._engine.close()
+
+
+def _fits(tensor: tf.Tensor, rows: np.ndarray | None) -> bool:
+    return rows is not None and tensor.shape[1:] == rows.shape[1:]
 
 
 def _announce(graph: TrainGraph) -> None:

@@ -29,6 +29,8 @@ class Step:
     scale_rate: Callable[[float], None] = field(
         default=lambda factor: None, repr=False, compare=False
     )
+    # Gives keywords to the sampler and transforms, as `now.controls`, from the next step on.
+    steer: Callable[..., None] = field(default=lambda **controls: None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

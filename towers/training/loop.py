@@ -39,9 +39,7 @@ def run_steps(
                 f"Skipped step {record.step} to halve the loss scale, as float16 does at times."
             )
         elif not result.applied:
-            log.warning(
-                f"Skipped step {record.step}: a gradient is not finite ({record.skipped} so far)."
-            )
+            log.warning(f"Skipped step {record.step} ({record.skipped} so far): {result.failure}")
         step = Step(
             stage=progress.marker.stage,
             step=record.step,
@@ -54,6 +52,7 @@ def run_steps(
             is_logged=not result.applied or record.step % steps_per_log == 0,
             tensors=result.tensors,
             scale_rate=progress.scale_rate,
+            steer=progress.steer,
         )
         for hook in hooks:
             answer = hook(step)

@@ -9,9 +9,12 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from towers.data.adapters.arrays import ArraySource
+from towers.data.feeding.moment import Moment
 from towers.data.feeding.own_transforms import own_transform
 from towers.data.feeding.sampler import evenly_spaced
-from towers.engine.graph import TowerGraph, is_random
+from towers.engine.graph import TowerGraph
+from towers.engine.op_search import is_random
 from towers.engine.placement import Placement
 from towers.engine.train_op import TrainOp
 from towers.engine.variables import Variables
@@ -28,8 +31,10 @@ def sketch_functions(job: Job, stage: Stage, length: int) -> Sketches:
     trials: dict[str, Callable[[], np.ndarray]] = {}
     if not isinstance(stage.schedule, str):
         trials["schedule"] = lambda: _shares(stage, length)
-    if not all(isinstance(each, str) for each in stage.augment):
+    if stage.own_transforms:
         trials["augmentation"] = lambda: _augmented(job, stage)
+    if stage.sampler:
+        trials["sampler"] = lambda: _sampled(stage, length)
     if stage.gradient_transforms or not isinstance(stage.optimizer, str):
         trials["optimiser or gradient transforms"] = lambda: _updated(job, stage)
     found: Sketches = {}
@@ -55,11 +60,21 @@ def _augmented(job: Job, stage: Stage) -> np.ndarray:
     first = {name: rows[0, ...] for name, rows in batch.items()}
     for seed in range(_DRAWS):
         sample, rng = {name: v.copy() for name, v in first.items()}, np.random.default_rng(seed)
-        for given in (each for each in stage.augment if not isinstance(each, str)):
-            sample = own_transform(given)(sample, rng)
-        numbers = sorted(name for name in first if first[name].dtype != object)
-        changes += [sketch(sample[name].astype(float) - first[name]) for name in numbers]
+        for given in stage.own_transforms:
+            sample = own_transform(given, Moment(step=seed + 1, length=_DRAWS))(sample, rng)
+        numbers = sorted(name for name in sample if sample[name].dtype.kind not in "OSU")
+        changes += [sketch(sample[name].astype(float) - first.get(name, 0)) for name in numbers]
     return np.concatenate(changes)
+
+
+def _sampled(stage: Stage, length: int) -> np.ndarray:
+    """Its weights for made-up samples and losses, through the stage."""
+    assert stage.sampler
+    labels = np.arange(60) % 3 - 1
+    source, losses = ArraySource({"label": labels}, labels), generator().rand(len(labels))
+    steps = evenly_spaced(length, _DRAWS)
+    moments = (Moment(step=step + 1, length=length, known_losses=losses) for step in steps)
+    return np.concatenate([np.ravel(stage.sampler(source, now)) for now in moments])
 
 
 def _updated(job: Job, stage: Stage) -> np.ndarray:

@@ -68,6 +68,7 @@ def train_job(
     inputs.announce(dataset)
     job = with_limits(job, dataset.train)
     windowed = with_windows(dataset, job.settings.tile, job.roi, job.settings.cache_gb)
+    job = dataclasses.replace(job, unlabelled=windowed.unlabelled)
     lengths = {stage.name: _last_step(stage, windowed.train) for stage in job.running_stages()}
     job = dataclasses.replace(job, features=job.features or job.new_feature_store())
     if job.model.holds_out:
@@ -275,16 +276,17 @@ def _last_step(stage: Stage, source: Source) -> int:
         is_endless = not source.is_whole
         if stage.collect and is_endless:
             raise UserError(f"Stage {stage.name} collects over all the data, so the data must end.")
-        if stage.balance or stage.views:
+        if stage.balance or stage.views or stage.sampler:
             raise UserError(
                 f"Stage {stage.name} picks its samples, which a streamed tf.data.Dataset does not "
-                "allow. Set balance=False and views=0, or give a finite one that is not random."
+                "allow. Set balance=False and views=0 and leave out any sampler, or give a finite "
+                "one that is not random."
             )
         if is_endless and not stage.train_steps:
             raise UserError("The tf.data.Dataset has no known end, so no epochs. Give train_steps.")
     if stage.collect:
         return math.ceil(len(stage.collect.over(source)) / stage.batch_size)
-    return stage.train_steps or math.ceil(stage.epochs * len(source) / stage.batch_size)
+    return stage.length_on(len(source))
 
 
 def _summary(record: StageRecord) -> dict[str, Any]:
@@ -314,8 +316,9 @@ def _advice_on_divergence(job: Job, marker: Metadata, commands: Commands) -> str
     is_first = marker.stage == job.running_stages()[0].name
     command = commands.resume if is_first else commands.train_stage.format(stage=marker.stage)
     return (
-        f"{MAX_SKIPS_IN_A_ROW} steps in a row of stage {marker.stage} had a gradient that is not "
-        f"finite, the last at step {marker.record.step}, and were skipped. Check the data for NaN. "
+        f"{MAX_SKIPS_IN_A_ROW} steps in a row of stage {marker.stage} had a loss or a gradient "
+        f"that is not finite, the last at step {marker.record.step}, and were skipped. The warning "
+        "of the first says where that began. "
         "The next run in this folder drops the stage's unfinished steps and takes them again, so "
         f"add a lower --learning_rate, --clip_norm 1 or --precision float32 to: {command}"
     )
@@ -331,6 +334,7 @@ def _shared_settings(job: Job) -> dict[str, Any]:
         **{f"option {name}": value for name, value in job.model.options.items()},
         **settings_by_stage(job.stages.values()),
         "data (fingerprint)": job.facts.fingerprint,
+        "unlabelled data (fingerprint)": job.facts.unlabelled,
         "roi (checksum)": job.roi and job.roi.checksum,
         "TensorFlow": tf.__version__,
     }

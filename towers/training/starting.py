@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
-from collections import Counter
-from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-
 from towers.config.resolution import declared_stages
-from towers.config.scopes import in_scopes, names_of
+from towers.config.scopes import names_of
 from towers.config.settings import (
     FORMAT_VERSION,
     Layer,
@@ -20,20 +15,16 @@ from towers.config.settings import (
     stage_settings,
 )
 from towers.data.source import Source
-from towers.data.splits.drawing import TRAINED
-from towers.engine.graph import TowerGraph
-from towers.engine.placement import Placement
-from towers.engine.sessions import evaluation_weights
-from towers.engine.variables import State, VariableSpec
+from towers.engine.variables import State
 from towers.errors import UserError
 from towers.internals.console import log
 from towers.optim.keras_rule import has_own_rate
 from towers.runs.checkpoints import Metadata
-from towers.runs.folder import RunFolder
 from towers.runs.job import Job
 from towers.runs.probe import changed_code, refuse_other_code
 from towers.runs.sketches import differing
 from towers.stage import Stage
+from towers.training.first_weights import first_weights
 from towers.training.own_functions import sketch_functions
 
 _FIXED = (
@@ -73,39 +64,8 @@ def starting_point(job: Job, source: Source) -> tuple[Metadata, State]:
 
 def _new_start(job: Job, source: Source) -> tuple[Metadata, State]:
     log.info(f"Starting a run in {job.folder.path}.")
-    settings, marker = job.settings, Metadata(defaults=_defaults(job), began_in=FORMAT_VERSION)
-    state: State = {}
-    if weights := job.model.initial_weights():
-        origin = job.model.options.get("pretrained") or "the model"
-        state |= _fitting(job, weights, origin, every_stage=False)
-    if settings.init_from and _would_leak(job, source, RunFolder.existing(settings.init_from)):
-        log.info(
-            f"{settings.init_from} has trained on some of these pictures, which its weights could "
-            "not judge as new. So this run takes its options, and learns afresh."
-        )
-    elif settings.init_from:
-        other, other_state = RunFolder.existing(settings.init_from).checkpoints.load(best=True)
-        chosen = _chosen(evaluation_weights(other_state), settings.init_scopes)
-        state |= (loaded := _fitting(job, chosen, settings.init_from))
-        marker.inherited = [
-            name
-            for name, record in other.stages.items()
-            if name in job.stages
-            and not record.stale
-            and all(
-                v in loaded for v in evaluation_weights(other_state) if job.stages[name].trains(v)
-            )
-        ]
-    return marker, state
-
-
-def _would_leak(job: Job, source: Source, origin: RunFolder) -> bool:
-    """Only the very same split has its parts in the same folds."""
-    if not job.model.holds_out:
-        return False
-    split = origin.facts().fingerprint, Settings(**origin.settings().run).seed_of_splits
-    is_same = split == (job.facts.fingerprint, job.settings.seed_of_splits)
-    return not is_same and bool((origin.seen().uses_of(source) == TRAINED).any())
+    state, inherited = first_weights(job, source)
+    return Metadata(defaults=_defaults(job), began_in=FORMAT_VERSION, inherited=inherited), state
 
 
 def check_stages(job: Job, marker: Metadata, command: str) -> None:
@@ -138,7 +98,7 @@ def _refuse_clashes(job: Job, marker: Metadata, layer: Layer) -> None:
     pairs = {name: (getattr(saved, name), getattr(job.settings, name)) for name in _FIXED}
     if pairs["seed"][0] == pairs["seed"][1]:
         pairs["split_seed"] = (saved.seed_of_splits, job.settings.seed_of_splits)
-    for name in ("fingerprint", "class_names", "inputs"):
+    for name in ("fingerprint", "unlabelled", "class_names", "inputs"):
         pairs[f"the data's {name}"] = (getattr(job.folder.facts(), name), getattr(job.facts, name))
     pairs["the roi mask"] = (saved.roi and job.folder.roi().checksum, job.roi and job.roi.checksum)
     if job.settings.init_from and not saved.init_from:
@@ -204,48 +164,3 @@ def _defaults(job: Job) -> dict[str, Any]:
 
 def _as_stored(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
-
-
-def _chosen(weights: State, scopes: tuple[str, ...]) -> State:
-    for scope in scopes:
-        if not any(in_scopes(name, (scope,)) for name in weights):
-            raise UserError(
-                f"--init_scopes {scope} matches nothing; that run has {_by_scope(weights)}."
-            )
-    return {name: v for name, v in weights.items() if not scopes or in_scopes(name, scopes)}
-
-
-def _fitting(
-    job: Job, weights: Mapping[str, np.ndarray], origin: str, every_stage: bool = True
-) -> State:
-    """The weights that this model has a variable for, of the same name and shape.
-
-    Only `every_stage` tells all that is left without weights, at the price of a graph for each.
-    """
-    specs: dict[str, VariableSpec] = {}
-    for stage in job.stages.values():
-        plan = dataclasses.replace(job.plan(stage), placement=Placement(), xla=False)
-        specs |= TowerGraph(plan, training=False).variables.specs
-        if not every_stage and set(weights) <= set(specs):
-            break
-    fitting = {
-        name: np.asarray(value, specs[name].dtype.as_numpy_dtype)
-        for name, value in weights.items()
-        if name in specs and np.shape(value) == specs[name].shape
-    }
-    if not fitting:
-        raise UserError(
-            f"No weight from {origin} fits this model by name and shape. It offers "
-            f"{_by_scope(weights)}; the model has {_by_scope(specs)}."
-        )
-    log.info(f"Loaded from {origin}: {_by_scope(fitting)}.")
-    if misfits := [name for name in weights if name in specs and name not in fitting]:
-        log.info(f"  Not loaded, for their shapes: {', '.join(misfits)}.")
-    if fresh := [name for name in specs if name not in fitting]:
-        log.info(f"  Newly initialised: {_by_scope(fresh)}.")
-    return fitting
-
-
-def _by_scope(names: Collection[str]) -> str:
-    counts = Counter(name.split("/")[0] for name in names)
-    return ", ".join(f"{scope} ({count} variables)" for scope, count in counts.items())

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass
 
-from towers.data.feeding.pipeline import prefetched
 from towers.data.source import Sample
 from towers.engine.sessions import StepResult
 from towers.engine.variables import State
@@ -25,8 +24,8 @@ class Timing:
 class Trainer(ABC):
     changes: Collection[str]  # The model's variables that its steps may change.
 
-    def __init__(self, batches: Callable[[int], Sample], steps: range) -> None:
-        self._stream, self._taken, self.timing = prefetched(batches, steps), 0, Timing()
+    def __init__(self, stream: Generator[Sample, None, None]) -> None:
+        self._stream, self._taken, self.timing = stream, 0, Timing()
 
     def prepare(self, should_stop: Callable[[], bool]) -> bool:
         """Work before the first step. Returns False if any host was asked to stop meanwhile."""

@@ -59,7 +59,8 @@ class DefectDetection(Task):
     It may add "outline", a sharper "mask" that regions are then taken from, and "kinds",
     [samples, h, w, kinds], the probability of each kind of defect in each cell.
 
-    Its batches have "mask", and "has_mask", which is 0 for a defective image that lacks one.
+    Its batches have "mask", and "has_mask", which is 0 for a defective image that lacks one
+    and for an unlabelled one.
     With several `kinds`, they also have "kind_mask": 0 where there is no defect, else its kind.
     """
 
@@ -67,7 +68,7 @@ class DefectDetection(Task):
     predictions = ("score", "mask")
     key_metric, maximize = "average_precision", True
     default_calibration = DEFAULT
-    least_to_rank = 10
+    least_to_rank, takes_unlabelled = 10, True
     maps = (*HEAT_MAPS, *KIND_MAPS)
     summed = ("pixels",)
     defect_columns = FIELDS

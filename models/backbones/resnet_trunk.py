@@ -1,4 +1,4 @@
-"""A pretrained ResNet as the fixed eyes of a defect detector."""
+"""A pretrained ResNet as the eyes of a defect detector."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from towers import Context, UserError
 from towers.config.fields import refuse_unknown
-from towers.models.backbones.timm_weights import read_timm_weights
 from towers.models.pretrainable import standardize
 from towers.models.resnet import Clear, ResNet, ResNet18, ResNet34, ResNet50
+from towers.models.timm_weights import read_timm_weights
 
 RESNET18 = "timm/resnet18.a1_in1k"
 _SCOPE = "resnet"
@@ -36,20 +36,23 @@ def layout_of(pretrained: str) -> str:
     return f"{depth}x{weights['conv1/weights'].shape[-1]}"
 
 
-def frozen_weights(layout: str, pretrained: str, scope: str = _SCOPE) -> dict[str, np.ndarray]:
+def trunk_weights(layout: str, pretrained: str, scope: str = _SCOPE) -> dict[str, np.ndarray]:
     weights = _net(layout, pretrained).initial_weights()
     unused = ("layer4/", "fc/")
     return {f"{scope}/{name}": v for name, v in weights.items() if not name.startswith(unused)}
 
 
-def frozen_features(
+def trunk_features(
     layout: str, image: tf.Tensor, context: Context, clear: Clear = tf.identity, scope: str = _SCOPE
 ) -> list[tf.Tensor]:
-    """Those of `layer2` and `layer3`, at an 8th and a 16th of the size of an image in [0, 1]."""
+    """Those of `layer2` and `layer3`, at an 8th and a 16th of the size of an image in [0, 1].
+
+    Its norms keep their pretrained statistics also when it is trained, since batches are small.
+    """
     with tf.compat.v1.variable_scope(scope, reuse=tf.compat.v1.AUTO_REUSE):
         frozen = dataclasses.replace(context, training=False, outer_norms=False)
         outputs = _net(layout).trunk_layers(standardize(image), frozen, clear)
-    return [tf.stop_gradient(each) for each in outputs[1:]]
+    return outputs[1:]
 
 
 def _net(layout: str, pretrained: str | None = None) -> ResNet:
