@@ -39,7 +39,7 @@ class Numbered(Subset):
 def for_validation(dataset: Dataset) -> Source | None:
     """The validation split without what training saw, and the training parts that are held out."""
     train, val = dataset.train, dataset.splits.get("val")
-    parts = train.parts if isinstance(train, Numbered) and train.validates else []
+    parts = train.parts if isinstance(train, Numbered) and train.validates else np.zeros(0)
     places = [(train, index) for index in np.flatnonzero(parts).tolist()]
     if val:
         places += [(val, index) for index in np.flatnonzero(~related(val, train)).tolist()]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from towers.checking.counting import Summary, summary_of
 from towers.checking.eager import debugged
 from towers.checking.one_step import Gradients, gradients_of
 from towers.checking.report import Report
 from towers.checking.stages import check_stage
-from towers.checking.summary import Summary, summary_of
 from towers.checking.trial import Trial
 from towers.cluster.failures import explained
 from towers.config.fields import check_limits, convert

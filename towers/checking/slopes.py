@@ -18,9 +18,9 @@ from towers.checking.probes import norm
 from towers.checking.report import Comparison
 from towers.config.scopes import names_of
 from towers.data.feeding.sampler import evenly_spaced
-from towers.data.source import Sample
 from towers.engine.graph import TowerGraph
 from towers.engine.op_search import ancestors, holds
+from towers.engine.slicing import Batch
 from towers.engine.variables import State
 from towers.internals.custom_gradients import DETACHED
 
@@ -42,7 +42,7 @@ class Slopes:
     """`graph` has one tower in training mode. Close it when done."""
 
     def __init__(
-        self, graph: TowerGraph, state: State, batch: Sample, progress: float, turn: int
+        self, graph: TowerGraph, state: State, batch: Batch, progress: float, turn: int
     ) -> None:
         self._graph, self._state, tower = graph, state, graph.towers[0]
         own = graph.plan.stage.each_turn[turn]

@@ -17,7 +17,7 @@ from towers.data.source import Sample, Subset
 from towers.engine.graph import Plan
 from towers.engine.variables import State
 from towers.errors import UserError
-from towers.runs.checkpoints import StageRecord
+from towers.runs.checkpoints import Metadata, StageRecord
 from towers.runs.folder import RunFolder
 from towers.stage import Stage
 from towers.training.feedback import Feedback
@@ -35,6 +35,7 @@ class Trial:
         with tempfile.TemporaryDirectory() as empty:  # So that no stored run lends its settings.
             place = Layer({"model_dir": RunFolder.existing(run).path if run else empty})
             job, self.dataset = new_job(model, [*layers[:-1], place, layers[-1]], data)
+        self.marker: Metadata | None
         self.marker, self._stored = job.folder.checkpoints.load() if run else (None, {})
         windowed = with_windows(self.dataset, job.settings.tile, job.roi, 0)
         self.job = dataclasses.replace(job, unlabelled=windowed.unlabelled)

@@ -22,6 +22,7 @@ from towers.engine.slicing import Batch
 from towers.engine.train_graph import TrainGraph, TurnOps
 from towers.engine.variables import AVERAGE, OPTIMIZER, State, initial_values
 from towers.errors import UserError
+from towers.internals.tensorflow_names import find_op
 
 Graph = TypeVar("Graph", bound=TowerGraph)
 
@@ -118,7 +119,11 @@ class _Engine(Generic[Graph]):
 
     def _run(self, fetches: Any, feed: Mapping[tf.Tensor, Any], metadata: Any = None) -> Any:
         options = self.graph.plan.placement.run_options(trace=metadata is not None)
-        return self.session.run(fetches, feed, options, metadata)
+        try:
+            return self.session.run(fetches, feed, options, metadata)
+        except tf.errors.InvalidArgumentError as error:
+            find_op(error, self.graph.graph)
+            raise
 
     def _gather(
         self, run: Callable[..., Any], per_tower: Sequence[Any], batch: Batch, progress: float
@@ -186,7 +191,7 @@ class TrainEngine(_Engine[TrainGraph]):
             tensors=reading.finished(self.session, batch["real"] > 0),
             overflowed=any(each.overflowed for each in taken) and not any(failures),
             failure=next(filter(None, failures), ""),
-            sample_losses=sum(each.sample_losses for each in taken),
+            sample_losses=np.sum([each.sample_losses for each in taken], 0),
         )
 
     def _take_turn(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -116,6 +117,13 @@ def steps_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     yield dataset
     for earlier in dataset._inputs()[:1]:
         yield from steps_of(earlier)
+
+
+def find_op(error: tf.errors.OpError, graph: tf.Graph) -> None:
+    """An assert fails inside a function, and only its text names ops of the graph."""
+    for name in re.findall(r"tower_\d+/[\w./]+", error.message) if error.op is None else ():
+        with contextlib.suppress(KeyError):
+            error._op = graph.get_operation_by_name(name)
 
 
 def reword(error: tf.errors.OpError, message: str) -> None:

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _WHOLE = "TOWERGRAD_TRACEBACK"
 _NOTE = f"Set {_WHOLE}=1 to see the frames of towergrad and TensorFlow too."
 
@@ -67,7 +68,7 @@ def _shorten(error: Any) -> None:
         return
     if kept := _users_part(error.__traceback__):
         error.__traceback__ = kept
-    elif not (getattr(error, "node_def", None) and _point_at_op(error)):
+    elif not (getattr(error, "op", None) and _point_at_op(error)):
         return
     error.add_note(_NOTE)
 
@@ -76,7 +77,7 @@ def _point_at_op(error: Any) -> bool:
     """For an error that a session has raised, long after the op was made."""
     from towers.internals.tensorflow_names import forward_op, reword
 
-    if not (lines := error.op and where(forward_op(error.op).traceback)):
+    if not (lines := where(forward_op(error.op).traceback)):
         return False
     reason = _last_line(error.message.rpartition("most recent call last):")[2].partition("[[")[0])
     reword(error, f"The op {error.op.name} failed. It comes from\n{lines}\n{reason}")
@@ -106,4 +107,4 @@ def _others() -> tuple[str, ...]:
     ours = (package, package.parent / "models", package.parent / "data")
     installed = (path for path in sys.path if path.endswith(("site-packages", "dist-packages")))
     folders = (*ours[: 1 if (package / "data").is_dir() else 3], *installed)
-    return tuple(os.path.join(each, "") for each in (*folders, sysconfig.get_path("stdlib")))
+    return tuple(os.path.join(str(each), "") for each in (*folders, sysconfig.get_path("stdlib")))

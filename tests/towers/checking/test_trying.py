@@ -108,7 +108,7 @@ def test_the_summary_of_a_keras_model():
     network = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, "softmax", name="head")])
     model, data = towers.KerasModel(network), (POINTS["x"], POINTS["y"] > 0)
     [row], [loss] = towers.summary(model, data).rows, towers.debug(model, data).losses.values()
-    assert np.mean(loss) == pytest.approx(towers.gradients(model, data).losses["loss"], 1e-5)
+    assert np.mean(loss.values) == pytest.approx(towers.gradients(model, data).losses["loss"], 1e-5)
     assert (row.scope, row.shape, row.parameters, row.flops) == ("head", (2,), 8, 12)
 
 
