@@ -10,8 +10,6 @@ import towers  # noqa: F401  Quiets TensorFlow before any test imports it.
 
 # Or importing them would reach out to their makers.
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "NO_ALBUMENTATIONS_UPDATE": "1"}
-# Or the converter would copy the whole graph before each pass, to go on should that one fail.
-os.environ["TF2ONNX_CATCH_ERRORS"] = "false"
 # The record of trusted code belongs to these tests and the processes that they start.
 _state = tempfile.TemporaryDirectory(prefix="towergrad-state-")
 os.environ["XDG_STATE_HOME"] = _state.name

@@ -49,13 +49,14 @@ class Context:
     has_trained: Callable[[str], bool | None] = field(default=lambda scope: None)
     outer_norms: bool = False  # Whether an `arg_scope`'s normaliser reaches built-in backbones.
 
-    updates: list[tuple[tf.Tensor, tf.Tensor]] = field(default_factory=list, init=False)
-    reusables: list[tf.Tensor] = field(default_factory=list, init=False)
-    frozen_calls: list[Frozen] = field(default_factory=list, init=False)
+    # A copy by `dataclasses.replace` shares these, so nothing that it is told gets lost.
+    updates: list[tuple[tf.Tensor, tf.Tensor]] = field(default_factory=list)
+    reusables: list[tf.Tensor] = field(default_factory=list)
+    frozen_calls: list[Frozen] = field(default_factory=list)
     # These must not start from random weights.
-    pretrained_scopes: list[str] = field(default_factory=list, init=False)
-    notices: list[str] = field(default_factory=list, init=False)
-    draws: int = field(default=0, init=False)
+    pretrained_scopes: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    draws: list[Sequence[int]] = field(default_factory=list)  # The shape of each.
 
     def __post_init__(self) -> None:
         if self.position is None and self.keys is not None:
@@ -105,8 +106,8 @@ class Context:
 
     def random_uniform(self, shape: Sequence[int]) -> tf.Tensor:
         """Float32 in [0, 1), of shape [samples, *shape]; a sample gets the same on any tower."""
-        self.draws += 1
-        first = self.draws << 40  # Each draw has a range of counters to itself.
+        self.draws.append(shape)
+        first = len(self.draws) << 40  # Each draw has a range of counters to itself.
         counters = tf.bitcast(tf.range(first, first + math.prod(shape), dtype=tf.int64), tf.uint64)
         # SplitMix64 over all samples at once; TensorFlow's generators take one seed a call.
         bits = tf.bitcast(self.keys, tf.uint64)[:, None] + counters * np.uint64(0x9E3779B97F4A7C15)

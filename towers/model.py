@@ -37,6 +37,8 @@ class Model:
     holds_out: ClassVar[bool] = False
     # Such a model gets batch["part_number"] too, but is validated only on a validation split.
     numbers_parts: ClassVar[bool] = False
+    # A new run on CPU towers then takes shards, and has the same bits on any number of towers.
+    same_bits: ClassVar[bool] = False
     # Any other loss that no stage trains is taken for a mistake.
     spare_losses: ClassVar[tuple[str, ...]] = ()
     # Settings, as in a settings file, that replace the defaults on the built-in synthetic data.

@@ -6,6 +6,7 @@ host can work out its own share, and resuming needs no state but the moment's.
 
 from __future__ import annotations
 
+import functools
 import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,24 +32,53 @@ class Sampler:
         self._seed = mix(np.array([seed]), zlib.crc32(stage.name.encode()))
         self._is_drawn = ~left_out(source, stage)
         drawn = np.flatnonzero(self._is_drawn)
-        members = _balanced_pools(source, drawn) if stage.balance else [drawn]
-        self._pools = [_Pool(each) for each in members]
+        self._pools = _balanced_pools(source, drawn) if stage.balance else [drawn]
+        self._order = functools.lru_cache(4 * len(self._pools))(self._shuffle)
 
     def draw(self, step: int, positions: np.ndarray, now: Moment | None = None) -> Draw:
-        """Pools take turns. `step` counts from 0."""
-        pools = self._own_pools(now or Moment()) if self._stage.sampler else self._pools
+        """`step` counts from 0."""
         places = step * self._stage.batch_size + positions
-        keys, (turns, numbers) = mix(self._seed, places), np.divmod(places, len(pools))
-        indices = np.empty(len(places), np.int64)
-        for number in np.unique(numbers):
-            rows = numbers == number
-            indices[rows] = pools[number].take(self._seed, number, turns[rows], keys[rows])
+        if self._stage.sampler:
+            indices = self._by_lot(step, self._own_pools(now or Moment()))[positions]
+        else:
+            indices = self._in_turn(places)
+        keys = mix(self._seed, places)
         view_keys = mix(keys, 1)
         if self._stage.views:
             view_keys = mix(mix(~self._seed, indices), view_keys % self._stage.views)
         return Draw(indices, keys, view_keys)
 
-    def _own_pools(self, now: Moment) -> list[_Pool]:
+    def _in_turn(self, places: np.ndarray) -> np.ndarray:
+        """Pools take turns, and each runs through its samples in a new order every time."""
+        turns, pools = np.divmod(places, len(self._pools))
+        indices = np.empty(len(places), np.int64)
+        for pool in np.unique(pools):
+            epochs, offsets = np.divmod(turns, len(self._pools[pool]))
+            for epoch in np.unique(epochs[pools == pool]):
+                rows = (pools == pool) & (epochs == epoch)
+                indices[rows] = self._order(pool, epoch)[offsets[rows]]
+        return indices
+
+    def _shuffle(self, pool: int, epoch: int) -> np.ndarray:
+        # Sorting hashes, unlike NumPy's generators, gives the same order in every version.
+        members = self._pools[pool]
+        return members[np.argsort(mix(mix(mix(self._seed, -1 - epoch), pool), members))]
+
+    def _by_lot(self, step: int, weights: np.ndarray) -> np.ndarray:
+        """A whole batch. Each place of a pool has its own stretch of it, so few samples repeat."""
+        places = step * self._stage.batch_size + np.arange(self._stage.batch_size)
+        firsts = [next(n for n, x in enumerate(weights) if np.array_equal(x, w)) for w in weights]
+        pools, indices = np.array(firsts)[places % len(weights)], np.empty_like(places)
+        dice = uniforms(mix(mix(self._seed, places), 2), 2)
+        for pool in np.unique(pools):
+            members, own = np.flatnonzero(weights[pool]), dice[pools == pool]
+            bounds = np.cumsum(weights[pool, members])
+            lots = (np.argsort(own[:, 0]) + own[:, 1]) / len(own) * bounds[-1]
+            indices[pools == pool] = members[np.searchsorted(bounds[:-1], lots, "right")]
+        return indices
+
+    def _own_pools(self, now: Moment) -> np.ndarray:
+        """Returns [pools, samples] weights."""
         assert self._stage.sampler
         given, count = self._stage.sampler(self._source, now), len(self._source)
         try:
@@ -64,31 +94,7 @@ class Sampler:
             problem = f"leaves pool {np.argmin(rows.any(axis=1)) + 1} without a sample to draw"
         if problem:
             raise UserError(f"At step {now.step}, the sampler of {self._stage.name} {problem}.")
-        return [_Pool(np.flatnonzero(row), row[row > 0]) for row in rows]
-
-
-class _Pool:
-    """Samples of equal weight come in turn, in a new order every time. Others are drawn by lot."""
-
-    def __init__(self, members: np.ndarray, weights: np.ndarray | None = None) -> None:
-        self._members, self._orders = members, dict[int, np.ndarray]()
-        self._bounds = None if weights is None or np.ptp(weights) == 0 else np.cumsum(weights)
-
-    def take(
-        self, seed: np.ndarray, number: int, turns: np.ndarray, keys: np.ndarray
-    ) -> np.ndarray:
-        if self._bounds is not None:
-            lots = uniforms(mix(keys, 2), 1)[:, 0] * self._bounds[-1]
-            return self._members[np.searchsorted(self._bounds[:-1], lots, "right")]
-        (epochs, offsets), taken = np.divmod(turns, len(self._members)), np.empty_like(turns)
-        for epoch in np.unique(epochs):
-            if (order := self._orders.get(epoch)) is None:
-                # Sorting hashes, unlike NumPy's generators, gives the same order in every version.
-                hashes = mix(mix(mix(seed, -1 - epoch), number), self._members)
-                order = self._members[np.argsort(hashes)]
-                self._orders = dict([*self._orders.items(), (epoch, order)][-3:])
-            taken[epochs == epoch] = order[offsets[epochs == epoch]]
-        return taken
+        return rows
 
 
 def left_out(source: Source, stage: Stage) -> np.ndarray:

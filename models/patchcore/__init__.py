@@ -19,7 +19,7 @@ from towers.tasks.defect.anomaly import AnomalyDetection
 
 class PatchCore(Model):
     task = AnomalyDetection()
-    learns_from_good_only = True
+    learns_from_good_only = same_bits = True
 
     pretrained: str = AUTO  # Hugging Face names or safetensors files, between commas.
     backbones: tuple[str, ...] | None = None  # Their layouts, which the weights tell.

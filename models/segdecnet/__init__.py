@@ -40,6 +40,7 @@ class SegDecNet(Model):
     """A subclass may replace either half, the mask's head, or either loss."""
 
     task = "defect"
+    same_bits = True
     spare_losses = ("seg", "dec")
     demo: ClassVar[Mapping[str, Any]] = {
         "image_size": (128, 64),

@@ -36,6 +36,7 @@ def test_scopes_can_exclude():
     names = ("a/x", "a/b/x", "a/b/c/x", "ab/x")
     assert [in_scopes(name, "!a/b") for name in names] == [True, False, False, True]
     assert [in_scopes(n, ("a", "!a/b", "a/b/c")) for n in names] == [True, False, True, False]
+    assert [in_scopes(name, ("!a", "a/b")) for name in names] == [False, True, True, True]
     assert set(towers.gradients(line_with(scopes="!body"), POINTS)) == {
         "head/weights",
         "head/biases",

@@ -8,7 +8,7 @@ from towers.checking.counting import Summary, summary_of
 from towers.checking.eager import debugged
 from towers.checking.one_step import Gradients, gradients_of
 from towers.checking.report import Report
-from towers.checking.stages import check_stage
+from towers.checking.stages import StageChecks
 from towers.checking.trial import Trial
 from towers.cluster.failures import explained
 from towers.config.fields import check_limits, convert
@@ -48,23 +48,23 @@ def make_report(
     slopes = convert("finite_differences", finite_differences, bool)
     *weaker, flags = _layers(model, data, settings)
     # Rounding to three digits would exceed the tolerance. Shards have none, and may round.
-    is_exact = bool(merge_settings([*weaker, flags]).shards)
+    is_exact = bool(merge_settings([*weaker, flags]).fixed_shards)
     refused = _NOT_FOR_A_CHECK if is_exact else (*_NOT_FOR_A_CHECK, "precision", "tf32")
     if unused := [name for name in refused if name in settings]:
         raise UserError(
             f"A check takes no {unused[0]}: it starts from new weights, on batches that it "
             "sizes from batch_size_per_gpu, and in float32 unless it has --shards. Leave it out."
         )
-    fixed = Layer({"init_from": None} | ({} if is_exact else _FULL_FLOAT32))
+    fixed = Layer({"init_from": None} | ({} if is_exact else _FULL_FLOAT32 | {"shards": None}))
     trial = _trial(model, data, [Layer({"num_gpus": 2}), *weaker, fixed, flags])
     announce(trial.dataset)
 
-    job, found = trial.job, []
+    job, checks, found = trial.job, StageChecks(trial, slopes), []
     stages = list(job.stages.values()) if job.settings.stage == "all" else job.running_stages()
     with job.placement.gpu_arithmetic(), explained(job.placement):
         for stage in stages:
             log.info(f"Checking stage {stage.name}.")
-            found += check_stage(trial, stage, slopes)
+            found += checks.of(stage)
     parts = ([each for each in found if (each.case == "slopes") == x] for x in (False, True))
     return Report(short_name(job.settings.model), job.placement, *parts)
 
@@ -88,7 +88,7 @@ def debug(
 
     The weights are those that a new run starts with, or the last of the run in `model_dir`.
     """
-    trial = _trial(model, data, _layers(model, data, settings | _ONE_TOWER))
+    trial = _trial(model, data, _layers(model, data, settings))
     return debugged(trial, _count("step", step) - 1, training)
 
 
@@ -108,7 +108,8 @@ def _layers(model: ModelLike, data: Any, settings: dict[str, Any]) -> list[Layer
 
 
 def _trial(model: ModelLike, data: Any, layers: list[Layer]) -> Trial:
-    return Trial(model, None if is_path(data) else data, layers)
+    plain = Layer({"shards": None})  # Those that a model chooses would hide mixed samples.
+    return Trial(model, None if is_path(data) else data, [plain, *layers])
 
 
 def _count(name: str, value: Any) -> int:

@@ -106,7 +106,8 @@ class _Counter:
         owners = [self._owners[id(x)][1] for x in numbers if id(x) in self._owners]
         if kind in _PLACES or not (numbers and outputs):
             return
-        if len(owners) == len(numbers):
+        is_lookup = kind == "GatherV2" and inputs[1].shape[:1] == [_SAMPLES]
+        if len(owners) == len(numbers) and not is_lookup:
             self._owners[id(outputs[0])] = outputs[0], owners[0]
         elif owners:
             self._current, shape = owners[0], tuple(outputs[0].shape)
@@ -129,13 +130,11 @@ def _flops(kind: str, inputs: Any, attributes: dict[str, Any], output: tf.Tensor
         is_turned = attributes.get("transpose_a") or attributes.get("adj_x")
         return int(2 * results * inputs[0].shape[-2 if is_turned else -1])
     if kind == "Einsum" and len(inputs) == 2:
-        terms = tf.compat.as_text(attributes["equation"]).partition("->")[0].split(",")
-        sides = {
-            a: n
-            for term, x in zip(terms, inputs, strict=True)
-            for a, n in zip(term[::-1], x.shape[::-1], strict=False)
-        }
-        return 2 * math.prod(sides.values())
+        given, _, kept = tf.compat.as_text(attributes["equation"]).partition("->")
+        before, _, after = given.partition(",")[0].partition("...")
+        shape = inputs[0].shape
+        sides = [*zip(before, shape, strict=False), *zip(after[::-1], shape[::-1], strict=False)]
+        return 2 * results * math.prod(side for axis, side in sides if axis not in kept)
     return 0
 
 

@@ -35,7 +35,10 @@ def debugged(trial: Trial, step: int, training: bool) -> Outputs:
         batch, progress = trial.batch(plan, step)
     else:
         batch, progress = EvaluationBatches(job.loader(trial.source), plan.slicing)(0), 1.0
-    return run_eagerly(plan, evaluation_weights(trial.given), batch, progress, training)
+    weights = evaluation_weights(trial.given)
+    if training and trial.marker and stage.name in trial.marker.stages:  # Not their averages.
+        weights |= {name: trial.given[name] for name in weights if stage.trains(name)}
+    return run_eagerly(plan, weights, batch, progress, training)
 
 
 def run_eagerly(

@@ -10,6 +10,7 @@ from towers.engine.readings import GRADIENT
 from towers.engine.sessions import TrainEngine
 from towers.engine.variables import State
 from towers.errors import UserError
+from towers.internals.console import log
 
 
 class Gradients(State):
@@ -34,6 +35,8 @@ def gradients_of(trial: Trial, step: int) -> Gradients:
         # Until float16 has found its loss scale.
         while (result := engine.step(batch, rate, progress, reads=reads)).overflowed:
             pass
+    if result.failure:
+        log.warning(f"Training would skip this step, since {result.failure}")
     found |= {name: result.tensors[GRADIENT + name] for name in graph.reached}
     seen = {name: batch[name] for name in (*plan.inputs, "index")}
     found.batch, found.losses = rows_of(seen, batch["real"] > 0), result.losses

@@ -71,8 +71,9 @@ def _take_step(engine: TrainEngine, batch: Batch, progress: float, turn: int) ->
         result = engine.step(batch, rate, progress, reads=reads, only_turn=turn)
     gradients = {name: result.tensors[readings.GRADIENT + name] for name in ops.gradients}
     # From the devices: engine.state() takes the frozen variables on trust.
+    is_compared = plan.placement.shards or plan.placement.mirrored
     after, *copies = (
-        variables.read(engine.session, variables.specs, home)
+        variables.read(engine.session, variables.specs if is_compared else before, home)
         for home in range(len(plan.placement.homes))
     )
 
@@ -150,7 +151,10 @@ def bits_between(reference: Reading, other: Reading) -> dict[str, float]:
 
 
 def norm(values: np.ndarray) -> float:
-    return float(np.linalg.norm(np.ravel(values).astype(np.float64)))
+    """In the values' own type, which is quick, unless their squares would leave its range."""
+    with np.errstate(over="ignore"):
+        found = float(np.linalg.norm(flat := np.ravel(values)))
+    return found if 1e-12 < found < 1e12 else float(np.linalg.norm(flat.astype(np.float64)))
 
 
 def _unequal(first: State, second: State, names: list[str]) -> list[str]:

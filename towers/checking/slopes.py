@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -65,7 +65,7 @@ class Slopes:
             for x in behind
             if x.op.type.endswith(("If", "While", "Call", "Case"))
         )
-        self._session = graph.plan.placement.session(graph.graph, optimizes=False)
+        self._session = graph.plan.placement.session(graph.graph)
         self.close = self._session.close
         self._feed = {tensor: batch[name] for name, tensor in graph.inputs.items()}
         self._feed |= {graph.indices: batch["index"], graph.progress: progress}
@@ -76,9 +76,8 @@ class Slopes:
         held = list(stops & behind)
         self._feed |= zip(held, self._session.run(held, self._feed) if held else (), strict=True)
 
-    def compare(self, gradients: Sequence[Callable[[], State]]) -> Comparison:
-        """The first of `gradients` is the step's own. The others are tried if that fails."""
-        plan, first = self._graph.plan, gradients[0]()
+    def compare(self, gradients: State) -> Comparison:
+        plan = self._graph.plan
         result = Comparison(
             stage=plan.stage.name,
             case="slopes",
@@ -92,23 +91,22 @@ class Slopes:
                 _UNCHECKED.format(plan.stage.name, "a cond or a loop stops gradients")
             )
             return result
-        floor = _FAINTEST * math.hypot(*map(norm, first.values()))
+        floor = _FAINTEST * math.hypot(*map(norm, gradients.values()))
         # So each variable has an equal share in a slope, however small its gradient is.
-        self._scales = {n: 1 / max(norm(first.get(n, np.zeros(1))), floor) for n in self._trained}
+        self._scales = {
+            n: 1 / max(norm(gradients.get(n, np.zeros(1))), floor) for n in self._trained
+        }
         self._unit = min(self._typical(name) / scale for name, scale in self._scales.items())
         self._signs = functools.cache(self._drawn)
         steps, slopes = _STEPS[0 if plan.precision == "float64" else 2 :], []
+        claimed = np.array([self._claimed(gradients, k, self._trained) for k in range(_DIRECTIONS)])
         for step in steps:
             slopes.append(
                 np.array([self._slope(k, self._trained, step) for k in range(_DIRECTIONS)])
             )
-            for each in gradients:
-                claimed = np.array(
-                    [self._claimed(each(), k, self._trained) for k in range(_DIRECTIONS)]
-                )
-                if (error := self._error(slopes[-1], claimed, self._trained)) <= TOLERANCE:
-                    result.errors = {"the slope": error}
-                    return result
+            if (error := self._error(slopes[-1], claimed, self._trained)) <= TOLERANCE:
+                result.errors = {"the slope": error}
+                return result
         # Only two steps that agree with each other can speak against the gradient.
         gaps = [self._error(a, b, self._trained) for a, b in itertools.pairwise(slopes)]
         best = int(np.argmin(gaps))
@@ -118,7 +116,7 @@ class Slopes:
         ):
             result.notes.append(_UNCHECKED.format(plan.stage.name, "its loss is too rough"))
             return result
-        result.errors = {"the slope": error} | self._by_scope(gradients[-1](), steps[best])
+        result.errors = {"the slope": error} | self._by_scope(gradients, steps[best])
         result.causes.append(CAUSE)
         return result
 

@@ -30,7 +30,7 @@ _EXAMPLE += '"index": 0}}'
 def local_placement(settings: Settings) -> Placement:
     keep_freed_memory()
     count, timeout = settings.num_gpus, settings.timeout
-    _check_shards(settings.shards, count)
+    _check_shards(settings.fixed_shards, count)
     may_use_gpus = settings.device != "cpu"
     if may_use_gpus and not tf.config.list_physical_devices("GPU") and (why := gpus.why_unusable()):
         log.warning(why)
@@ -58,7 +58,14 @@ def local_placement(settings: Settings) -> Placement:
                 "driver compiles them first, which can take half an hour. This command waits up "
                 f"to {timeout:.0f} s a step. Set CUDA_CACHE_MAXSIZE=4294967296 to keep the result."
             )
-    if settings.shards and not cpu.sessions_set_threads():
+    shards = settings.fixed_shards
+    if settings.shards and not shards and chosen_shards_apply(settings):
+        # Each gets a device, since only devices have threads of their own.
+        shards = count = settings.shards
+        log.info(f"The work is cut into {shards} shards for any --num_gpus, which keeps every bit.")
+    elif settings.shards and not shards:
+        log.info("The run goes on without its shards, so its rounding changes.")
+    if settings.fixed_shards and not cpu.sessions_set_threads():
         log.warning(
             "TensorFlow's threads were set up without towers, so --shards gives the same bits only "
             "on the same number of cores. Import towers first, and leave "
@@ -69,9 +76,16 @@ def local_placement(settings: Settings) -> Placement:
         device_type=device_type,
         mirrored=settings.placement == "mirrored",
         host=Host(timeout=timeout),
-        shards=settings.shards,
+        shards=shards,
+        shard_threads=(shards and settings.shard_threads) or 1,
         tf32=settings.tf32,
     )
+
+
+def chosen_shards_apply(settings: Settings) -> bool:
+    """Tells whether the shards that a model chooses can be used, and would leave nothing idle."""
+    is_cpu = choose_device_type(settings.device, settings.num_gpus) == "cpu"
+    return is_cpu and settings.accumulate == 1 and not settings.xla and len(cluster_hosts()[0]) < 2
 
 
 def _take_gpus(towers: int) -> slice:

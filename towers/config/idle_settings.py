@@ -37,6 +37,7 @@ def idle_settings(job: Job, given: Sequence[Layer], splits: Collection[str]) -> 
         ),
         "losses_every": unless(any(stage.sampler for stage in trained), "no stage has a sampler"),
         "balance": unless(not all(s.sampler for s in stages), "the sampler takes its place"),
+        "shard_threads": unless(job.placement.shards, "the model has chosen no shards"),
         "patience": no_validation,
         "tf32": unless(job.placement.device_type == "gpu", "the towers are not GPUs"),
         "whole_share": unless(any(stage.window for stage in stages), "no stage has a --window"),

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from towers.cluster import gpus
-from towers.cluster.hardware import join_cluster, local_placement
+from towers.cluster.hardware import cluster_hosts, join_cluster, local_placement
 from towers.config import inspection
 from towers.config.descriptions import described, is_description
 from towers.config.fields import refuse_unknown
@@ -18,6 +18,7 @@ from towers.config.idle_settings import idle_settings
 from towers.config.model_classes import load_model_class, reference_to, short_name
 from towers.config.scopes import names_of
 from towers.config.settings import HARDWARE, PATHS, Layer, Settings, merge_settings, parse_settings
+from towers.config.sharding import with_default_shards
 from towers.config.sizing import sized_for
 from towers.config.trust import CODE_SETTINGS, refuse_untrusted, trust
 from towers.data.geometry.roi import Roi
@@ -91,11 +92,13 @@ def new_job(
     facts = dataclasses.replace(facts, surveyed=surveyed)
     if config.known and is_stored:  # Its samples were compared, and --skip_bad may leave some out.
         facts = dataclasses.replace(facts, fingerprint=config.known.fingerprint)
-    placement = join_cluster(local_placement(settings))
 
     seen = inspection.as_trained_on(dataset.train, settings.tile, roi)
     defaults = config.model.stages_for(seen, settings.image_size)
-    stages = _stages(defaults, settings, config.layers, placement.host.count)
+    stages = _stages(defaults, settings, config.layers, max(len(cluster_hosts()[0]), 1))
+    if not config.known:
+        settings = with_default_shards(settings, config.model, config.layers, stages.values())
+    placement = join_cluster(local_placement(settings))
     if unmet := list(_missing_objects(settings, stages, given)):
         raise UserError("\n".join(unmet))
     job = Job(settings, config.model, stages, facts, config.folder, placement, roi)
@@ -188,7 +191,8 @@ def stored_job(model_dir: Any, model: ModelLike, values: Mapping[str, Any]) -> J
     """The job of a trained run. It runs on the hardware given now, not on that of its training."""
     folder = RunFolder.existing(model_dir and os.fspath(model_dir))
     saved = folder.settings()
-    run = {name: value for name, value in saved.run.items() if name not in HARDWARE}
+    dropped = (*HARDWARE, *(("shards", "shard_threads") if "shard_threads" in saved.run else ()))
+    run = {name: value for name, value in saved.run.items() if name not in dropped}
     layers = [dataclasses.replace(saved, run=run), *given_layers(model, None, values)]
     refuse_untrusted(merge_settings(layers).model, "model", folder.path)
     settings, instance = model_for(model, layers)
@@ -314,7 +318,7 @@ def _stages(
             values |= layer.for_stage(stage.name, stage.name in running)
         values = {name: value for name, value in values.items() if not is_description(value)}
         if settings.batch_size_per_gpu and stage.name in running:
-            towers = settings.shards or settings.num_gpus * hosts
+            towers = settings.fixed_shards or settings.num_gpus * hosts
             values["batch_size"] = settings.batch_size_per_gpu * towers * settings.accumulate
         stages[stage.name] = dataclasses.replace(stage, **values)
     return stages

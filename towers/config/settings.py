@@ -82,9 +82,16 @@ class Settings:
     accumulate: int = setting(1, "cut each batch into N passes, to save memory", least=1)
     shards: int | None = setting(
         None,
-        "cut each batch into N fixed parts, for the same bits on up to N towers",
+        "cut each batch into N fixed parts, for the same bits on up to N towers; 'none' keeps a "
+        "model from choosing its own",
         least=1,
         most=MOST_TOWERS,
+    )
+    shard_threads: int | None = setting(
+        None,
+        "of each shard that a model chooses; by default its share of the cores",
+        least=1,
+        most=1024,
     )
     precision: str = setting(
         "float32", "of activations", choices=("float32", "bfloat16", "float16")
@@ -110,12 +117,12 @@ class Settings:
         check_fields(self)
         if (self.folds_file is None) != (self.fold is None):
             raise UserError("--folds_file and --fold go together. Give both, or neither.")
-        if self.shards and self.accumulate > 1:
+        if self.fixed_shards and self.accumulate > 1:
             raise UserError(
                 "--shards and --accumulate do not go together: shards that share a device take "
                 "the place of passes. Leave out --accumulate, and raise --shards to save memory."
             )
-        if self.shards and self.xla:
+        if self.fixed_shards and self.xla:
             raise UserError(
                 "--shards and --xla do not go together, since XLA chooses its kernels by timing "
                 "them. Leave out one of them."
@@ -125,6 +132,11 @@ class Settings:
                 "--target_recall and --false_alarm_rate each set the threshold. Give one, and "
                 "'none' for the other if the run has saved it."
             )
+
+    @property
+    def fixed_shards(self) -> int | None:
+        """Those that the user has given, and not the model."""
+        return None if self.shard_threads else self.shards
 
     @property
     def reading(self) -> Reading:
@@ -195,6 +207,8 @@ def merge_settings(layers: Iterable[Layer]) -> Settings:
     for layer in layers:
         if "batch_size" in layer.running_stages:
             values.pop("batch_size_per_gpu", None)
+        if layer.run.get("shards", values.get("shards")) != values.get("shards"):
+            values.pop("shard_threads", None)
         values |= layer.run
     return Settings(**values)
 
@@ -216,6 +230,7 @@ def parse_settings(content: bytes, where: str) -> Layer:
 def format_settings(settings: Settings, options: Mapping[str, Any], stages: Iterable[Stage]) -> str:
     """A settings file that repeats the run."""
     run = {k: v for k, v in dataclasses.asdict(settings).items() if k not in _UNSAVED}
+    run["shards"] = settings.shards or "none"
     tables = {
         # A stage's defaults may not be empty, so an empty value is spelled out.
         stage.name: {k: "none" if v is None else v for k, v in stage_settings(stage).items()}

@@ -23,6 +23,7 @@ from towers.engine.summaries import collected_summaries
 from towers.engine.tower import Tower
 from towers.engine.variables import Variables, VariableSpec
 from towers.errors import UserError
+from towers.internals.quick_building import quick_building
 
 if TYPE_CHECKING:
     from towers.model import Model
@@ -122,6 +123,7 @@ class TowerGraph:
         with (
             self._on(placement.tower_devices[index], home, f"tower_{index}/"),
             routed_convolutions(),
+            quick_building(),
         ):
             if self.plan.xla:
                 with tf.xla.experimental.jit_scope(_is_compilable):

@@ -36,8 +36,8 @@ class OrderedGroup:
         """A differentiable sum. The members' nth calls meet."""
         if tf.compat.v1.get_default_graph() is not self._graph:
             raise UserError(
-                "With --shards, context.all_sum and batch norm cannot be used inside tf.cond or a "
-                "loop. Move that layer out."
+                "With shards, context.all_sum and batch norm cannot be used inside tf.cond or a "
+                "loop. Move that layer out, or give --shards none."
             )
         received = tf.identity(tf.compat.v1.placeholder(tensor.dtype, tensor.shape))
         self._posted.setdefault(next(self._calls[member]), []).append((tensor, received.op))

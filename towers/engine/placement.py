@@ -44,6 +44,8 @@ class Placement:
     mirrored: bool = False
     host: Host = Host()
     shards: int | None = None
+    shard_threads: int = 1  # Within each op of a shard.
+    optimizes: bool = True  # For a graph that runs once or twice, that takes longer than it saves.
     tf32: bool = True  # Whether GPUs may round the factors of float32 products to three digits.
 
     @property
@@ -117,13 +119,16 @@ class Placement:
         )
         if self.shards:
             # How an op rounds depends on how many threads share it. Several ops still run at once.
-            config.intra_op_parallelism_threads = 1
+            config.intra_op_parallelism_threads = self.shard_threads
             # These two regroup and fuse ops, by which of them are on one device.
             rewrites = config.graph_options.rewrite_options
             rewrites.arithmetic_optimization = rewrites.remapping = rewrites.OFF
         elif not on_gpus and self.towers > 1:
             # Towers that keep to their share of the cores do not wait for each other's threads.
             config.intra_op_parallelism_threads = self.cores_a_device
+        if not self.optimizes:
+            config.graph_options.rewrite_options.disable_meta_optimizer = True
+            config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
         config.gpu_options.allow_growth = True
         if on_gpus:  # A session with a config of its own would ignore `set_visible_devices`.
             numbers = [gpu.name.rpartition(":")[2] for gpu in tf.config.get_visible_devices("GPU")]
@@ -157,10 +162,8 @@ class Placement:
             options.experimental.collective_graph_key = 1
         return options
 
-    def session(self, graph: tf.Graph, optimizes: bool = True) -> tf.compat.v1.Session:
-        """To optimise a graph that runs only once or twice takes longer than it saves."""
-        config = self.session_config()
-        if not optimizes:
-            config.graph_options.rewrite_options.disable_meta_optimizer = True
-            config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
-        return tf.compat.v1.Session(self.host.target, graph, config)
+    def session(self, graph: tf.Graph) -> tf.compat.v1.Session:
+        return tf.compat.v1.Session(self.host.target, graph, self.session_config())
+
+
+ONCE = Placement(optimizes=False)

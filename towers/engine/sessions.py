@@ -254,6 +254,10 @@ class PredictEngine(_Engine[TowerGraph]):
             )
         self._load(weights)
 
+    @property
+    def stores_features(self) -> bool:
+        return bool(self.graph.plan.features and self.graph.towers[0].context.frozen_calls)
+
     def predict_only(self, batch: Batch, names: Collection[str]) -> dict[str, np.ndarray]:
         fetches = [{name: tower.predictions[name] for name in names} for tower in self.graph.towers]
         return dict(self._gather(self._run_with_effects, fetches, batch, progress=1.0))

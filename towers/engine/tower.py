@@ -21,6 +21,9 @@ from towers.outputs import Loss, Outputs
 if TYPE_CHECKING:
     from towers.model import Model
 
+# A tower's asserts are run although nothing uses them.
+tf.get_logger().addFilter(lambda record: "Object was never used" not in record.getMessage())
+
 _KEYS = tf.compat.v1.GraphKeys
 _SLIM_BATCH_NORM = (
     "slim.batch_norm does not work on this TensorFlow. Use towers.layers.batch_norm, with "

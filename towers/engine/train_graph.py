@@ -153,9 +153,9 @@ class TurnOps:
             if None in values:
                 raise UserError(f"Tower {index} does not use all of tower 0's variables.")
             scaled = self._scaling.scaled(loss, graph.plan.placement.home_of(index))
-            draws = tower.context.draws
+            draws = len(tower.context.draws)
             gradients = dict(zip(trained, tf.gradients(scaled, values), strict=True))
-            if tower.context.draws != draws:
+            if len(tower.context.draws) != draws:
                 raise UserError(
                     "The backward pass draws other random numbers than the forward pass, as under "
                     "tf.recompute_grad. Use towers.layers.recompute(f, context)."

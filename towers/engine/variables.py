@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towers.engine.placement import Placement
+from towers.engine.placement import ONCE, Placement
 from towers.errors import UserError
 
 State = dict[str, np.ndarray]
@@ -109,7 +109,7 @@ class Initializers:
     """They run in a graph of their own, where no tower count can shift their seeds."""
 
     def __init__(self, seed: int) -> None:
-        self._session = Placement().session(tf.Graph())
+        self._session = ONCE.session(tf.Graph())
         self._session.graph.seed, self.close = seed, self._session.close
 
     def draw(self, specs: Iterable[VariableSpec]) -> State:

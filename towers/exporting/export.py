@@ -83,7 +83,7 @@ def _export(
     is_plain = format == "onnx" or optimize_for == "gpu"
     routes = plain_convolutions() if is_plain else contextlib.nullcontext()
     with quiet(), routed_convolutions(portable=True), routes:
-        pipeline = Pipeline(job, engine.graph.plan, calibration, given.get(0))
+        pipeline = Pipeline(job, engine.graph.plan, calibration, given.get(0), weights)
     takes_files = bool(given.files and pipeline.takes_pictures)
     manifest = versions.Manifest(
         model=short_name(job.settings.model),
@@ -106,7 +106,7 @@ def _export(
     with quiet(), versions.draft_in(folder) as draft:
         rows = _inputs(pipeline, given, expected[0].batch)
         wanted = concatenated([each.predictions for each in expected])
-        results = _WRITERS[format](draft, pipeline, weights, manifest, rows, given.files)
+        results = _WRITERS[format](draft, pipeline, manifest, rows, given.files)
         difference = max(probes.check_agreement(wanted, each) for each in results)
         manifest.write(draft)
         version = versions.publish(draft)
@@ -181,13 +181,12 @@ def _preprocessing(job: Job) -> dict[str, Any]:
 def _as_saved_model(
     draft: Path,
     pipeline: Pipeline,
-    weights: Arrays,
     manifest: versions.Manifest,
     rows: list[Arrays],
     files: list[bytes],
 ) -> Iterator[Arrays]:
     try:
-        saved_model.write_saved_model(draft, pipeline, weights, bool(manifest.preprocessing))
+        saved_model.write_saved_model(draft, pipeline, bool(manifest.preprocessing))
     except tf.errors.OpError as error:
         raise OSError(error.message.splitlines()[0]) from None
     loaded = saved_model.LoadedModel(draft, use_gpu=False)
@@ -205,14 +204,13 @@ def _as_saved_model(
 def _as_onnx(
     draft: Path,
     pipeline: Pipeline,
-    weights: Arrays,
     manifest: versions.Manifest,
     rows: list[Arrays],
     files: list[bytes],
 ) -> Iterator[Arrays]:
     from towers.exporting.onnx_model import onnx_runner, write_onnx
 
-    write_onnx(draft, pipeline, weights, manifest)
+    write_onnx(draft, pipeline, manifest)
     yield concatenated(list(map(onnx_runner(draft), rows)))
 
 

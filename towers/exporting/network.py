@@ -5,19 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
 
 from towers.context import Context
+from towers.convolution.dft import SPECTRA
 from towers.data.splits.held_out import PART
 from towers.engine.batch import NO_INDEX, TowerBatch
 from towers.engine.graph import Plan
+from towers.engine.placement import ONCE
 from towers.engine.tower import Tower
 from towers.engine.variables import VariableSpec
 from towers.errors import UserError
 from towers.internals.tensorflow_names import TRAINING_ATTRIBUTES
-from towers.tasks.base import Tensors
+from towers.tasks.base import Arrays, Tensors
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+
+Choose = Callable[[Tensors], Tensors]
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Network:
     graph: tf.compat.v1.GraphDef
     inputs: dict[str, tf.Tensor]  # Only those that the outputs depend on.
     weights: dict[str, tf.Tensor]
+    values: Arrays  # Of the weights.
     outputs: dict[str, tf.Tensor]
     batch: int | None  # 1 if the model must know its batch size.
 
@@ -45,15 +51,15 @@ class Network:
         return dict(zip(self.outputs, shaped, strict=True))
 
 
-def build_network(plan: Plan, choose: Callable[[Tensors], Tensors]) -> Network:
+def build_network(plan: Plan, choose: Choose, values: Arrays) -> Network:
     """`choose` picks the network's outputs from the model's predictions."""
     try:
-        return _build(plan, choose, batch=None)
+        return _build(plan, choose, values, batch=None)
     except Exception:  # Training always has a fixed batch, so a model may count on one.
-        return _build(plan, choose, batch=1)
+        return _build(plan, choose, values, batch=1)
 
 
-def _build(plan: Plan, choose: Callable[[Tensors], Tensors], batch: int | None) -> Network:
+def _build(plan: Plan, choose: Choose, values: Arrays, batch: int | None) -> Network:
     weights: dict[str, tf.Tensor] = {}
 
     def fetch(spec: VariableSpec) -> tf.Tensor:
@@ -88,14 +94,39 @@ def _build(plan: Plan, choose: Callable[[Tensors], Tensors], batch: int | None) 
             "The model predicts nothing that could be exported. Return its results in "
             "Outputs(predictions=...)."
         )
-    bare = _bare(graph, [tensor.op.name for tensor in outputs.values()])
+    spectra = _spectra(graph, weights, values)
+    values = {**values, **{name: value for name, (_, value) in spectra.items()}}
+    made = {name: tensor for name, (tensor, _) in spectra.items()}
+    bare = _bare(graph, [tensor.op.name for tensor in outputs.values()], list(made.values()))
+    weights |= made
     kept = {node.name for node in bare.node}
     inputs, weights = (_among(tensors, kept) for tensors in (inputs, weights))
-    return Network(bare, inputs, weights, dict(outputs), batch)
+    return Network(bare, inputs, weights, {n: values[n] for n in weights}, dict(outputs), batch)
 
 
-def _bare(graph: tf.Graph, outputs: list[str]) -> tf.compat.v1.GraphDef:
-    whole = graph.as_graph_def()
+def _spectra(
+    graph: tf.Graph, weights: Tensors, values: Arrays
+) -> dict[str, tuple[tf.Tensor, np.ndarray]]:
+    """The transformed kernels, which an export stores in place of computing them for each call."""
+    names = {tensor: name for name, tensor in weights.items()}
+    made = {
+        f"{names[kernel]}/spectrum_{number}": spectrum
+        for number, (kernel, spectrum) in enumerate(graph.get_collection(SPECTRA))
+        if kernel in names and spectrum.graph is graph
+    }
+    with ONCE.session(graph) as session:
+        found = session.run(made, {x: values[n] for n, x in weights.items()}) if made else {}
+    return {name: (tensor, found[name]) for name, tensor in made.items()}
+
+
+def _bare(graph: tf.Graph, outputs: list[str], given: list[tf.Tensor]) -> tf.compat.v1.GraphDef:
+    """Those that are `given` become placeholders."""
+    whole, types = graph.as_graph_def(), {tensor.op.name: tensor for tensor in given}
+    for node in (node for node in whole.node if node.name in types):
+        tensor = types[node.name]
+        node.CopyFrom(tf.compat.v1.NodeDef(name=node.name, op="Placeholder"))
+        node.attr["dtype"].type = tensor.dtype.as_datatype_enum
+        node.attr["shape"].shape.CopyFrom(tensor.shape.as_proto())
     in_functions = [node for function in whole.library.function for node in function.node_def]
     for node in (*whole.node, *in_functions):
         node.device = ""

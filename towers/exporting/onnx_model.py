@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,14 @@ with needing_extra("onnx", "--format onnx"):
     import onnxruntime
     import tf2onnx
 
+# Or the converter would copy the whole graph before each of its passes, to go on should one fail.
+os.environ.setdefault("TF2ONNX_CATCH_ERRORS", "false")
+
 _OPSET = 18  # The first whose scatter takes a minimum or a maximum.
 _REDUCTIONS = {"TensorScatterAdd": "add", "TensorScatterMax": "max", "TensorScatterMin": "min"}
 
 
-def write_onnx(folder: Path, pipeline: Pipeline, weights: Arrays, manifest: Manifest) -> None:
+def write_onnx(folder: Path, pipeline: Pipeline, manifest: Manifest) -> None:
     specs = pipeline.specs(pipeline.batch)
     if pipeline.takes_pictures:
         specs["image"] = tf.TensorSpec([pipeline.batch, None, None, None], specs["image"].dtype)
@@ -32,7 +36,7 @@ def write_onnx(folder: Path, pipeline: Pipeline, weights: Arrays, manifest: Mani
         inputs = {name: tf.compat.v1.placeholder(s.dtype, s.shape) for name, s in specs.items()}
         # As arrays, the weights become constants where they are used. The converter loses the
         # padding of a convolution in a loop, if its kernel comes from outside.
-        found = pipeline.exported(pipeline.run(pipeline.either(inputs), weights))
+        found = pipeline.exported(pipeline.run(pipeline.either(inputs), pipeline.network.values))
         outputs = {name: tf.identity(rows) for name, rows in found.items()}
     names = {tensor.name: name for name, tensor in (*inputs.items(), *outputs.items())}
     try:

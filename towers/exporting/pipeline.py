@@ -14,7 +14,7 @@ from towers.exporting.network import build_network
 from towers.exporting.probes import prepares_as_usual
 from towers.inference.framing import Framing
 from towers.runs.job import Job
-from towers.tasks.base import Metrics, Tensors
+from towers.tasks.base import Arrays, Metrics, Tensors
 from towers.tasks.defect.guard.limits import CAUSE
 
 ORIGINAL_SIZE = "original_size"
@@ -26,7 +26,9 @@ class Pipeline:
     `outputs` names what `run` returns for every client. The model's own maps or logits come too.
     """
 
-    def __init__(self, job: Job, plan: Plan, calibration: Metrics, example: Sample) -> None:
+    def __init__(
+        self, job: Job, plan: Plan, calibration: Metrics, example: Sample, weights: Arrays
+    ) -> None:
         self._job, self._framing, self._is_framed = (
             job,
             Framing(job, calibration),
@@ -35,7 +37,7 @@ class Pipeline:
         self.pixel_scale, self.is_tiled = job.facts.pixel_scale, bool(job.settings.tile)
         self._own = (*job.task.predictions, *job.task.maps)
         self.outputs: list[str] = []
-        self.network = build_network(plan, self._chosen)
+        self.network = build_network(plan, self._chosen, weights)
         self.batch = None if self.is_tiled else self.network.batch
         self.takes_pictures = "image" in self.network.inputs and (
             self._is_framed or prepares_as_usual(job.task, example, job.facts.image_size)

@@ -27,11 +27,11 @@ Arrays = Mapping[str, np.ndarray]
 _LONGEST_SIDE = 65_535  # As in JPEG. A thread of an image would fill the memory when it is widened.
 
 
-def write_saved_model(folder: Path, pipeline: Pipeline, weights: Arrays, takes_files: bool) -> None:
+def write_saved_model(folder: Path, pipeline: Pipeline, takes_files: bool) -> None:
     """Unless it `takes_files`, the default signature takes tensors like the other."""
     module, network = tf.Module(), pipeline.network
     with tf.device("CPU"):  # Not saved; it only keeps the export off a GPU that is training.
-        module.weights = {name: tf.Variable(weights[name], name=name) for name in network.weights}
+        module.weights = {name: tf.Variable(x, name=name) for name, x in network.values.items()}
 
     def computed(inputs: Tensors) -> Tensors:
         values = {name: variable.read_value() for name, variable in module.weights.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -99,7 +100,8 @@ def _figures(folder: RunFolder, split: str | None) -> dict[str, float]:
         figures = evaluate_job(stored_job(folder.path, None, {}), None, split, "best")
     elif not (figures := folder.checkpoints.load(best=True)[0].record.validation):
         raise UserError(f"{folder.path} has no validation figures. Pass --split test to score it.")
-    return {k: v for k, v in figures.items() if type(v) in (int, float) and k not in _COUNTS}
+    numbers = {k: v for k, v in figures.items() if type(v) in (int, float) and math.isfinite(v)}
+    return {name: value for name, value in numbers.items() if name not in _COUNTS}
 
 
 def _summary(settings: dict[str, Any], runs: list[dict[str, Any]]) -> dict[str, Any]:

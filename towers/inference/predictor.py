@@ -103,7 +103,10 @@ class Predictor:
     def _prepared(self, sample: Sample, losses: bool) -> Sample:
         if not self.task.maps:
             return self._prepare(sample if losses else self._blanks | sample)
-        return self._others(sample, losses) | rows_of(self._seen(sample), 0)
+        others = self._others(sample, losses)
+        # The two ways of resizing may round a pixel apart, and training has features of its own.
+        own = {"image": others["image"]} if losses and self.engine.stores_features else {}
+        return others | rows_of(self._seen(sample), 0) | own
 
     def _others(self, sample: Sample, losses: bool) -> Sample:
         """Prepares the targets and any further inputs, as training does."""

@@ -79,8 +79,8 @@ def _point_at_op(error: Any) -> bool:
 
     if not (lines := where(forward_op(error.op).traceback)):
         return False
-    reason = _last_line(error.message.rpartition("most recent call last):")[2].partition("[[")[0])
-    reword(error, f"The op {error.op.name} failed. It comes from\n{lines}\n{reason}")
+    reason = error.message.rpartition("most recent call last):")[2].partition("[[{{")[0]
+    reword(error, f"An op failed. It comes from\n{lines}\n{_last_line(reason)}")
     error.__traceback__, error.__suppress_context__ = None, True
     return True
 

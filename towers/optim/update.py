@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from towers.config.fields import setting, takes
-from towers.config.scopes import in_scopes
+from towers.config.scopes import EXCLUDE, in_scopes
 from towers.errors import UserError
 from towers.optim import schedules
 
@@ -78,7 +78,11 @@ def rate_scale(update: Update, name: str) -> float:
     """Of the narrowest scope that holds this variable."""
     scales = update.rate_scales or {}
     scopes = [scope for scope in scales if in_scopes(name, scope)]
-    return scales[max(scopes, key=len)] if scopes else 1.0
+    return (
+        scales[max(scopes, key=lambda scope: (not scope.startswith(EXCLUDE), len(scope)))]
+        if scopes
+        else 1.0
+    )
 
 
 def transforms_of(update: Update) -> list[Any]:

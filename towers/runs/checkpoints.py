@@ -16,7 +16,7 @@ import tensorflow as tf
 from pydantic import Field
 
 from towers.data.io import storage
-from towers.engine.placement import Placement
+from towers.engine.placement import ONCE
 from towers.engine.variables import State
 from towers.errors import TrainingError, UserError
 from towers.internals.console import log
@@ -257,5 +257,5 @@ def _write_tensors(prefix: str, state: Mapping[str, np.ndarray]) -> None:
             shape_and_slices=[""] * len(state),
             tensors=inputs,
         )
-    with Placement().session(graph) as session:
+    with ONCE.session(graph) as session:
         session.run(save, dict(zip(inputs, state.values(), strict=True)))

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from towers.config.scopes import names_of
 from towers.engine.graph import TowerGraph
-from towers.engine.placement import Placement
+from towers.engine.placement import ONCE
 from towers.engine.sessions import completed, evaluation_weights
 from towers.engine.variables import State
 from towers.errors import UserError
@@ -77,7 +77,7 @@ class Probe:
         stage = dataclasses.replace(stage, batch_size=2 if training else 1)  # 2, for batch norm.
         plan = dataclasses.replace(
             self._job.plan(stage, training, self._marker),
-            placement=Placement(),
+            placement=ONCE,
             accumulate=1,
             precision="float32",
             xla=False,

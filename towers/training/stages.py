@@ -78,7 +78,7 @@ def train_job(
     with (
         explained(job.placement),
         # For what a stage fits with NumPy, whose rounding also follows its threads.
-        threadpool_limits(1, "blas") if job.settings.shards else contextlib.nullcontext(),
+        threadpool_limits(_fixed_threads(job), "blas"),
         _opened(job, dataset, lengths, commands) as (progress, metrics),
         _data_may_vanish(progress, commands),
         stop_on_signals(job.placement.host.count == 1) as stop,
@@ -129,6 +129,11 @@ def train_job(
             log.info(f"The run's {name} is {value:.4g}{f' ({source})' if source else ''}.")
     job.model.on_trained(evaluation_weights(state))
     return {"model_dir": job.folder.path, "synthetic": dataset.synthetic, "stages": summaries}
+
+
+def _fixed_threads(job: Job) -> int | None:
+    shards, each = job.placement.shards, job.settings.shard_threads
+    return shards and (shards * each if each else 1)
 
 
 @contextlib.contextmanager
@@ -250,7 +255,7 @@ def _train_stage(
 
 def _announced_digest(job: Job, progress: TrainingState) -> dict[str, str]:
     found = digest(progress.state)
-    if job.settings.shards:
+    if job.placement.shards:
         log.info(f"Digest of its weights and optimiser state (SHA-256): {found}")
     return {"digest": found}
 

@@ -30,6 +30,7 @@ from towers.training.own_functions import sketch_functions
 _FIXED = (
     "seed",
     "shards",
+    "shard_threads",
     "image_size",
     "scale",
     "tile",
@@ -146,7 +147,7 @@ def _warn_of_new_defaults(job: Job, marker: Metadata) -> None:
 
 def _warn_of_other_bits(job: Job, saved: Settings) -> None:
     """Not refused, since a run that diverges in 16 bits is told to go on in float32."""
-    if not job.settings.shards:
+    if not job.placement.shards:
         return
     on_gpus = ("tf32", "placement") if job.placement.device_type == "gpu" else ()
     for name in ("precision", *on_gpus):

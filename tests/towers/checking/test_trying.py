@@ -81,7 +81,7 @@ def test_the_eager_call_has_the_weights_and_the_batch_of_a_run(training, tmp_pat
 
 
 def test_it_takes_a_runs_last_weights(tmp_path):
-    train(tmp_path, hooks=[stop_at(4)])
+    train(tmp_path, hooks=[stop_at(4)], average_decay=0.9)
     found = towers.debug(Line, POINTS, model_dir=tmp_path, step=5).losses["squares"]
     steps = []
     train(tmp_path, hooks=[steps.append])
@@ -102,6 +102,17 @@ def test_the_summary_of_resnet18_has_the_published_counts():
     assert found.total["flops"] == pytest.approx(2 * 1.814e9, 1e-3)
     shapes = {row.scope: row.shape for row in found.rows}
     assert (shapes["layer2"], shapes["fc"]) == ((28, 28, 128), (1000,))
+
+
+def test_the_summary_follows_an_embedding_and_an_einsum():
+    class Words(Line):
+        def tower(self, batch, context):
+            net = tf.gather(tf.compat.v1.get_variable("words/table", [9, 7]), batch["words"])
+            net = tf.einsum("...i,ij->...j", net, tf.compat.v1.get_variable("mix/kernel", [7, 3]))
+            return towers.Outputs({"size": net})
+
+    rows = towers.summary(Words, {"words": np.zeros((4, 5), int)}).rows
+    assert [(row.shape, row.flops) for row in rows] == [((5, 7), 0), ((5, 3), 2 * 5 * 7 * 3)]
 
 
 def test_the_summary_of_a_keras_model():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -37,6 +39,35 @@ def test_it_gives_the_plain_gradients_and_statistics(hardware):
     assert_close({n: state[n] for n in moving}, {n: plain_state[n] for n in moving}, 1e-4)
 
 
+def grown(wrap):
+    def tower(batch, context):
+        def block(earlier):
+            return layers.dropout(slim.conv2d(tf.concat(earlier, -1), 2, 1), replace(context), 0.3)
+
+        maps = [batch["image"]]
+        for _ in range(3):
+            maps.append(wrap(block, context)(maps))
+        return Outputs({"loss": tf.reduce_sum(tf.sin(maps[-1]), [1, 2, 3])})
+
+    return run_steps(Function(tower), [everything_batch(3)])[0].gradients
+
+
+def test_a_list_that_grows_and_a_copy_of_the_context_change_nothing():
+    assert_close(grown(layers.recompute), grown(lambda f, _: f), 1e-5)
+
+
+def stale_number(x, context):
+    factor = 2
+    x = layers.recompute(lambda x: x * factor, context)(x)
+    factor = 3
+    return x
+
+
+def stale_tensor(x, context):
+    x = layers.recompute(lambda: tf.sin(x), context)()
+    return x
+
+
 def test_unet_gives_the_plain_gradients():
     options = {"widths": (4, 4, 8, 8)}
     plain, found = (
@@ -52,6 +83,8 @@ def test_unet_gives_the_plain_gradients():
         lambda x, context: tf.recompute_grad(lambda x: slim.conv2d(x, 3, 3))(x),
         lambda x, context: tf.recompute_grad(lambda x: layers.dropout(x, context))(x),
         lambda x, context: layers.recompute(slim.dropout, context)(x),
+        stale_number,
+        stale_tensor,
     ],
 )
 def test_what_would_be_wrong_names_the_way(block):

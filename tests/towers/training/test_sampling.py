@@ -7,6 +7,9 @@ import tensorflow as tf
 import towers
 from tests.own_kit import POINTS, Line, assert_same_bits, stop_at, train
 from towers import UserError
+from towers.data.adapters.arrays import ArraySource
+from towers.data.feeding.moment import Moment
+from towers.data.feeding.sampler import Sampler
 
 
 class Telling(Line):
@@ -55,8 +58,15 @@ def test_pools_take_turns_and_weights_count(tmp_path):
 
     [index] = watched(tmp_path, "index", sampler=sampler, batch_size=30, train_steps=20, num_gpus=2)
     rows = index.reshape(-1, 3)
-    assert np.bincount(rows[:, 0]).tolist() == [50] * 4
+    assert np.bincount(rows[:, :2].ravel()).tolist() == [100] * 4
     assert set(rows[:, 2]) == {10, 11} and 0.65 < np.mean(rows[:, 2] == 10) < 0.85
+
+
+def test_a_growing_curriculum_goes_on_drawing_all_that_it_allows():
+    stage = towers.Stage("a", batch_size=20, sampler=lambda s, now: np.arange(1000) < 2 * now.step)
+    sampler = Sampler(ArraySource({"x": np.zeros(1000)}), stage, seed=0)
+    draws = (sampler.draw(step, np.arange(20), Moment(step=step + 1)) for step in range(250, 500))
+    assert len(np.unique([each.indices for each in draws])) > 850
 
 
 def test_a_sampler_sees_the_losses_of_the_last_renewal(tmp_path):

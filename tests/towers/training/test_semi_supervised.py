@@ -1,5 +1,7 @@
 """Teachers, and samples without a label."""
 
+from dataclasses import replace
+
 import cv2
 import numpy as np
 import pytest
@@ -39,7 +41,7 @@ def test_it_can_be_excluded_and_must_not_be_trainable(tmp_path):
 class Taught(Line):
     def tower(self, batch, context):
         student = super().tower(batch, context)
-        with layers.teacher(context, decay=0.75):
+        with layers.teacher(replace(context, training=False), decay=0.75):
             teacher = super().tower(batch, context).predictions["y"]
         gap = (student.predictions["y"] - teacher) ** 2
         return towers.Outputs({**student.losses, "gap": gap}, student.predictions)
@@ -59,7 +61,14 @@ def test_the_teacher_is_the_students_moving_average(tmp_path):
     for each in weights[4:-1]:
         wanted = 0.75 * wanted + 0.25 * each
     np.testing.assert_allclose(found, wanted, rtol=1e-5)
-    towers.check(Taught, POINTS, num_gpus=3)
+
+
+def test_a_stage_that_learns_from_the_teacher_alone_passes_the_check():
+    class Distilled(Taught):
+        def stages(self):
+            return [towers.Stage("first", "squares"), towers.Stage("distil", "gap", needs="first")]
+
+    towers.check(Distilled, POINTS, stage="distil", num_gpus=3)
 
 
 def parts(count, seed=0):
