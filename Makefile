@@ -31,7 +31,7 @@ install: .venv/installed
 	touch $@
 
 .venv/installed-dev: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev,mlflow,pretrained,report,onnx,s3,serve]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,mlflow,pretrained,report,onnx,openvino,s3,serve]"
 	touch .venv/installed $@
 
 $(BIN)/python:

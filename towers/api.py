@@ -120,23 +120,27 @@ def load(
     *,
     model: ModelLike = None,
     checkpoint: str = "best",
+    runtime: str | None = None,
     **settings: Any,
 ) -> LoadedRun | LoadedExport:
     """Load a run or an export once, for a loop of your own that calls its `predict(frames)`.
 
     An export is one version's folder, or the folder of versions, of which the newest is taken.
-    `model`, `checkpoint` and `settings` are as for `predict`, and apply only to a run.
+    `model`, `checkpoint` and `settings` are as for `predict`, and apply only to a run. An ONNX
+    export's `runtime` is "onnxruntime" or "openvino".
     """
     refuse_work_on_import()
     refuse_unknown(settings, PREDICTION, "setting for prediction")
     if RunFolder(os.fspath(path)).is_run:
+        if runtime:
+            raise UserError("A runtime is for ONNX. Export the run with --format onnx.")
         alone = {"batch_size": settings.get("num_gpus", 1), "accumulate": 1, "shards": None}
         return LoadedRun(stored_job(path, model, alone | settings), checkpoint)
     if model or checkpoint != "best" or settings:
         raise UserError(
             f"{path} is no run folder. An export is as it was written: give only its path."
         )
-    return LoadedExport(os.fspath(path))
+    return LoadedExport(os.fspath(path), runtime)
 
 
 @users_frames_first
@@ -179,6 +183,8 @@ def export(
     checkpoint: str = "best",
     format: str = "savedmodel",
     optimize_for: str = "cpu",
+    precision: str = "float32",
+    data: Any = None,
     threshold: float | None = None,
     min_area: int | None = None,
     force: bool = False,
@@ -193,6 +199,8 @@ def export(
         checkpoint=checkpoint,
         format=format,
         optimize_for=optimize_for,
+        precision=precision,
+        data=data,
         force=force,
         **{name: value for name, value in decision.items() if value is not None},
     )

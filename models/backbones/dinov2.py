@@ -12,6 +12,7 @@ import tensorflow as tf
 from towers import UserError, layers
 from towers.internals.row_loop import each_row
 from towers.layers.attending import dense
+from towers.models.cells import rows_of
 from towers.models.pretrainable import imagenet_scaling, standardize
 
 DINOV2_SMALL = "facebook/dinov2-small"
@@ -84,7 +85,7 @@ class DinoV2:
     def features(self, image: tf.Tensor, inside: tf.Tensor) -> list[tf.Tensor]:
         """The normalised tokens after each quarter of the blocks, as maps with a cell a patch.
 
-        `image` is in [0, 1]. Only patches with a pixel that is `inside` are computed.
+        `image` is in [0, 1]. Only patches with a pixel that is `inside` count.
         """
         grid = [math.ceil(side / PATCH) for side in image.shape[1:3]]
         down, across = (math.ceil(side / _WIDEST) for side in grid)
@@ -105,50 +106,82 @@ class DinoV2:
             return tokens[:, : grid[0], : grid[1]]
 
         patches, used = pieces(standardize(image) * inside), tf.reduce_max(pieces(inside), -1)
-        return list(map(whole, each_row(self._piece, [patches, used], image.dtype)))
+        if image.shape[0] is None:  # In an export, whose runtimes need fixed shapes to be quick.
+            return list(map(whole, self._masked(patches, used)))
+        return list(map(whole, each_row(self._cropped, [patches, used], image.dtype)))
 
-    def _piece(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        patches, used = (each[0] for each in tensors)
-        (top, height), (left, width) = (_span(tf.reduce_max(used, axis)) for axis in (1, 0))
-        inner = tf.slice(patches, [top, left, 0], [height, width, -1])
-        tokens = dense(tf.reshape(inner, [-1, patches.shape[-1]]), self.width, "patches")
-        tokens += self._positions(height, width, tokens.dtype)
-        tokens = tf.concat([_variable("class_token", [1, self.width], tokens.dtype), tokens], 0)
-        below, beside = used.shape[0] - top - height, used.shape[1] - left - width
-        maps = []
+    def _cropped(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """For one piece. It computes no patch beyond the picture."""
+        patches, used = tensors
+        spans = (_span(tf.reduce_max(used, axis)) for axis in (2, 1))
+        (top, height), (left, width) = ([each[0] for each in span] for span in spans)
+        inner = tf.slice(patches, [0, top, left, 0], [1, height, width, -1])
+        weights = (_bicubic(tf.range(side)[None], side[None]) for side in (height, width))
+        margins = [
+            [0, 0],
+            [top, used.shape[1] - top - height],
+            [left, used.shape[2] - left - width],
+            [0, 0],
+        ]
+        maps = (tf.pad(each, margins) for each in self._blocks(inner, *weights))
+        return [tf.reshape(each, [*used.shape, self.width]) * used[..., None] for each in maps]
+
+    def _masked(self, patches: tf.Tensor, used: tf.Tensor) -> list[tf.Tensor]:
+        """The same, by hiding those patches from the others."""
+        spans = (_span(tf.reduce_max(used, axis)) for axis in (2, 1))
+        weights = (
+            _bicubic(tf.range(side) - first[:, None], length)
+            for side, (first, length) in zip(used.shape[1:], spans, strict=True)
+        )
+        seen = tf.pad(rows_of(used), [[0, 0], [1, 0]], constant_values=1)
+        return [each * used[..., None] for each in self._blocks(patches, *weights, seen)]
+
+    def _blocks(
+        self, patches: tf.Tensor, down: tf.Tensor, across: tf.Tensor, seen: tf.Tensor | None = None
+    ) -> list[tf.Tensor]:
+        """`down` and `across` resize the table of positions to each piece's picture."""
+        dtype, width = patches.dtype, self.width
+        count, rows, columns = (patches.shape[n] or tf.shape(patches)[n] for n in range(3))
+        table = tf.reshape(
+            _variable("positions", [_POSITIONS, _POSITIONS, width], dtype), [_POSITIONS, -1]
+        )
+        places = tf.reshape(tf.cast(down, dtype), [-1, _POSITIONS]) @ table
+        places = tf.cast(across, dtype)[:, None] @ tf.reshape(
+            places, [count, rows, _POSITIONS, width]
+        )
+        tokens = dense(tf.reshape(patches, [-1, 3 * PATCH**2]), width, "patches")
+        tokens = tf.reshape(
+            tokens + tf.reshape(places, [-1, width]), [count, rows * columns, width]
+        )
+        first = tf.tile(_variable("class_token", [1, width], dtype)[None], [count, 1, 1])
+        tokens, maps = tf.concat([first, tokens], 1), []
         for block in range(self.blocks):
             with tf.compat.v1.variable_scope(str(block)):
-                tokens += layers.attention(
-                    _normalized(tokens)[None], self.width // _HEAD, "attention"
-                )[0]
-                hidden = _gelu(dense(_normalized(tokens), 4 * self.width, "fc1"))
-                tokens += dense(hidden, self.width, "fc2")
+                tokens += layers.attention(_normalized(tokens), width // _HEAD, seen, "attention")
+                hidden = _gelu(
+                    dense(tf.reshape(_normalized(tokens), [-1, width]), 4 * width, "fc1")
+                )
+                tokens += tf.reshape(
+                    dense(hidden, width, "fc2"), [count, rows * columns + 1, width]
+                )
             if (block + 1) % (self.blocks // 4) == 0:
-                cells = tf.reshape(_normalized(tokens[1:]), [height, width, self.width])
-                cells = tf.pad(cells, [[top, below], [left, beside], [0, 0]])
-                maps.append(tf.reshape(cells, [1, *used.shape, self.width]) * used[..., None])
+                maps.append(tf.reshape(_normalized(tokens[:, 1:]), [count, rows, columns, width]))
         return maps
-
-    def _positions(self, height: tf.Tensor, width: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-        table = _variable("positions", [_POSITIONS, _POSITIONS, self.width], dtype)
-        down, across = (tf.cast(_bicubic(side), dtype) for side in (height, width))
-        rows = tf.reshape(down @ tf.reshape(table, [_POSITIONS, -1]), [-1, _POSITIONS, self.width])
-        return tf.reshape(across[None] @ rows, [-1, self.width])
 
 
 def _span(used: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The first place that is used and the length up to the last. If there is none, 0 and 1."""
-    places, flags = tf.range(used.shape[0]), tf.cast(used > 0, tf.int32)
-    last = tf.reduce_max(places * flags)
-    first = last - tf.reduce_max((last - places) * flags)
+    """Each row's first place that is used, and the length up to its last. Without any, 0 and 1."""
+    places, flags = tf.range(used.shape[1]), tf.cast(used > 0, tf.int32)
+    last = tf.reduce_max(places * flags, 1)
+    first = last - tf.reduce_max((last[:, None] - places) * flags, 1)
     return first, last - first + 1
 
 
-def _bicubic(side: tf.Tensor) -> tf.Tensor:
-    """[side, _POSITIONS]: the weights of PyTorch's resizing, whose kernel is not TensorFlow's."""
-    count, taps = tf.cast(side, tf.float32), np.arange(-2, _POSITIONS + 2)
-    centres = (tf.cast(tf.range(side), tf.float32) + 0.5) * (_POSITIONS / count) - 0.5
-    gaps = tf.minimum(tf.abs(centres[:, None] - taps.astype(np.float32)), 2)
+def _bicubic(places: tf.Tensor, sides: tf.Tensor) -> tf.Tensor:
+    """[pieces, places, _POSITIONS]: the weights of PyTorch's resizing, not TensorFlow's."""
+    counts, taps = tf.cast(sides, tf.float32)[:, None], np.arange(-2, _POSITIONS + 2)
+    centres = (tf.cast(places, tf.float32) + 0.5) * (_POSITIONS / counts) - 0.5
+    gaps = tf.minimum(tf.abs(centres[..., None] - taps.astype(np.float32)), 2)
     near, far = (1.25 * gaps - 2.25) * gaps * gaps + 1, -0.75 * (((gaps - 5) * gaps + 8) * gaps - 4)
     repeating_edges = np.eye(_POSITIONS, dtype=np.float32)[taps.clip(0, _POSITIONS - 1)]
     return tf.where(gaps <= 1, near, far) @ repeating_edges

@@ -23,6 +23,14 @@ def add_flags(parser: Parser) -> None:
         help="where the SavedModel should be fastest (default cpu); it runs on either",
     )
     parser.add_argument(
+        "--precision",
+        choices=("float32", "bfloat16"),
+        help="of an ONNX export's backbone; bfloat16 is first tried on the validation pictures",
+    )
+    parser.add_argument(
+        "--data_dir", dest="data", metavar="DIR", help="where those are now, if they have moved"
+    )
+    parser.add_argument(
         "--force", action="store_true", help="publish a run that is unfinished or unsound"
     )
     parser.add_settings("the decision", DECISION)
@@ -42,6 +50,6 @@ def report(export: dict[str, Any]) -> Result:
         "Exported step {step} of the stage {stage} as version {version}, in {path}. Its outputs "
         "differ from the checkpoint's by at most {difference:.1g}.".format(**export),
     ]
-    if export["format"] == "savedmodel" and "://" not in export["export_dir"]:
+    if "://" not in export["export_dir"]:
         lines.append(f"Next: towers serve --export_dir {shlex.quote(export['export_dir'])}")
     return Result(export, "\n".join(lines))

@@ -8,7 +8,7 @@ import importlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -20,15 +20,21 @@ from towers.config.settings import DECISION
 from towers.convolution.routes import plain_convolutions, routed_convolutions
 from towers.data.io import storage
 from towers.data.rows import concatenated
+from towers.data.source import Source
 from towers.engine.variables import checksum
+from towers.errors import UserError
 from towers.exporting import probes, saved_model, versions
 from towers.exporting.buckets import export_folder
 from towers.exporting.pipeline import ORIGINAL_SIZE, Pipeline
 from towers.exporting.saved_model import Arrays, quiet
 from towers.inference.predictor import predictor_for
 from towers.inference.scoring import restored
+from towers.runs.inputs import is_path
 from towers.runs.job import Job
 from towers.runs.readiness import doubts_about, refuse_unless_ready
+
+if TYPE_CHECKING:
+    from towers.exporting.reduced_precision import PrecisionTrial
 
 
 def export_run(
@@ -39,6 +45,8 @@ def export_run(
     checkpoint: str = "best",
     format: str = "savedmodel",
     optimize_for: str = "cpu",
+    precision: str = "float32",
+    data: Any = None,
     once: bool = False,
     force: bool = False,
     **decision: Any,
@@ -49,14 +57,23 @@ def export_run(
     """
     refuse_unknown([format], versions.MODEL_FILES, "format")
     refuse_unknown([optimize_for], ("cpu", "gpu"), "device to optimize for")
+    refuse_unknown([precision], ("float32", "bfloat16"), "precision")
+    if (is_reduced := precision != "float32") and format != "onnx":
+        raise UserError("--precision is for ONNX, which OpenVINO then runs. Add --format onnx.")
     if format == "onnx":
         importlib.import_module("towers.exporting.onnx_model")  # A missing extra is told at once.
     refuse_unknown(decision, DECISION, "setting for an export")
-    job = _probing_job(model_dir, model, decision)
+    job = _probing_job(model_dir, model, decision | ({"data_dir": data} if is_path(data) else {}))
+    tried_on = None
+    if is_reduced:
+        from towers.exporting import onnx_runtimes, reduced_precision
+
+        onnx_runtimes.load_openvino(in_bfloat16=True)
+        tried_on = reduced_precision.validation_pictures(job, None if is_path(data) else data)
     with export_folder(export_dir, format) as folder:
         if model_dir is None:
             versions.refuse_other_run(folder, _name_of(job))
-        written = _export(job, folder, checkpoint, format, optimize_for, once, force)
+        written = _export(job, folder, checkpoint, format, optimize_for, once, force, tried_on)
     if written and storage.is_url(export_dir):
         written |= {
             "export_dir": export_dir,
@@ -66,7 +83,14 @@ def export_run(
 
 
 def _export(
-    job: Job, folder: Path, checkpoint: str, format: str, optimize_for: str, once: bool, force: bool
+    job: Job,
+    folder: Path,
+    checkpoint: str,
+    format: str,
+    optimize_for: str,
+    once: bool,
+    force: bool,
+    tried_on: Source | None,
 ) -> dict[str, Any]:
     given = probes.Probes(job)
     with restored(job, checkpoint) as (engine, marker):
@@ -80,10 +104,15 @@ def _export(
         ]
         expected = list(predictor_for(job, engine, calibration, outputs=True).run(given))
         weights = engine.graph.variables.read(engine.session, engine.graph.model_variables)
+        trial = None
+        if tried_on:
+            from towers.exporting.reduced_precision import PrecisionTrial
+
+            trial = PrecisionTrial(predictor_for(job, engine, {}), tried_on, marker.record)
     is_plain = format == "onnx" or optimize_for == "gpu"
     routes = plain_convolutions() if is_plain else contextlib.nullcontext()
     with quiet(), routed_convolutions(portable=True), routes:
-        pipeline = Pipeline(job, engine.graph.plan, calibration, given.get(0), weights)
+        pipeline = Pipeline(job, engine.graph.plan, calibration, given.get(0), weights, bool(trial))
     takes_files = bool(given.files and pipeline.takes_pictures)
     manifest = versions.Manifest(
         model=short_name(job.settings.model),
@@ -106,8 +135,12 @@ def _export(
     with quiet(), versions.draft_in(folder) as draft:
         rows = _inputs(pipeline, given, expected[0].batch)
         wanted = concatenated([each.predictions for each in expected])
-        results = _WRITERS[format](draft, pipeline, manifest, rows, given.files)
-        difference = max(probes.check_agreement(wanted, each) for each in results)
+        if format == "onnx":
+            difference, manifest, said = _as_onnx(draft, pipeline, manifest, rows, wanted, trial)
+            notes += said
+        else:
+            results = _as_saved_model(draft, pipeline, manifest, rows, given.files)
+            difference = max(probes.check_agreement(wanted, each) for each in results)
         manifest.write(draft)
         version = versions.publish(draft)
     return {
@@ -206,16 +239,22 @@ def _as_onnx(
     pipeline: Pipeline,
     manifest: versions.Manifest,
     rows: list[Arrays],
-    files: list[bytes],
-) -> Iterator[Arrays]:
-    from towers.exporting.onnx_model import onnx_runner, write_onnx
+    wanted: Arrays,
+    trial: PrecisionTrial | None,
+) -> tuple[float, versions.Manifest, list[str]]:
+    """Returns its difference in float32, the manifest that it has come to, and notes."""
+    from towers.exporting.onnx_model import converted, write_onnx
+    from towers.exporting.onnx_runtimes import runner
+    from towers.exporting.reduced_precision import closed
 
-    write_onnx(draft, pipeline, manifest)
-    yield concatenated(list(map(onnx_runner(draft), rows)))
-
-
-# Each writes its format, loads that again, and gives its outputs for the probes.
-_WRITERS = {"savedmodel": _as_saved_model, "onnx": _as_onnx}
+    model, notes = converted(pipeline), []
+    run = runner(closed(model, manifest.calibration["threshold"]) if trial else model, ())
+    difference = probes.check_agreement(wanted, concatenated(list(map(run, rows))))
+    if trial:
+        model, manifest, note = trial.settle(model, pipeline, manifest)
+        notes.append(note)
+    write_onnx(draft, model, manifest)
+    return difference, manifest, notes
 
 
 def _limits(job: Job, pipeline: Pipeline, takes_files: bool) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
@@ -34,6 +34,7 @@ class Network:
     weights: dict[str, tf.Tensor]
     values: Arrays  # Of the weights.
     outputs: dict[str, tf.Tensor]
+    pretrained: list[str]  # The scopes of its backbones.
     batch: int | None  # 1 if the model must know its batch size.
 
     def apply(self, inputs: Tensors, weights: Tensors) -> dict[str, tf.Tensor]:
@@ -51,8 +52,10 @@ class Network:
         return dict(zip(self.outputs, shaped, strict=True))
 
 
-def build_network(plan: Plan, choose: Choose, values: Arrays) -> Network:
+def build_network(plan: Plan, choose: Choose, values: Arrays, knows_parts: bool) -> Network:
     """`choose` picks the network's outputs from the model's predictions."""
+    if not knows_parts:  # Every picture is new to an export.
+        plan = replace(plan, inputs={name: x for name, x in plan.inputs.items() if name != PART})
     try:
         return _build(plan, choose, values, batch=None)
     except Exception:  # Training always has a fixed batch, so a model may count on one.
@@ -70,7 +73,6 @@ def _build(plan: Plan, choose: Choose, values: Arrays, batch: int | None) -> Net
         inputs = {
             name: tf.compat.v1.placeholder(spec.dtype, [batch, *spec.shape])
             for name, spec in plan.inputs.items()
-            if name != PART  # Every picture is new to an export.
         }
         rows = tf.shape(inputs.get("image", next(iter(inputs.values()))))[:1]
         context = Context(
@@ -101,7 +103,15 @@ def _build(plan: Plan, choose: Choose, values: Arrays, batch: int | None) -> Net
     weights |= made
     kept = {node.name for node in bare.node}
     inputs, weights = (_among(tensors, kept) for tensors in (inputs, weights))
-    return Network(bare, inputs, weights, {n: values[n] for n in weights}, dict(outputs), batch)
+    return Network(
+        bare,
+        inputs,
+        weights,
+        {n: values[n] for n in weights},
+        dict(outputs),
+        context.pretrained_scopes,
+        batch,
+    )
 
 
 def _spectra(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,10 @@ import tensorflow as tf
 
 from towers.errors import UserError, needing_extra
 from towers.exporting.pipeline import ORIGINAL_SIZE, Pipeline
-from towers.exporting.saved_model import Arrays
 from towers.exporting.versions import MODEL_FILES, Manifest
 
 with needing_extra("onnx", "--format onnx"):
     import onnx
-    import onnxruntime
     import tf2onnx
 
 # Or the converter would copy the whole graph before each of its passes, to go on should one fail.
@@ -28,8 +25,8 @@ _OPSET = 18  # The first whose scatter takes a minimum or a maximum.
 _REDUCTIONS = {"TensorScatterAdd": "add", "TensorScatterMax": "max", "TensorScatterMin": "min"}
 
 
-def write_onnx(folder: Path, pipeline: Pipeline, manifest: Manifest) -> None:
-    specs = pipeline.specs(pipeline.batch)
+def converted(pipeline: Pipeline) -> onnx.ModelProto:
+    specs = pipeline.specs(pipeline.batch) | pipeline.trial_specs
     if pipeline.takes_pictures:
         specs["image"] = tf.TensorSpec([pipeline.batch, None, None, None], specs["image"].dtype)
     with tf.Graph().as_default() as graph:
@@ -62,6 +59,10 @@ def write_onnx(folder: Path, pipeline: Pipeline, manifest: Manifest) -> None:
     if ORIGINAL_SIZE in inputs:  # An input with a value of its own is optional.
         unknown = onnx.numpy_helper.from_array(np.zeros((1, 2), np.int32), ORIGINAL_SIZE)
         model.graph.initializer.append(unknown)
+    return model
+
+
+def write_onnx(folder: Path, model: onnx.ModelProto, manifest: Manifest) -> None:
     metadata = manifest.as_json()
     metadata |= metadata.pop("calibration")
     onnx.helper.set_model_props(model, {key: json.dumps(item) for key, item in metadata.items()})
@@ -80,16 +81,3 @@ def _scatter(graph: Any, node: Any, name: str, arguments: list[str]) -> None:
         )
     graph.replace_input(node, node.input[1], indices, 1)
     node.set_attr("reduction", arguments[-1])
-
-
-def onnx_runner(folder: Path) -> Callable[[Arrays], Arrays]:
-    """Its outputs are as TensorFlow gives them, with text as bytes."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3  # Errors only. It warns of every optional input.
-    session = onnxruntime.InferenceSession(
-        folder / MODEL_FILES["onnx"], options, providers=["CPUExecutionProvider"]
-    )
-    return lambda inputs: {
-        output.name: np.char.encode(x.astype(str), "utf-8") if x.dtype == object else x
-        for output, x in zip(session.get_outputs(), session.run(None, inputs), strict=True)
-    }

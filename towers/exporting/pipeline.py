@@ -8,6 +8,7 @@ from towers.data.geometry.frames import FRAME
 from towers.data.geometry.pixel_ops import to_unit, with_channels
 from towers.data.geometry.roles import PADDING
 from towers.data.source import Sample
+from towers.data.splits.held_out import PART
 from towers.engine.graph import Plan
 from towers.errors import UserError
 from towers.exporting.network import build_network
@@ -18,16 +19,25 @@ from towers.tasks.base import Arrays, Metrics, Tensors
 from towers.tasks.defect.guard.limits import CAUSE
 
 ORIGINAL_SIZE = "original_size"
+AS_TAKEN = -1  # As an original size, it says that nobody has resized the picture.
+THRESHOLD = "threshold"  # An input of a pipeline that is still open to a trial.
 
 
 class Pipeline:
     """`placed`, `presized` and `either` make the inputs of `run` from what a client has.
 
+    For a trial, it takes the threshold and the picture's part as well, each as one number.
     `outputs` names what `run` returns for every client. The model's own maps or logits come too.
     """
 
     def __init__(
-        self, job: Job, plan: Plan, calibration: Metrics, example: Sample, weights: Arrays
+        self,
+        job: Job,
+        plan: Plan,
+        calibration: Metrics,
+        example: Sample,
+        weights: Arrays,
+        is_trial: bool = False,
     ) -> None:
         self._job, self._framing, self._is_framed = (
             job,
@@ -37,12 +47,16 @@ class Pipeline:
         self.pixel_scale, self.is_tiled = job.facts.pixel_scale, bool(job.settings.tile)
         self._own = (*job.task.predictions, *job.task.maps)
         self.outputs: list[str] = []
-        self.network = build_network(plan, self._chosen, weights)
+        self.network = build_network(plan, self._chosen, weights, knows_parts=is_trial)
+        self._calibration = calibration
+        self.trial_specs = (
+            {THRESHOLD: tf.TensorSpec([]), PART: tf.TensorSpec([], tf.int64)} if is_trial else {}
+        )
         self.batch = None if self.is_tiled else self.network.batch
         self.takes_pictures = "image" in self.network.inputs and (
             self._is_framed or prepares_as_usual(job.task, example, job.facts.image_size)
         )
-        if self.is_tiled and (further := sorted(set(self.network.inputs) - {"image"})):
+        if self.is_tiled and (further := sorted(set(self.network.inputs) - {"image", PART})):
             raise UserError(
                 f"An export with tiles takes only images, but the model reads {further}."
             )
@@ -58,6 +72,7 @@ class Pipeline:
             )
             shapes |= {} if self.is_tiled else {ORIGINAL_SIZE: ([2], tf.int32)}
             shapes.pop(PADDING, None)
+            shapes.pop(PART, None)
         return {
             name: tf.TensorSpec([batch, *shape], dtype) for name, (shape, dtype) in shapes.items()
         }
@@ -83,10 +98,11 @@ class Pipeline:
             return self.presized(inputs)
         pictures, spec = inputs["image"], self.specs(self.batch)["image"]
         if self.is_tiled:
-            return self.placed(pictures)
+            return {**inputs, **self.placed(pictures)}
         is_presized = tf.reduce_all(tf.equal(tf.shape(pictures)[1:3], spec.shape[1:3]))
-        if ORIGINAL_SIZE in inputs and self._job.settings.scale == 1:  # Then it is its own size.
-            is_presized &= tf.reduce_min(inputs[ORIGINAL_SIZE]) > 0
+        if ORIGINAL_SIZE in inputs:  # At a scale of 1, a picture is its own size by default.
+            least = 1 if self._job.settings.scale == 1 else 0
+            is_presized &= tf.reduce_min(inputs[ORIGINAL_SIZE]) >= least
 
         def presized() -> tf.Tensor:
             return with_channels(self.presized({"image": pictures})["image"], spec.shape[3])
@@ -101,13 +117,21 @@ class Pipeline:
 
     def run(self, inputs: Tensors, weights: Tensors) -> Tensors:
         def network(seen: Tensors) -> Tensors:
-            return self.network.apply({**inputs, **seen}, weights)
+            part = (
+                {PART: tf.fill(tf.shape(seen["image"])[:1], inputs[PART])}
+                if self.trial_specs
+                else {}
+            )
+            return self.network.apply({**inputs, **seen, **part}, weights)
 
         if not self._is_framed:
             return network({})
         shape = tf.shape(images := inputs["image"])
         sizes = tf.tile(shape[None, 1:3], [shape[0], 1]) if self.is_tiled else inputs[ORIGINAL_SIZE]
-        found = self._framing.around(network, self.network.outputs, images, sizes)
+        cut = {THRESHOLD: inputs[THRESHOLD]} if self.trial_specs else {}
+        found = Framing(self._job, self._calibration | cut).around(
+            network, self.network.outputs, images, sizes
+        )
         return self._framing.outputs(found, self.network.outputs)
 
     def exported(self, found: Tensors) -> Tensors:

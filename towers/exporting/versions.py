@@ -42,6 +42,9 @@ class Manifest:
     unusable_causes: list[str] | None = None  # What each value of that output means.
     value_range: tuple[float, float] | None = None  # The camera's values that become 0 and 1.
     stored_white: bool = True  # Its run does not invert a deep TIFF that says "white is zero".
+    in_bfloat16: list[str] = dataclasses.field(
+        default_factory=list
+    )  # How those nodes' names start.
 
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}

@@ -55,6 +55,8 @@ class StageRecord:
     goal: Count | None = None  # The step that it was last asked to reach.
     evaluation_failed: bool = False  # Its last one gave a loss that is not finite.
     functions: dict[str, list[float]] = field(default_factory=dict)  # Sketches of the stage's own.
+    # Those that `towers calibrate` has replaced, oldest first.
+    earlier_calibrations: list[dict[str, Any]] = field(default_factory=list)
     controls: dict[str, Any] = field(default_factory=dict)  # What hooks have told its sampler.
 
     @property

@@ -12,6 +12,9 @@ class Options:
     name: str | None = setting(None, "NAME in /v1/models/NAME; by default the model's")
     host: str = setting("127.0.0.1", "the address to listen on; 0.0.0.0 is every one")
     port: int = setting(8501, "0 takes any free one", least=0, below=2**16)
+    runtime: str | None = setting(
+        None, "of an ONNX export: onnxruntime or openvino", choices=("onnxruntime", "openvino")
+    )
     poll_seconds: float = setting(1.0, "between looks for a new version", above=0)
     max_batch: int = setting(8, "instances that are computed together", least=1)
     max_body_mb: float = setting(32.0, "of one request", above=0)

@@ -43,7 +43,7 @@ def open_server(export_dir: str, options: Options) -> Iterator[Server]:
     if options.name is not None and not re.fullmatch(r"\w[\w.-]*", options.name):
         raise UserError(f"--name {options.name!r} goes into URLs. Use letters, digits, _ . and -.")
     keep_freed_memory()
-    watcher = Watcher(local_folder(export_dir))
+    watcher = Watcher(local_folder(export_dir), options.runtime)
     name = options.name or watcher.current.manifest.model
     with (
         _listen(options.host, options.port) as listener,

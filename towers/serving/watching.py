@@ -17,8 +17,9 @@ import tensorflow as tf
 
 from towers.data.io.images import encode_png
 from towers.errors import UserError
-from towers.exporting.saved_model import IMAGE_BYTES, LoadedModel, reason_of
-from towers.exporting.versions import MODEL_FILES, Manifest, versions_in
+from towers.exporting.opening import Opened, is_version, opened
+from towers.exporting.saved_model import IMAGE_BYTES, reason_of
+from towers.exporting.versions import Manifest, versions_in
 from towers.internals.console import log
 
 Stamp = frozenset[tuple[Path, int, int]]  # Each file's path, size and time of change.
@@ -30,16 +31,16 @@ class Version:
 
     number: int
     manifest: Manifest
-    model: LoadedModel
+    model: Opened
     stamp: Stamp
 
 
 class Watcher:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, runtime: str | None = None) -> None:
+        self._folder, self._runtime = folder, runtime
         self._failures: dict[int, tuple[Stamp, str]] = {}
-        self._replaced: weakref.ref[LoadedModel] | None = None
-        if (folder / MODEL_FILES["savedmodel"]).exists():
+        self._replaced: weakref.ref[Opened] | None = None
+        if is_version(folder):
             raise UserError(f"{folder} is one version. Give --export_dir {folder.parent}")
         version = self._newest(None)
         if version is None:
@@ -93,7 +94,7 @@ class Watcher:
                 failures[number] = self._failures[number]
             else:
                 try:
-                    found = Version(number, *_load(path), stamp)
+                    found = Version(number, *_load(path, self._runtime), stamp)
                 except Exception as error:  # Whatever is wrong with it, the server goes on.
                     failures[number] = stamp, str(error).strip().partition("\n")[0]
                     log.warning(f"Version {number} cannot be served: {failures[number][1]}")
@@ -115,17 +116,15 @@ def _stamp(version: Path) -> Stamp:
     return frozenset((path, stat.st_size, stat.st_mtime_ns) for path, stat in files.items())
 
 
-def _load(path: Path) -> tuple[Manifest, LoadedModel]:
+def _load(path: Path, runtime: str | None) -> tuple[Manifest, Opened]:
     manifest = Manifest.read(path)
-    if (path / MODEL_FILES["onnx"]).exists():
-        raise UserError("It is an ONNX model. Export with --format savedmodel to serve it here.")
     try:
-        model = LoadedModel(path)
+        model = opened(path, manifest, runtime)
     except (tf.errors.OpError, OSError, ValueError, RuntimeError) as error:
         reason = reason_of(error) if isinstance(error, tf.errors.OpError) else str(error)
         raise UserError(
             "Its files are incomplete or damaged, as while it is still being copied. It is tried "
-            f"again when they change. TensorFlow says: {reason}"
+            f"again when they change. The runtime says: {reason}"
         ) from None
     for name in model.signatures:  # A first call optimises the graph.
         model.run(name, {key: _blank(key, spec) for key, spec in model.inputs(name).items()})

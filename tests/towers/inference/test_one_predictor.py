@@ -1,6 +1,7 @@
 """Every way to a verdict gives the same scores and regions, for each built-in defect model."""
 
 import csv
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from tests import inspection_kit as kit
 from tests import serving_kit
 from tests.models import timm_layouts
 from tests.region_kit import COLUMNS, listed_regions
+from towers.internals import cpu
 
 SIZES = [(96, 128), (104, 128), (96, 136)]
 FRAMINGS = {
@@ -91,14 +93,15 @@ def test_predict_load_both_exports_and_the_server_agree(model, framing, tmp_path
     towers.export(run, "saved", force=True)
     wanted = from_files(run)
     assert len({score for score, _ in wanted}) == 3 and any(regions for _, regions in wanted)
+    version = towers.export(run, "onnx", format="onnx", force=True)["path"]
     with towers.load(run) as loaded_run, towers.load("saved") as loaded_export:
         ways = {
             "run": findings(loaded_run.predict(frames)),
             "export": findings(loaded_export.predict(frames)),
             "server": from_the_server("saved"),
-            "onnx": from_onnx(
-                towers.export(run, "onnx", format="onnx", force=True)["path"], frames
-            ),
+            "onnx": from_onnx(version, frames),
+            "onnx, served": from_the_server("onnx"),
+            "openvino": findings(towers.load("onnx", runtime="openvino").predict(frames)),
         }
     for way, found in ways.items():
         for (score, regions), (wanted_score, wanted_regions) in zip(found, wanted, strict=True):
@@ -108,3 +111,47 @@ def test_predict_load_both_exports_and_the_server_agree(model, framing, tmp_path
             np.testing.assert_allclose(
                 sorted(regions), sorted(wanted_regions), 0.02, 4, err_msg=way
             )
+
+
+@pytest.fixture(scope="module")
+def joined(tmp_path_factory):
+    """A memory on both families of backbone."""
+    folder = tmp_path_factory.mktemp("joined")
+    for n in range(12):
+        kit.save(folder / f"parts/good/{n}.png", photo(n, 8, is_marked=False)[0])
+    settings = {"pretrained": timm_layouts.joined_files(folder), "set": {"memory": 100}}
+    towers.train("patchcore", folder / "parts", model_dir=folder / "run", scale=0.75, **settings)
+    return folder / "run"
+
+
+@pytest.mark.slow
+def test_a_transformer_runs_in_both_runtimes_at_any_size(joined, tmp_path):
+    towers.export(joined, tmp_path, format="onnx")
+    marked = photo(20, 8, is_marked=True)[0]
+    frames = [marked, marked[:70, :], marked[:80, :104]]  # The last has the input's very size.
+    wanted = towers.load(joined).predict(frames)
+    assert towers.load(joined)._job.facts.image_size == (80, 104)
+    for runtime in ("onnxruntime", "openvino"):
+        found = towers.load(tmp_path, runtime=runtime).predict(frames)
+        np.testing.assert_allclose(found["score"], wanted["score"], atol=1e-3)
+
+
+@pytest.mark.slow
+def test_bfloat16_is_tried_on_the_validation_pictures(joined, tmp_path, monkeypatch):
+    export = functools.partial(towers.export, joined, tmp_path, format="onnx", precision="bfloat16")
+    if not cpu.has_bfloat16():
+        with pytest.raises(towers.UserError, match="no bfloat16"):
+            export()
+        return
+    written, frames = export(), [photo(30 + n, 8, is_marked=n % 2)[0] for n in range(4)]
+    assert "of 12 validation verdicts change" in " ".join(written["notes"])
+    exact, found = towers.load(joined).predict(frames), towers.load(tmp_path).predict(frames)
+    assert 0 < np.abs(found["score"] - exact["score"]).max() < 0.05
+    assert (found["verdict"] == (found["score"] >= written["calibration"]["threshold"])).all()
+    assert written["calibration"]["threshold"] != towers.evaluate(joined)["threshold"]
+    with pytest.raises(towers.UserError, match="takes openvino"):
+        towers.load(tmp_path, runtime="onnxruntime")
+    monkeypatch.setattr("towers.exporting.reduced_precision._LEAST_CORRELATION", 1.0)
+    with pytest.raises(towers.TrainingError, match="no version was written"):
+        export()
+    assert [path.name for path in tmp_path.glob("[0-9]*")] == ["1"]

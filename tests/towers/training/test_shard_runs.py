@@ -2,6 +2,7 @@
 
 import logging
 import subprocess
+import tomllib
 from types import SimpleNamespace
 
 import numpy as np
@@ -150,3 +151,35 @@ def test_the_closing_line_names_mirrored(monkeypatch, moving, mirrored, said):
 
 def test_the_trip_of_the_variables_can_be_timed():
     assert seconds_to_move(Placement(towers=2), [1, 1000]) > 0
+
+
+class Asking(BatchNormNet):
+    same_bits = True
+
+
+def test_a_model_that_asks_has_the_same_bits_on_any_towers_without_a_flag(tmp_path, monkeypatch):
+    def train(folder, **settings):
+        summary = towers.train(Asking, model_dir=tmp_path / folder, stage="body", **settings)
+        stored = tomllib.loads((tmp_path / folder / "settings.toml").read_text())
+        return summary["stages"]["body"]["digest"], stored["shards"], stored.get("shard_threads")
+
+    monkeypatch.setattr("towers.config.sharding.usable_cores", lambda: 6)
+    one = train("one")
+    assert one[1:] == (2, 3) and train("eight", num_gpus=8) == one
+    train("moved", hooks=[lambda step: step.step == 4])
+    monkeypatch.setattr("towers.config.sharding.usable_cores", lambda: 64)
+    assert train("moved", num_gpus=3) == one
+    assert train("plain", shards="none", num_gpus=3)[1:] == ("none", None)
+    assert train("given", shards=2)[1:] == (2, None)
+
+
+def test_the_shards_of_a_model_stand_in_no_flags_way(tmp_path):
+    towers.train(
+        Asking, model_dir=tmp_path, stage="body", train_steps=2, batch_size_per_gpu=2, num_gpus=3
+    )
+    assert (
+        tomllib.loads((tmp_path / "settings.toml").read_text())["stage"]["body"]["batch_size"] == 6
+    )
+    assert towers.train(Asking, model_dir=tmp_path, stage="body", train_steps=3, accumulate=2)
+    assert towers.evaluate(tmp_path, num_gpus=5)["step"] == 3
+    assert towers.check(Asking, stage="head", finite_differences=False).placement.shards is None

@@ -242,7 +242,8 @@ class DefectDetection(Task):
         is_unscored = tf.equal(cause, 0) & tf.math.is_nan(score + tf.reduce_sum(heat, [1, 2]))
         cause += tf.cast(is_unscored, tf.int32) * CAUSES.index(NO_SCORE)
         usable = tf.equal(cause, 0)
-        flagged = usable & (score >= lowest_flagged(calibration.get("threshold", -np.inf)))
+        cut = calibration.get("threshold", -np.inf)
+        flagged = usable & (score >= (cut if tf.is_tensor(cut) else lowest_flagged(cut)))
         regions = find_regions(
             heat, predictions[FRAME], flagged, kinds_of(predictions), self.min_area
         )

@@ -1,0 +1,99 @@
+"""Tries an ONNX export in bfloat16 on validation pictures, and fits its threshold again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from towers.data.rows import concatenated
+from towers.data.source import Source
+from towers.data.splits.held_out import NEW_PART, PART
+from towers.errors import TrainingError, UserError
+from towers.exporting.onnx_runtimes import fixed, runner
+from towers.exporting.pipeline import THRESHOLD, Pipeline
+from towers.exporting.versions import Manifest
+from towers.inference.evaluator import evaluate_source
+from towers.inference.predictor import Predictor
+from towers.inference.scored_data import data_to_score
+from towers.runs.checkpoints import StageRecord
+from towers.runs.job import Job
+from towers.tasks.base import Arrays
+from towers.tasks.defect.guard.limits import CAUSE
+from towers.tasks.scores import errors_at, flagged_in, is_usable, lowest_flagged
+
+_PICTURES_AN_ERROR = 200  # So many may have one more miss, and one more false alarm.
+# Of the scores in both precisions. Among good parts alone, a refitted threshold hides any damage.
+_LEAST_CORRELATION = 0.95
+
+
+class PrecisionTrial:
+    """It scores the pictures in float32 when it is made."""
+
+    def __init__(self, predictor: Predictor, source: Source, record: StageRecord) -> None:
+        self._job, self._source = predictor.job, source
+        self._exact = evaluate_source(predictor, source).records
+        self._is_refitted = not (
+            record.earlier_calibrations or self._job.settings.threshold is not None
+        )
+
+    def settle(
+        self, model: onnx.ModelProto, pipeline: Pipeline, manifest: Manifest
+    ) -> tuple[onnx.ModelProto, Manifest, str]:
+        """Returns the finished model, its manifest, and a note on how its verdicts compare."""
+        scopes = [f"network/{scope}/" for scope in dict.fromkeys(pipeline.network.pretrained)]
+        if not scopes:
+            raise UserError(
+                "--precision rounds a model's pretrained backbone, and this one has none."
+            )
+        job, exact, calibration = self._job, self._exact, dict(manifest.calibration)
+        found = self._records(model, scopes)
+        if self._is_refitted:
+            calibration |= job.task.calibrate(found, job.settings.target_recall)
+            calibration.pop("warnings", None)
+        before = flagged_in(exact, manifest.calibration[THRESHOLD])
+        after = flagged_in(found, calibration[THRESHOLD])
+        old, new = (errors_at(exact["label"], each) for each in (before, after))
+        usable = is_usable(exact) & is_usable(found)
+        likeness = np.corrcoef(exact["score"][usable], found["score"][usable])[0, 1]
+        note = (
+            f"In bfloat16, {np.sum(before != after)} of {len(after)} validation verdicts change: "
+            f"{new['misses']} misses and {new['false_alarms']} false alarms, against "
+            f"{old['misses']} and {old['false_alarms']}. The scores correlate at {likeness:.4f}."
+        )
+        worst = max(new[name] - old[name] for name in ("misses", "false_alarms"))
+        if worst > len(after) // _PICTURES_AN_ERROR or not likeness >= _LEAST_CORRELATION:
+            raise TrainingError(f"{note} So no version was written. Leave out --precision.")
+        manifest = replace(manifest, calibration=calibration, in_bfloat16=scopes)
+        return closed(model, calibration[THRESHOLD]), manifest, note
+
+    def _records(self, model: onnx.ModelProto, scopes: list[str]) -> Arrays:
+        """As in an evaluation, every picture has the regions that it would have if flagged."""
+        run = runner(fixed(model, {THRESHOLD: np.array(-1e38, np.float32)}), scopes)
+        takes_parts = PART in [each.name for each in model.graph.input]
+
+        def scored(index: int) -> Arrays:
+            sample = self._source.get(index)
+            image = self._job.facts.checked_picture(sample["image"])
+            if span := self._job.facts.value_range:
+                image = (span[0] + (span[1] - span[0]) * image).astype(np.float32)
+            part = {PART: np.array(sample.get(PART, NEW_PART), np.int64)} if takes_parts else {}
+            outputs = run({"image": image[None], **part})
+            kept = {name: outputs[name] for name in ("score", CAUSE)}
+            return kept | {"regions": outputs["region_total"][:, None]}
+
+        return concatenated(map(scored, range(len(self._source)))) | {"label": self._exact["label"]}
+
+
+def closed(model: onnx.ModelProto, threshold: float) -> onnx.ModelProto:
+    """A trial's model as clients get it, to which every picture is new."""
+    cut, part = np.array(lowest_flagged(threshold)), np.array(NEW_PART, np.int64)
+    return fixed(model, {THRESHOLD: cut, PART: part})
+
+
+def validation_pictures(job: Job, data: Any) -> Source:
+    if not job.task.maps:
+        raise UserError("--precision applies only to models that detect defects. Leave it out.")
+    return data_to_score(job, data, "val")[2]
