@@ -28,6 +28,7 @@ from benchmarks.timing import medians_in_turns
 from tests import serving_kit
 from towers.config.resolution import stored_job
 from towers.data.source import KIND_NAME
+from towers.inference.scored_data import data_to_score
 from towers.inference.scoring import scored
 from towers.tasks.scores import ranking_figures
 
@@ -60,7 +61,8 @@ class Bench:
         run, start = self.runs / f"{name}-{self.seed}", time.perf_counter()
         towers.train(model, data, model_dir=run, **self.settings)
         minutes = (time.perf_counter() - start) / 60
-        with scored(stored_job(run, None, {}), None, "test", "best") as result:
+        job = stored_job(run, None, {})
+        with scored(job, *data_to_score(job, None, "test")) as result:
             return result.figures | {"minutes": minutes, "records": result.evaluation.records}
 
     def listed(self, name: str, good: int | None = None, kind: str = "") -> Path:

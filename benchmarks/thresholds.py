@@ -11,6 +11,7 @@ import argparse
 import numpy as np
 
 from towers.config.resolution import stored_job
+from towers.inference.scored_data import data_to_score
 from towers.inference.scoring import scored
 from towers.runs.job import Job
 from towers.tasks.base import Arrays
@@ -18,7 +19,7 @@ from towers.tasks.scores import errors_at, flagged_in, rate_interval
 
 
 def records_of(job: Job, split: str) -> tuple[Arrays, float]:
-    with scored(job, None, split, "best") as result:
+    with scored(job, *data_to_score(job, None, split)) as result:
         return result.evaluation.records, result.figures["threshold"]
 
 

@@ -8,9 +8,10 @@ import tensorflow as tf
 import tf_slim as slim
 
 from towers import Loss, Model, Outputs, Stage, layers
-from towers.engine.graph import Plan
+from towers.engine.graph import Plan, TowerGraph
 from towers.engine.placement import Placement
 from towers.engine.sessions import TrainEngine
+from towers.engine.variables import initial_values
 from towers.internals import cpu
 
 get_variable = tf.compat.v1.get_variable
@@ -79,6 +80,12 @@ def step_with_gradients(engine, *arguments, reads=(), **options):
     return SimpleNamespace(
         **vars(result), gradients={v: result.tensors[k] for k, v in names.items()}
     )
+
+
+def drawn_weights(model, batch, stage, **options):
+    """For a backbone too, which the engine would not leave to chance."""
+    graph = TowerGraph(plan_for(model, batch, stage, **options), training=True)
+    return initial_values([graph.variables.specs[name] for name in graph.model_variables], 0)
 
 
 def run_steps(model, batches, stage=None, state=None, rate=0.05, **options):

@@ -66,7 +66,9 @@ def test_it_keeps_the_promise(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name, stage", zip(PRETRAINED, ("train", "seg", "tune"), strict=True))
+@pytest.mark.parametrize(
+    "name, stage", list(zip(PRETRAINED, ("train", "seg", "tune"), strict=True))
+)
 def test_one_with_a_backbone_keeps_the_promise(name, stage, tmp_path):
     settings = {"pretrained": timm_layouts.resnet_file(tmp_path), "image_size": 64, "stage": stage}
     assert towers.check(f"{EXAMPLES / name}", num_gpus=3, device="cpu", **settings).slopes[0].errors

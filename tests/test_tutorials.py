@@ -68,3 +68,15 @@ def test_from_an_idea_to_a_checked_model(tmp_path):
     four, one, original = (re.findall("[0-9a-f]{64}", each) for each in printed("towers train"))
     assert four == one != original and len(four) == 2
     assert "average_precision" in printed("towers compare")[0]
+
+
+def test_from_a_first_model_to_a_better_one(tmp_path):
+    printed = follow("second-week.md", tmp_path)
+    assert "the model missed a dent" in printed("draw_weeks.py review")[0]
+    update = printed("--init_from")[0]
+    assert "40 pictures keep their splits" in update and "New ones: 32 train" in update
+    assert "It is better by more than chance" in printed("towers compare")[0]
+    assert "false alarm rate 0.05 on" in printed("towers calibrate")[0]
+    assert json.loads(printed("cat verdicts")[0])["regions"][0]["kind"] == "scratch"
+    assert 'verdict="defective",version="1"} 1.0' in printed("/metrics")[0]
+    assert re.search(r"^pass\nreject \d\.\d mm\npass$", printed("camera.py")[0], re.MULTILINE)

@@ -24,7 +24,7 @@ if not (Path(__file__).parent / "data").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
-    from towers.api import compare, crossval, evaluate, export, load, predict, train
+    from towers.api import calibrate, compare, crossval, evaluate, export, load, predict, train
     from towers.checking import check, debug, gradients, summary
     from towers.context import Context
     from towers.data.layouts.layout import Layout
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 # Imported on first use, so that `towers --help` does not wait for TensorFlow.
 _MODULES = {
-    "api": ("train", "evaluate", "predict", "load", "crossval", "compare", "export"),
+    "api": ("train", "evaluate", "predict", "load", "crossval", "compare", "calibrate", "export"),
     "checking": ("check", "debug", "gradients", "summary"),
     "context": ("Context",),
     "data.layouts.layout": ("Layout",),

@@ -11,10 +11,11 @@ import tensorflow as tf
 from towers.config.fields import refuse_unknown
 from towers.config.references import refuse_work_on_import
 from towers.config.resolution import ModelLike, given_layers, new_job, stored_job
-from towers.config.settings import EVALUATION, PREDICTION
+from towers.config.settings import AIMS, CALIBRATION, EVALUATION, PREDICTION
 from towers.errors import UserError
 from towers.exporting.export import export_run
 from towers.exporting.loaded_export import LoadedExport
+from towers.inference.calibrating import calibrate_job
 from towers.inference.comparing import compare_runs
 from towers.inference.loaded_run import LoadedRun
 from towers.inference.predicting import predict_job
@@ -85,6 +86,7 @@ def predict(
     images: Any = (),
     *,
     output_dir: str | os.PathLike[str] | None = None,
+    annotations: str | None = None,
     model: ModelLike = None,
     checkpoint: str = "best",
     **settings: Any,
@@ -104,14 +106,16 @@ def predict(
         spec.dtype == "object" for spec in job.facts.inputs.values()
     )
     if (takes_text and not is_path(images)) or not _are_paths(images):
-        if output_dir or data_dir:
+        if output_dir or data_dir or annotations:
             raise UserError(
-                "Predictions on arrays are returned. Leave out output_dir and data_dir."
+                "Predictions on arrays are returned. Leave out output_dir, data_dir and "
+                "annotations."
             )
         return LoadedRun.predict_once(job, checkpoint, images)
     paths = [images] if is_path(images) else list(images)
     paths += [data_dir] if data_dir else []
-    return predict_job(job, paths, os.fspath(output_dir) if output_dir else None, checkpoint)
+    folder = os.fspath(output_dir) if output_dir else None
+    return predict_job(job, paths, folder, checkpoint, annotations)
 
 
 @users_frames_first
@@ -166,12 +170,39 @@ def crossval(
 
 @users_frames_first
 def compare(
-    *runs: Any, split: str | None = None, csv: str | os.PathLike[str] | None = None
+    *runs: Any, split: str | None = None, csv: str | os.PathLike[str] | None = None, **data: Any
 ) -> dict[str, Any]:
-    """Set runs side by side. Returns what `--json` prints, and writes a row a run to `csv`."""
+    """Set runs side by side. Returns what `--json` prints, and writes a row a run to `csv`.
+
+    With `data_dir`, all are scored on those of its pictures that none has seen.
+    """
     refuse_work_on_import()
     paths = [os.fspath(path) for each in runs for path in ([each] if is_path(each) else each)]
-    return compare_runs(paths, split, os.fspath(csv) if csv else None)
+    return compare_runs(paths, split, os.fspath(csv) if csv else None, **data)
+
+
+@users_frames_first
+def calibrate(
+    model_dir: str | os.PathLike[str] | None,
+    data: Any = None,
+    *,
+    model: ModelLike = None,
+    checkpoint: str = "best",
+    **settings: Any,
+) -> dict[str, Any]:
+    """Fit a run's threshold on newly labelled `data`, and store it. Returns what `--json` prints.
+
+    Without `false_alarm_rate` or `target_recall`, it has the aim that training had.
+    """
+    refuse_work_on_import()
+    refuse_unknown(settings, CALIBRATION, "setting for calibration")
+    if is_path(data):
+        settings["data_dir"], data = data, None
+    if model_dir is None or (data is None and not settings.get("data_dir")):
+        raise UserError("Name the run with --model_dir, and the new pictures with --data_dir.")
+    if any(aim in settings for aim in AIMS):
+        settings = dict.fromkeys(AIMS) | settings
+    return calibrate_job(stored_job(model_dir, model, settings), data, checkpoint)
 
 
 @users_frames_first
@@ -187,11 +218,16 @@ def export(
     data: Any = None,
     threshold: float | None = None,
     min_area: int | None = None,
+    pixel_size: float | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
     """Write a run as the next version in `export_dir`. Returns what `--json` prints."""
     refuse_work_on_import()
-    decision: dict[str, Any] = {"threshold": threshold, "min_area": min_area}
+    decision: dict[str, Any] = {
+        "threshold": threshold,
+        "min_area": min_area,
+        "pixel_size": pixel_size,
+    }
     return export_run(
         None if model_dir is None else os.fspath(model_dir),
         os.fspath(export_dir),

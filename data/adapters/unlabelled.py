@@ -37,9 +37,12 @@ class ImageFile:
     _entry: str = field(repr=False)
     _decode: Callable[[bytes], np.ndarray] = field(repr=False)
 
+    def content(self) -> bytes:
+        return self._files.read(self._entry)
+
     def read(self) -> np.ndarray:
         """The decoded image, or a UserError that names the file."""
-        data = self._files.read(self._entry)
+        data = self.content()
         with naming(self.path):
             return self._decode(data)
 

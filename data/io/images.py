@@ -25,10 +25,15 @@ IMAGE_SUFFIXES = (
 )
 OTHER_PICTURES = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".dng")  # None of these is read.
 
-_TOO_LARGE = f"the image is past the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it up."
 _PREVIEW = 128  # The least side to which a JPEG is shrunk as it is checked.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
+
+
+class TooLarge(UserError):
+    def __init__(self, message: str = "") -> None:
+        limit = f"the image is past the limit of {MAX_PIXELS:,} pixels. Shrink it or cut it up."
+        super().__init__(message or limit)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,11 +64,11 @@ def opened(data: bytes) -> Iterator[tuple[Image.Image, Header]]:
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise UserError(_TOO_LARGE)
+                raise TooLarge
             kind = "JPEG" if image.format == "MPO" else str(image.format)
             yield image, Header(kind, image.mode, (image.height, image.width), _orientation(image))
     except Image.DecompressionBombError as error:
-        raise UserError(_TOO_LARGE) from error
+        raise TooLarge from error
     except Image.UnidentifiedImageError as error:
         raise UserError(
             f"not an image in a known format ({', '.join(_FORMATS)}). Replace or remove it."
@@ -180,7 +185,7 @@ def _deep_pixels(data: bytes, stored_white: bool) -> tuple[np.ndarray, Header]:
     if tiff.is_tiff(data):
         with tiff.only_page(data) as page:
             if page.imagelength * page.imagewidth > MAX_PIXELS:
-                raise UserError(_TOO_LARGE)
+                raise TooLarge
             pixels, is_upright = tiff.pixels_of(page, data)
             pixels = pixels if stored_white else tiff.with_black_lowest(page, pixels)
             turn = 1 if is_upright else int(page.tags.valueof("Orientation", 1))

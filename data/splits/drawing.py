@@ -64,7 +64,7 @@ def split_dataset(
     if val is None and test is None and test_fraction:
         later = bool(val_fraction)
         how = partial(draw, f"test {seed}", later, reading.good_only)
-        train, test = _hold_out(train, test_fraction, how, _barred(train, uses, VALIDATED))
+        train, test = _hold_out(train, test_fraction, how, used_parts(train, uses, VALIDATED))
         notes.append(
             f"The data has no test split, so {len(test)} samples were set aside by seed {seed}."
             if test
@@ -82,7 +82,7 @@ def split_dataset(
         train = Subset(train, np.flatnonzero(train.labels <= 0))
         notes.append(f"The model learns from good parts, so {defects} training defects are unused.")
     if val is None and val_fraction:
-        how, barred = partial(draw, f"val {seed}", False, False), _barred(train, uses, TRAINED)
+        how, barred = partial(draw, f"val {seed}", False, False), used_parts(train, uses, TRAINED)
         if len(train) and barred.all():
             raise UserError(
                 "The run of --init_from trained on all of these samples, so none can validate. "
@@ -161,12 +161,16 @@ def stratified_units(source: Source, salt: str) -> dict[int, list[list[int]]]:
     return {label: members for label, members in strata.items() if members}
 
 
-def _barred(source: Source, uses: Uses | None, least: int) -> np.ndarray:
+def units_of(source: Source) -> list[list[int]]:
+    """The samples of each part or group, which must stay together."""
+    return [unit for units in stratified_units(source, "").values() for unit in units]
+
+
+def used_parts(source: Source, uses: Uses | None, least: int) -> np.ndarray:
     """The samples that had at least this use, with all that must stay together with them."""
     barred = uses(source) >= least if uses else np.zeros(len(source), bool)
-    for units in stratified_units(source, "").values() if barred.any() else ():
-        for unit in units:
-            barred[unit] = barred[unit].any()
+    for unit in units_of(source) if barred.any() else ():
+        barred[unit] = barred[unit].any()
     return barred
 
 
@@ -174,7 +178,7 @@ def _without_seen(
     train: Source, given: Source | None, split: str, uses: Uses, least: int, notes: list[str]
 ) -> tuple[Source, Source | None]:
     """Moves what is barred from a split that the data or a fold gives to training."""
-    if given is None or not (barred := _barred(given, uses, least)).any():
+    if given is None or not (barred := used_parts(given, uses, least)).any():
         return train, given
     notes.append(
         f"The run of --init_from saw {barred.sum()} samples of {split}, so they train instead."

@@ -129,12 +129,12 @@ class DinoV2:
     def _masked(self, patches: tf.Tensor, used: tf.Tensor) -> list[tf.Tensor]:
         """The same, by hiding those patches from the others."""
         spans = (_span(tf.reduce_max(used, axis)) for axis in (2, 1))
-        weights = (
+        down, across = (
             _bicubic(tf.range(side) - first[:, None], length)
             for side, (first, length) in zip(used.shape[1:], spans, strict=True)
         )
         seen = tf.pad(rows_of(used), [[0, 0], [1, 0]], constant_values=1)
-        return [each * used[..., None] for each in self._blocks(patches, *weights, seen)]
+        return [each * used[..., None] for each in self._blocks(patches, down, across, seen)]
 
     def _blocks(
         self, patches: tf.Tensor, down: tf.Tensor, across: tf.Tensor, seen: tf.Tensor | None = None

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import towers
-from tests.engine_kit import assert_close, run_steps
+from tests.engine_kit import assert_close, drawn_weights, run_steps
 from tests.models import timm_layouts
 from towers import UserError
 from towers.engine.feature_store import FeatureStore
@@ -70,8 +70,9 @@ def made_batch(parts):
 def test_uneven_towers_take_the_steps_of_one_and_no_head_learns_from_its_fold():
     model = SegDecNet(pretrained="unread", backbones=("resnet-18x2",))
     stage = towers.Stage("joint", scopes=("segment", "decision"), optimizer="sgd")
+    start = drawn_weights(model, batch := made_batch([1, 5, 9]), stage, num_kinds=2)
     (one, state), (two, other) = (
-        run_steps(model, [made_batch([1, 5, 9])] * 2, stage, towers=n, num_kinds=2) for n in (1, 2)
+        run_steps(model, [batch] * 2, stage, start, towers=n, num_kinds=2) for n in (1, 2)
     )
     assert {name.split("/")[0] for name in one.gradients} == {"segment", "decision"}
     assert_close(two.gradients, one.gradients, 1e-4, nonzero=False)

@@ -25,6 +25,7 @@ COMMANDS = (
     "predict",
     "crossval",
     "compare",
+    "calibrate",
     "check",
     "summary",
     "diagnose",

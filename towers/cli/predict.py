@@ -22,6 +22,11 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--output_dir", help="by default predictions, or predictions-2 and so on if that exists"
     )
+    parser.add_argument(
+        "--annotations",
+        choices=("coco", "labelme"),
+        help="also write the defects for a labelling tool, with copies of the pictures",
+    )
     parser.add_stored_run()
     parser.add_settings("the decision, and hardware", PREDICTION)
 

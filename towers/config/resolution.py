@@ -24,9 +24,6 @@ from towers.config.trust import CODE_SETTINGS, refuse_untrusted, trust
 from towers.data.geometry.roi import Roi
 from towers.data.io import storage
 from towers.data.source import Dataset
-from towers.data.splits.drawing import take_fold
-from towers.data.splits.folds import read_folds
-from towers.data.splits.pooling import pooled
 from towers.errors import UserError
 from towers.internals.console import log
 from towers.model import Model
@@ -34,7 +31,8 @@ from towers.runs import documents, inputs
 from towers.runs.facts import DataFacts
 from towers.runs.folder import RUNS, RunFolder
 from towers.runs.job import Job, running_names
-from towers.runs.splitting import for_training, remembered
+from towers.runs.splitting import for_training, remembered, to_survey
+from towers.runs.updating import carried_over
 from towers.stage import Stage
 from towers.tasks import task_of
 
@@ -86,7 +84,8 @@ def new_job(
 ) -> tuple[Job, Dataset]:
     """Makes a job to train, in four steps: its config, its data set, its inputs, its placement."""
     config = _config(model, given, data)
-    dataset, surveyed = _read(config, val_data)
+    dataset, surveyed, is_update = _read(config, val_data)
+    config = _as_update(config) if is_update and task_of(config.model).maps else config
     dataset, is_stored = _split(config, dataset, from_python=data is not None)
     settings, facts, roi = _inputs(config, dataset, from_python=data is not None)
     facts = dataclasses.replace(facts, surveyed=surveyed)
@@ -140,8 +139,8 @@ def _config(model: ModelLike, given: Sequence[Layer], data: Any) -> _Config:
     return _Config(settings, _as_trained(instance, known), layers, folder, known, own)
 
 
-def _read(config: _Config, val_data: Any) -> tuple[Dataset, dict[str, Any]]:
-    """Returns the data and its survey, by which the model is then settled."""
+def _read(config: _Config, val_data: Any) -> tuple[Dataset, dict[str, Any], bool]:
+    """Returns the data, its survey, by which the model is then settled, and if it is an update."""
     settings, resumed = config.settings, config.folder if config.known else None
     dataset = inputs.read_data(
         config.model,
@@ -151,14 +150,19 @@ def _read(config: _Config, val_data: Any) -> tuple[Dataset, dict[str, Any]]:
         reading=inputs.reading_of(config.model, settings, config.known),
         manifest=remembered(resumed, settings, task_of(config.model)) if resumed else None,
     )
-    model, trained_on = config.model, dataset.train
-    is_new_fold = not config.known and not trained_on.is_stream
-    if is_new_fold and settings.folds_file and settings.fold is not None:
-        folds = read_folds(settings.folds_file, dataset.reading)
-        trained_on = take_fold(pooled(dataset), folds, settings.fold, [])[0]
-    model.settle(surveyed := config.known.surveyed if config.known else model.survey(trained_on))
+    model, known = config.model, config.known
+    trained_on, is_update = (dataset.train, False) if known else to_survey(dataset, settings)
+    model.settle(surveyed := known.surveyed if known else model.survey(trained_on))
     reading = dataclasses.replace(dataset.reading, good_only=model.learns_from_good_only)
-    return dataclasses.replace(dataset, reading=reading), surveyed
+    return dataclasses.replace(dataset, reading=reading), surveyed, is_update
+
+
+def _as_update(config: _Config) -> _Config:
+    origin = RunFolder.existing(config.settings.init_from)
+    if kept := carried_over(origin, {name for layer in config.layers for name in layer.run}):
+        log.info(f"Taken over from {origin.path}: {', '.join(f'--{name}' for name in kept)}.")
+    settings = inspection.with_tile(dataclasses.replace(config.settings, **kept), {})
+    return dataclasses.replace(config, settings=settings)
 
 
 def _split(config: _Config, dataset: Dataset, from_python: bool) -> tuple[Dataset, bool]:

@@ -67,6 +67,12 @@ class Settings:
     min_area: int | None = setting(
         None, "drop defects of fewer pixels; an image with none left is good", least=0, below=2**31
     )
+    pixel_size: float | None = setting(
+        None,
+        "millimetres a pixel, to give each defect's length and area in those",
+        above=0,
+        most=1e6,
+    )
     max_masks: int | None = setting(
         None, "train with the masks of only N defects, to see what more are worth", least=0
     )
@@ -164,10 +170,12 @@ PACE = (
     "keep_checkpoints",
 )
 PATHS = ("data_dir", "unlabelled_dir", "folds_file", "init_from", "roi")
-DECISION = ("threshold", "min_area")  # Any command that uses a run may set these by hand.
+DECISION = ("threshold", "min_area", "pixel_size")  # Any command that uses a run may set these.
 READING = ("layout", "encoding", "skip_bad")
 PREDICTION = ("batch_size", *DECISION, *HARDWARE)
 EVALUATION = ("data_dir", *READING, "folds_file", *PREDICTION)
+AIMS = ("false_alarm_rate", "target_recall")  # Of a threshold.
+CALIBRATION = ("data_dir", *READING, *AIMS, "batch_size", "num_gpus", "device")
 # These speak of one command, so a run does not remember them.
 _UNSAVED = ("stage", "model_dir", "batch_size_per_gpu", "profile")
 

@@ -126,6 +126,7 @@ def _export(
         calibration=calibration,
         preprocessing=_preprocessing(job) if takes_files else None,
         value_range=job.facts.value_range,
+        validation_scores=marker.record.scores,
         stored_white=job.facts.conventions.stored_white,
         **job.task.about_outputs(pipeline.network.outputs, job.facts),
     )

@@ -118,11 +118,11 @@ def _spectra(
     graph: tf.Graph, weights: Tensors, values: Arrays
 ) -> dict[str, tuple[tf.Tensor, np.ndarray]]:
     """The transformed kernels, which an export stores in place of computing them for each call."""
-    names = {tensor: name for name, tensor in weights.items()}
+    names = {tensor.ref(): name for name, tensor in weights.items()}
     made = {
-        f"{names[kernel]}/spectrum_{number}": spectrum
+        f"{names[kernel.ref()]}/spectrum_{number}": spectrum
         for number, (kernel, spectrum) in enumerate(graph.get_collection(SPECTRA))
-        if kernel in names and spectrum.graph is graph
+        if spectrum.graph is graph and kernel.ref() in names
     }
     with ONCE.session(graph) as session:
         found = session.run(made, {x: values[n] for n, x in weights.items()}) if made else {}

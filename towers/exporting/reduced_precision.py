@@ -18,7 +18,7 @@ from towers.exporting.versions import Manifest
 from towers.inference.evaluator import evaluate_source
 from towers.inference.predictor import Predictor
 from towers.inference.scored_data import data_to_score
-from towers.runs.checkpoints import StageRecord
+from towers.runs.checkpoints import CALIBRATED_ON, StageRecord
 from towers.runs.job import Job
 from towers.tasks.base import Arrays
 from towers.tasks.defect.guard.limits import CAUSE
@@ -35,8 +35,8 @@ class PrecisionTrial:
     def __init__(self, predictor: Predictor, source: Source, record: StageRecord) -> None:
         self._job, self._source = predictor.job, source
         self._exact = evaluate_source(predictor, source).records
-        self._is_refitted = not (
-            record.earlier_calibrations or self._job.settings.threshold is not None
+        self._is_refitted = (
+            CALIBRATED_ON not in record.calibration and self._job.settings.threshold is None
         )
 
     def settle(

@@ -8,7 +8,7 @@ import json
 import shutil
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +42,8 @@ class Manifest:
     unusable_causes: list[str] | None = None  # What each value of that output means.
     value_range: tuple[float, float] | None = None  # The camera's values that become 0 and 1.
     stored_white: bool = True  # Its run does not invert a deep TIFF that says "white is zero".
-    in_bfloat16: list[str] = dataclasses.field(
-        default_factory=list
-    )  # How those nodes' names start.
+    in_bfloat16: list[str] = field(default_factory=list)  # How those nodes' names start.
+    validation_scores: dict[str, list[float]] = field(default_factory=dict)  # By verdict.
 
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -62,7 +61,7 @@ class Manifest:
                     f"{version} has format version {found}, but this towergrad reads only up to "
                     f"{FORMAT_VERSION}. Upgrade towergrad to open it."
                 )
-            names = (field.name for field in dataclasses.fields(cls))
+            names = (each.name for each in dataclasses.fields(cls))
             return typed(cls, {name: content[name] for name in names if name in content})
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             raise UserError(

@@ -8,12 +8,14 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from towers.config.fields import refuse_unknown
 from towers.config.model_classes import short_name
 from towers.config.resolution import stored_job
-from towers.config.settings import PACE, Settings, settings_of_run
+from towers.config.settings import PACE, READING, Settings, settings_of_run
 from towers.data.io import storage
 from towers.data.io.writing import created, csv_heading, csv_line
 from towers.errors import UserError
+from towers.inference.same_pictures import SamePictures, on_new_pictures, on_test_pictures
 from towers.inference.scoring import evaluate_job
 from towers.runs.folder import RunFolder
 
@@ -23,9 +25,15 @@ _COUNTS = ("samples", "defective", "step")
 
 
 def compare_runs(
-    paths: Sequence[str], split: str | None = None, table: str | None = None
+    paths: Sequence[str], split: str | None = None, table: str | None = None, **data: Any
 ) -> dict[str, Any]:
-    """Without a `split`, the figures are those that training stored of the validation data."""
+    """Without a `split` or `data`, the figures are those that training stored of validation."""
+    refuse_unknown(data, ("data_dir", *READING), "setting for a comparison")
+    if data and (split or not data.get("data_dir")):
+        raise UserError(
+            "--data_dir scores all its pictures that no run has seen, and flags for reading apply "
+            "only to it. Give it without --split."
+        )
     if not paths:
         raise UserError("Name the runs to compare.")
     if table and storage.exists(table):
@@ -37,19 +45,20 @@ def compare_runs(
     differing = [
         n for n in names if len({json.dumps(each[n]) for each in settings if n in each}) > 1
     ]
+    figures, about, notes = _scores(folders, split, data)
     runs: list[dict[str, Any]] = [
         {
             "model_dir": folder.path,
             "settings": {name: own.get(name) for name in differing},
-            "figures": _figures(folder, split),
+            "figures": _numbers(found),
         }
-        for folder, own in zip(folders, settings, strict=True)
+        for folder, own, found in zip(folders, settings, figures, strict=True)
     ]
     alike: dict[str, list[int]] = {}
     for index, own in enumerate(settings):
         shared = {name: own.get(name) for name in differing if name not in _REPEATS}
         alike.setdefault(json.dumps(shared), []).append(index)
-    groups, notes = [], []
+    groups = []
     for key, indices in alike.items():
         members = [runs[index] for index in indices]
         doubt = _doubt(
@@ -63,7 +72,8 @@ def compare_runs(
             )
     if table:
         _write_table(table, runs)
-    return {"split": split or "val", "runs": runs, "groups": groups, "notes": notes}
+    split = "new" if data else split or "val"
+    return {"split": split, "runs": runs, "groups": groups, **about, "notes": notes}
 
 
 def _write_table(path: str, runs: Sequence[dict[str, Any]]) -> None:
@@ -95,11 +105,22 @@ def _settings(folder: RunFolder) -> dict[str, Any]:
     return settings | about | (folder.versions() or [{}])[-1]
 
 
-def _figures(folder: RunFolder, split: str | None) -> dict[str, float]:
-    if split:
-        figures = evaluate_job(stored_job(folder.path, None, {}), None, split, "best")
-    elif not (figures := folder.checkpoints.load(best=True)[0].record.validation):
+def _scores(folders: Sequence[RunFolder], split: str | None, data: dict[str, Any]) -> SamePictures:
+    if not (split or data):
+        return SamePictures(list(map(_validation_of, folders)), {}, [])
+    jobs = [stored_job(folder.path, None, data) for folder in folders]
+    if data or split == "test":
+        return on_new_pictures(jobs) if data else on_test_pictures(jobs)
+    return SamePictures([evaluate_job(job, None, split, "best") for job in jobs], {}, [])
+
+
+def _validation_of(folder: RunFolder) -> dict[str, Any]:
+    if not (figures := folder.checkpoints.load(best=True)[0].record.validation):
         raise UserError(f"{folder.path} has no validation figures. Pass --split test to score it.")
+    return figures
+
+
+def _numbers(figures: dict[str, Any]) -> dict[str, float]:
     numbers = {k: v for k, v in figures.items() if type(v) in (int, float) and math.isfinite(v)}
     return {name: value for name, value in numbers.items() if name not in _COUNTS}
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from towers.config.scopes import names_of
+from towers.data.feeding.sampler import evenly_spaced
 from towers.data.feeding.windows import whole_sample
 from towers.data.geometry.roi import Roi
 from towers.data.rows import concatenated, rows_of, stacked
@@ -17,6 +18,9 @@ from towers.errors import UserError
 from towers.inference.predictor import Predictor
 from towers.internals.plain import plain
 from towers.tasks.base import Metrics, Task
+from towers.tasks.scores import VERDICTS
+
+_SAMPLED_SCORES = 300
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,16 @@ class Evaluation:
         }
         # A model's own metric never replaces the task's figure of the same name.
         return figures | {f"model_{k}" if k in figures else k: v for k, v in self.means.items()}
+
+    def sampled_scores(
+        self, task: Task, calibration: Metrics, class_names: Sequence[str]
+    ) -> dict[str, list[float]]:
+        """A few hundred that are spread like all, by verdict, for a server to show drift by."""
+        if not (task.maps and (judged := task.judged(self.records, calibration, class_names))):
+            return {}
+        kept = np.argsort(judged.scores)[evenly_spaced(len(judged.scores), _SAMPLED_SCORES)]
+        scores, verdicts = judged.scores[kept], judged.verdicts[kept]
+        return {name: scores[verdicts == name].tolist() for name in VERDICTS}
 
 
 def evaluate_source(predictor: Predictor, source: Source, keep: Collection[int] = ()) -> Evaluation:

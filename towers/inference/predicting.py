@@ -15,14 +15,17 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from towers.config.fields import refuse_unknown
 from towers.data.adapters.unlabelled import ImageFile, list_images
 from towers.data.io.images import decode_pixels
 from towers.data.rows import rows_of
 from towers.data.source import Sample, Source
 from towers.errors import UserError
+from towers.inference.annotating import ANNOTATORS, Annotator, refuse_among_data
 from towers.inference.prediction_folder import (
     DEFECTS,
     PREDICTIONS,
+    TO_LABEL,
     PredictionFolder,
     Row,
     is_earlier_output,
@@ -36,7 +39,8 @@ from towers.tasks.base import Metrics
 from towers.tasks.defect.guard.limits import CAUSE, CAUSES
 
 _WRITERS = min(os.cpu_count() or 1, 4)  # Each holds an image at its original size.
-_Described = tuple[Row, list[Sequence[Any]]]
+_RANKED = ("file", "score", "verdict")
+_Described = tuple[Row, list[Row]]
 
 
 class _Images(Source):
@@ -55,7 +59,11 @@ class _Images(Source):
 
 
 def predict_job(
-    job: Job, paths: Sequence[str | os.PathLike[str]], output_dir: str | None, checkpoint: str
+    job: Job,
+    paths: Sequence[str | os.PathLike[str]],
+    output_dir: str | None,
+    checkpoint: str,
+    annotations: str | None = None,
 ) -> Metrics:
     if job.facts.image_shape is None:
         raise UserError(
@@ -74,13 +82,14 @@ def predict_job(
     if not files:
         raise UserError("Name the images to score: towers predict FILE_OR_FOLDER...")
     folder, images = PredictionFolder(output_dir, files), _Images(files, blank)
-    failed, counts = [], Counter[str]()
+    annotator = _annotator(annotations, job, paths, folder, files) if annotations else None
+    failed, counts, unsure = [], Counter[str](), []
     with restored(job, checkpoint) as (engine, marker):
         refuse_without_verdicts(job, marker)
         predictor = predictor_for(job, engine, calibration := job.calibration(marker))
         predictor.refuse_further_inputs({"image": blank}, "image files")
-        describe = functools.partial(_describe, job, calibration, images, folder)
-        columns = job.task.defect_columns
+        describe = functools.partial(_describe, job, calibration, images, folder, annotator)
+        columns = (task := job.task).defect_columns
         with (
             folder.table(PREDICTIONS) as add_row,
             folder.table(DEFECTS, ("file", *columns)) if columns else nullcontext() as add_defect,
@@ -90,12 +99,16 @@ def predict_job(
                 add_row(row)
                 for defect in defects:
                     assert add_defect
-                    add_defect({"file": row["file"], **dict(zip(columns, defect, strict=True))})
+                    add_defect({"file": row["file"], **defect})
                 if row["error"]:
                     log.warning(row["error"])
                     failed.append({"file": row["file"], "error": row["error"]})
                 elif "verdict" in row:
                     counts[str(row["verdict"])] += 1
+                    if (certainty := task.certainty(row)) is not None:
+                        unsure.append((certainty, *(row[name] for name in _RANKED)))
+            _write_ranking(folder, unsure)
+            written = {"annotations": annotator.finish()} if annotator else {}
         notes = [*doubts_about(job, marker), *engine.graph.notices]
     if job.facts.synthetic:
         notes.append("This run was trained on synthetic data. Train on your own with --data_dir.")
@@ -104,12 +117,34 @@ def predict_job(
         "stage": marker.stage,
         "step": marker.record.step,
         "output_dir": folder.path,
+        **written,
         "samples": len(files) - len(failed),
         "verdicts": dict(counts.most_common()),
         **calibration,
         "failed": failed,
         "notes": notes,
     }
+
+
+def _annotator(
+    name: str,
+    job: Job,
+    paths: Sequence[str | os.PathLike[str]],
+    folder: PredictionFolder,
+    files: Sequence[ImageFile],
+) -> Annotator:
+    refuse_unknown([name], ANNOTATORS, "format of annotations")
+    if not job.task.defect_columns:
+        raise UserError("--annotations applies only to models that detect defects. Leave it out.")
+    refuse_among_data(folder.path, [*paths, job.settings.data_dir])
+    return ANNOTATORS[name](folder, files)
+
+
+def _write_ranking(folder: PredictionFolder, unsure: list[tuple[Any, ...]]) -> None:
+    if unsure:
+        with folder.table(TO_LABEL, _RANKED) as add_row:
+            for _, *cells in sorted(unsure):
+                add_row(dict(zip(_RANKED, cells, strict=True)))
 
 
 def _rows(
@@ -132,6 +167,7 @@ def _describe(
     calibration: Metrics,
     images: _Images,
     folder: PredictionFolder,
+    annotator: Annotator | None,
     index: int,
     prediction: Sample,
 ) -> _Described:
@@ -156,4 +192,8 @@ def _describe(
                 file, mask, task.overlay(image, prediction, job.facts.palette)
             )
     row = {"file": file.path, **(dict.fromkeys(cells) if error else cells), "error": error}
-    return row, [] if error else task.defects(prediction)
+    found = [] if error else task.defects(prediction)
+    defects = [dict(zip(task.defect_columns, each, strict=True)) for each in found]
+    if annotator and not error:
+        annotator.add(file, prediction, defects)
+    return row, defects

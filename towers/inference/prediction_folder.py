@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,12 @@ from towers.errors import UserError
 
 Row = dict[str, Any]
 
-PREDICTIONS, DEFECTS = "predictions.csv", "defects.csv"
+PREDICTIONS, DEFECTS, TO_LABEL = "predictions.csv", "defects.csv", "to_label.csv"
+ANNOTATIONS = "annotations"
 _UNFINISHED = ".partial"
 _MARK = PREDICTIONS + _UNFINISHED
 _PICTURES = ("masks", "overlays")
-_OUTPUTS = (PREDICTIONS, DEFECTS, DEFECTS + _UNFINISHED, *_PICTURES)
+_OUTPUTS = (PREDICTIONS, DEFECTS, DEFECTS + _UNFINISHED, TO_LABEL, *_PICTURES)
 
 
 class PredictionFolder:
@@ -40,14 +41,15 @@ class PredictionFolder:
             raise UserError(f"--output_dir {self.path} is a file. Name a folder.")
         if taken := self._in_the_way(_MARK, *_OUTPUTS):
             raise _exists_already(taken)
-        self._picture_names = _picture_names(files)
+        names = [file.name for file in files]
+        self._stems = dict(zip(names, distinct_stems(names), strict=True))
         self._is_claimed = self._has_results = False
 
     def add_pictures(self, file: ImageFile, mask: np.ndarray, overlay: np.ndarray) -> Row:
         """Returns where they are, from this folder. Safe on many threads."""
         cells, self._has_results = {}, True
         for kind, pixels in (("mask", mask), ("overlay", overlay)):
-            cells[kind] = f"{kind}s/{self._picture_names[file.name]}"
+            cells[kind] = f"{kind}s/{self._stems[file.name]}.png"
             with created(self._file(cells[kind])) as picture:
                 picture.write(encode_png(pixels))
         return cells
@@ -114,7 +116,8 @@ class PredictionFolder:
 
 def is_earlier_output(file: ImageFile) -> bool:
     """Whether a `predict`, finished or not, wrote it below a folder that is now being read."""
-    return any(file.lies_below(name, table) for name in _PICTURES for table in (PREDICTIONS, _MARK))
+    folders = (*_PICTURES, ANNOTATIONS)
+    return any(file.lies_below(name, table) for name in folders for table in (PREDICTIONS, _MARK))
 
 
 def _exists_already(path: str) -> UserError:
@@ -134,15 +137,14 @@ def _missing_folders(path: str) -> list[Path]:
     return [folder for folder in folders if not os.path.lexists(folder)]
 
 
-def _picture_names(files: Sequence[ImageFile]) -> dict[str, str]:
+def distinct_stems(names: Iterable[str]) -> list[str]:
     """a.jpg and a.bmp cannot both become a.png, even where the file system ignores case."""
-    names, taken = {}, set()
-    for file in files:
-        stem = posixpath.splitext(file.name)[0]
-        candidates = (f"{stem}{suffix}.png" for suffix in _suffixes(" ({})"))
-        names[file.name] = next(name for name in candidates if name.casefold() not in taken)
-        taken.add(names[file.name].casefold())
-    return names
+    stems: dict[str, str] = {}
+    for name in names:
+        candidates = (posixpath.splitext(name)[0] + suffix for suffix in _suffixes(" ({})"))
+        stem = next(each for each in candidates if each.casefold() not in stems)
+        stems[stem.casefold()] = stem
+    return list(stems.values())
 
 
 def _suffixes(form: str) -> Iterator[str]:

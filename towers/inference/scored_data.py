@@ -63,6 +63,18 @@ def data_to_score(job: Job, data: Any, asked: str | None) -> tuple[Dataset, str,
     return dataset, split, source
 
 
+def all_pictures(job: Job, data: Any = None) -> tuple[Dataset, Source]:
+    """Returns the data, and all of its samples, whether the run has seen them or not."""
+    if data is not None and not isinstance(data, Dataset):
+        dataset = Dataset(
+            train=as_source(data), class_names=tuple(job.facts.class_names), name="arrays"
+        )
+    else:
+        dataset = scaled(_read_again(job, data), job.facts.pixel_scale, is_own=False)
+    job.task.check_data(dataset)
+    return dataset, pooled(dataset)
+
+
 def seen_in(job: Job, source: Source, own: Dataset | None = None) -> np.ndarray:
     """In the run's `own` data, other pictures of a part that it saw count as seen too."""
     seen = job.folder.seen().uses_of(source) != UNSEEN

@@ -52,13 +52,14 @@ def restored(job: Job, checkpoint: str = "best") -> Iterator[tuple[PredictEngine
 
 
 def evaluate_job(job: Job, data: Any, split: str | None, checkpoint: str) -> Metrics:
-    with scored(job, data, split, checkpoint) as result:
+    with scored(job, *data_to_score(job, data, split), checkpoint) as result:
         return result.figures
 
 
 @contextlib.contextmanager
-def scored(job: Job, data: Any, split: str | None, checkpoint: str) -> Iterator[Scored]:
-    dataset, split, source = data_to_score(job, data, split)
+def scored(
+    job: Job, dataset: Dataset, split: str, source: Source, checkpoint: str = "best"
+) -> Iterator[Scored]:
     with restored(job, checkpoint) as (engine, marker):
         evaluation = evaluate_source(predictor := predictor_for(job, engine, {}), source)
         record, notices = marker.record, engine.graph.notices

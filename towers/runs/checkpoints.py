@@ -24,6 +24,7 @@ from towers.runs import documents
 from towers.runs.documents import Count
 
 MAX_SKIPS_IN_A_ROW = 10
+CALIBRATED_ON = "calibrated_on"  # In a calibration that `towers calibrate` fitted: its data.
 _TENSORS = (".index", ".data-00000-of-00001")
 # Only what we write, or TensorFlow on its way to that, so that no other file is ever removed.
 _FILE = re.compile(
@@ -55,9 +56,16 @@ class StageRecord:
     goal: Count | None = None  # The step that it was last asked to reach.
     evaluation_failed: bool = False  # Its last one gave a loss that is not finite.
     functions: dict[str, list[float]] = field(default_factory=dict)  # Sketches of the stage's own.
-    # Those that `towers calibrate` has replaced, oldest first.
-    earlier_calibrations: list[dict[str, Any]] = field(default_factory=list)
+    earlier_calibrations: list[dict[str, Any]] = field(default_factory=list)  # Oldest first.
+    scores: dict[str, list[float]] = field(default_factory=dict)  # A sample of them, by verdict.
+    doubtful: list[str] | None = None  # Validation samples whose label looks wrong, worst first.
     controls: dict[str, Any] = field(default_factory=dict)  # What hooks have told its sampler.
+
+    def set_calibration(self, new: dict[str, Any]) -> None:
+        """One that `towers calibrate` fits or has fitted leaves the earlier one on record."""
+        if self.calibration and CALIBRATED_ON in {*new, *self.calibration}:
+            self.earlier_calibrations = [*self.earlier_calibrations, self.calibration]
+        self.calibration = new
 
     @property
     def is_finished(self) -> bool:

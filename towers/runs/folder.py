@@ -36,6 +36,7 @@ class RunFolder:
         self.path = os.path.expanduser(path)
         self.checkpoints = Checkpoints(self.path)
         self.log_path = os.path.join(self.path, "metrics.jsonl")
+        self.roi_path = os.path.join(self.path, _ROI)
 
     @classmethod
     def existing(cls, path: str | None) -> RunFolder:
@@ -142,13 +143,13 @@ class RunFolder:
         documents.write_text(self._file(_SETTINGS), settings_text)
 
     def roi(self) -> Roi:
-        return read_roi(self._file(_ROI))
+        return read_roi(self.roi_path)
 
     def keep_roi(self, roi: Roi | None) -> None:
         """The run has its own copy, so that it outlasts the user's file."""
         if roi is not None and not self.has_progress:
-            with documents.writing(path := self._file(_ROI)):
-                storage.write_bytes(path, encode_png((~roi.outside).astype("uint8") * 255))
+            with documents.writing(self.roi_path):
+                storage.write_bytes(self.roi_path, encode_png((~roi.outside).astype("uint8") * 255))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

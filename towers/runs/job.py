@@ -69,9 +69,9 @@ class Job:
     @property
     def set_by_hand(self) -> Metrics:
         """What the settings lay over a checkpoint's calibration, which stays as it was fitted."""
-        threshold, min_area = self.settings.threshold, self.settings.min_area
+        threshold = self.settings.threshold
         cut = {} if threshold is None else {"threshold": threshold, "threshold_source": "by hand"}
-        return cut | ({"min_area": min_area} if min_area else {})
+        return cut | {n: v for n in ("min_area", "pixel_size") if (v := getattr(self.settings, n))}
 
     def calibration(self, marker: Metadata) -> Metrics:
         return {**self.task.default_calibration, **marker.record.calibration, **self.set_by_hand}

@@ -43,7 +43,9 @@ def refuse_without_verdicts(job: Job, used: Metadata) -> None:
             "Train it again with a lower --learning_rate."
         )
     lacks_threshold = job.task.default_calibration and not record.calibration
-    is_arbitrary = job.stages[used.stage].collect or (lacks_threshold and not job.set_by_hand)
+    is_arbitrary = job.stages[used.stage].collect or (
+        lacks_threshold and job.settings.threshold is None
+    )
     if is_arbitrary and not record.is_finished:
         raise UserError(
             f"Stage {used.stage} of {job.folder.path} stopped at step {record.step}, before it "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -40,8 +40,14 @@ class Seen:
         return uses
 
     def with_training_on(self, dataset: Dataset) -> Seen:
-        checksums, parts = dict(self.checksums), [self.pictures]
         uses = (dataset.train, TRAINED), (dataset.unlabelled, TRAINED), (dataset.val, VALIDATED)
+        return self._with(*uses)
+
+    def with_validation_on(self, source: Source) -> Seen:
+        return replace(self._with((source, VALIDATED)), is_whole=self.is_whole)
+
+    def _with(self, *uses: tuple[Source | None, int]) -> Seen:
+        checksums, parts = dict(self.checksums), [self.pictures]
         for source, use in uses:
             if not source:
                 continue
@@ -57,8 +63,8 @@ def write_seen(folder: str, seen: Seen) -> None:
     with documents.writing(path := os.path.join(folder, _DETAILS)):
         storage.write_bytes(path, content.getvalue())
     validated = sorted(key for key, use in seen.checksums.items() if use == VALIDATED)
-    listed = {"images": sorted(seen.checksums), "only_validated": validated, "has_details": True}
-    documents.write_json(os.path.join(folder, _CHECKSUMS), listed)
+    listed = {"images": sorted(seen.checksums), "only_validated": validated}
+    documents.write_json(os.path.join(folder, _CHECKSUMS), listed | {"has_details": seen.is_whole})
 
 
 def read_seen(folder: str, split: Callable[[], list[Row]]) -> Seen:

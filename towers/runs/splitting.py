@@ -10,7 +10,7 @@ from towers.data.adapters.tf_datasets import Stream
 from towers.data.io import storage
 from towers.data.layouts import Remembered
 from towers.data.scan.scaling import measure_scale, scaled
-from towers.data.source import Dataset
+from towers.data.source import Dataset, Source
 from towers.data.splits.drawing import TEST_FRACTION, split_dataset, split_warnings, take_fold
 from towers.data.splits.few_masks import with_few_masks
 from towers.data.splits.folds import read_folds
@@ -23,6 +23,7 @@ from towers.runs.folder import RunFolder
 from towers.runs.migrations.lost_manifest import LostManifest
 from towers.runs.migrations.lost_split import find_split
 from towers.runs.split_list import Comparison, Row, compare
+from towers.runs.updating import continued
 from towers.tasks import Task, task_of
 
 _FEW = 50  # Fewer pictures all train. A test of them would tell less than holding each out does.
@@ -43,6 +44,15 @@ def remembered(folder: RunFolder, settings: Settings, task: Task) -> Remembered 
     return LostManifest(task.kind, folder.seen().checksums, is_own)
 
 
+def to_survey(dataset: Dataset, settings: Settings) -> tuple[Source, bool]:
+    """What a new run may train on, before anything is drawn; and whether it is an update."""
+    if settings.folds_file and settings.fold is not None and not dataset.train.is_stream:
+        folds = read_folds(settings.folds_file, dataset.reading)
+        return take_fold(pooled(dataset), folds, settings.fold, [])[0], False
+    updated = continued(dataset, settings)
+    return (updated or dataset).train, updated is not None
+
+
 def for_training(
     dataset: Dataset, settings: Settings, model: Model, from_python: bool, resumed: RunFolder | None
 ) -> tuple[Dataset, bool]:
@@ -55,7 +65,9 @@ def for_training(
     origin = None if resumed or not settings.init_from else RunFolder.existing(settings.init_from)
     can_only_test = dataset.reading.good_only and dataset.train.labels.any()
     is_scarce = model.holds_out and len(dataset.train) < _FEW and not can_only_test
-    dataset = stored or _drawn(dataset, settings, from_python or is_scarce, origin)
+    updated = origin and continued(dataset, settings, dataset.reading.good_only)
+    without_test = from_python or is_scarce or updated is not None
+    dataset = stored or _drawn(updated or dataset, settings, without_test, origin)
     scale = resumed.facts().pixel_scale if resumed else measure_scale(dataset, settings.value_range)
     dataset = scaled(dataset, scale)
     task.check_data(dataset)

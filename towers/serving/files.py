@@ -3,49 +3,85 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 
+from towers.data.geometry.resizing import resize_image
 from towers.data.io import tiff
-from towers.data.io.images import check_image, decode_pixels, encode_png, opened
+from towers.data.io.images import (
+    MAX_PIXELS,
+    TooLarge,
+    check_image,
+    decode_pixels,
+    encode_png,
+    opened,
+)
 from towers.data.io.pixels import as_bytes
 from towers.errors import UserError
+from towers.serving.refusal import Refusal
+from towers.tasks.drawing import as_rgb
 
-_JPEG = b"\xff\xd8"
-_DECODED_BY_THE_GRAPH = (_JPEG, b"\x89P", b"BM")  # How JPEG, PNG and BMP files begin.
+_PREVIEW = 900  # Its longer side, at the most.
+_JPEG, _PNG = b"\xff\xd8", b"\x89P"
+_DECODED_BY_THE_GRAPH = (_JPEG, _PNG, b"BM")  # How JPEG, PNG and BMP files begin.
 _HOW = 'Send each file whole, as {"b64": "..."}.'
 
 
-class BadFile(UserError):
-    """`cause` says what is wrong and what to do, in words for someone who knows no API."""
-
-    def __init__(self, message: str, cause: str) -> None:
-        super().__init__(message)
-        self.cause = cause
-
-
-def size_of(what: str, file: bytes) -> tuple[int, int]:
-    """From its header alone."""
+def count_pixels(what: str, file: bytes, max_pixels: int) -> int:
+    """From its header alone, since a small file may claim an enormous size."""
+    limit = min(max_pixels, MAX_PIXELS)
     try:
-        if tiff.is_tiff(file):
-            with tiff.only_page(file) as page:
-                return page.imagelength, page.imagewidth
-        with opened(file) as (_, header):
-            return header.shape
+        height, width = _size_of(file)
+        if height * width <= limit:
+            return height * width
+        found = f"{what} has {height}x{width} pixels,"
+    except TooLarge:
+        found = f"{what} is"
     except UserError as error:
-        raise BadFile(f"{what}: {error} {_HOW}", str(error)) from None
+        raise Refusal(400, f"{what}: {error} {_HOW}", str(error)) from None
+    advice = "Shrink it" + ", or raise --max_pixels" * (limit < MAX_PIXELS)
+    raise Refusal(413, f"{found} past the limit of {limit:,} pixels. {advice}.", past_limit(limit))
+
+
+def past_limit(pixels: int) -> str:
+    return f"it has more than the {pixels:,} pixels that this server takes. Shrink it."
+
+
+def _size_of(file: bytes) -> tuple[int, int]:
+    if tiff.is_tiff(file):
+        with tiff.only_page(file) as page:
+            return page.imagelength, page.imagewidth
+    with opened(file) as (_, header):
+        return header.shape
 
 
 def for_the_graph(what: str, file: bytes, stored_white: bool) -> bytes:
     """The same pixels as training reads, in a PNG if need be."""
-    try:
-        if file.startswith(_JPEG):
-            check_image(file)  # TensorFlow paints over damage inside it.
+    with _blamed(what):
+        if file.startswith((_JPEG, _PNG)):
+            check_image(file)  # TensorFlow paints over some damage, and names the rest obscurely.
         if file.startswith(_DECODED_BY_THE_GRAPH):
             return file
         return encode_png(_as_in_a_png(decode_pixels(file, stored_white)))
+
+
+def preview(file: bytes, max_pixels: int, stored_white: bool) -> tuple[bytes, tuple[int, int]]:
+    """Returns a small PNG of the picture, turned as the model sees it, and its own size."""
+    count_pixels("The file", file, max_pixels)
+    with _blamed("The file"):
+        pixels = as_rgb(decode_pixels(file, stored_white))
+    scale = min(_PREVIEW / max(size := pixels.shape[:2]), 1)
+    height, width = (max(round(side * scale), 1) for side in size)
+    return encode_png(resize_image(pixels, (height, width))), size
+
+
+@contextlib.contextmanager
+def _blamed(what: str) -> Iterator[None]:
+    try:
+        yield
     except UserError as error:
-        raise BadFile(f"{what}: {error}", str(error)) from None
+        raise Refusal(400, f"{what}: {error}", str(error)) from None
 
 
 def _as_in_a_png(pixels: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ class Options:
     runtime: str | None = setting(
         None, "of an ONNX export: onnxruntime or openvino", choices=("onnxruntime", "openvino")
     )
+    verdict_log: str | None = setting(None, "a file that gets a line of JSON for each image")
     poll_seconds: float = setting(1.0, "between looks for a new version", above=0)
     max_batch: int = setting(8, "instances that are computed together", least=1)
     max_body_mb: float = setting(32.0, "of one request", above=0)

@@ -18,9 +18,12 @@ from google.protobuf.json_format import MessageToDict
 from towers.config.fields import refuse_unknown
 from towers.errors import UserError
 from towers.exporting.saved_model import DEFAULT, IMAGE_BYTES, Arrays
-from towers.serving.files import for_the_graph, size_of
+from towers.serving.files import count_pixels, for_the_graph, past_limit
 from towers.serving.options import Options
+from towers.serving.refusal import Refusal
+from towers.tasks.defect.pictures import HEAT_MAPS, KIND_MAPS
 
+MASKS = (*HEAT_MAPS, *KIND_MAPS)
 # For each NumPy kind of input: the types that JSON may give for it, and their name.
 _ACCEPTED: dict[str, tuple[set[type], str]] = {
     "f": ({float, int}, "numbers"),
@@ -30,19 +33,12 @@ _ACCEPTED: dict[str, tuple[set[type], str]] = {
 }
 
 
-class Refusal(Exception):
-    """A request that is answered with an error. A UserError is one with status 400."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 @dataclass(frozen=True)
 class Query:
     signature: str
     inputs: Arrays
     in_rows: bool  # Asked with "instances", and so answered with "predictions".
+    files: list[bytes]  # As they were sent.
 
 
 def parse_query(
@@ -67,18 +63,28 @@ def parse_query(
         raise UserError("The inputs differ in length. Give each one value an instance.")
     inputs = {name: _array(name, columns[name], tensors[name]) for name in names}
     files = {f"{IMAGE_BYTES}[{n}]": file for n, file in enumerate(inputs.get(IMAGE_BYTES, ()))}
-    pixels = sum(_checked_pixels(what, file, options.max_pixels) for what, file in files.items())
+    pixels = sum(count_pixels(what, file, options.max_pixels) for what, file in files.items())
     if pixels > options.max_request_pixels:
         raise Refusal(
             413,
             f"The files have {pixels:,} pixels in all, past the limit of "
             f"{options.max_request_pixels:,}. Split the request, or raise --max_request_pixels.",
+            past_limit(options.max_request_pixels),
         )
     if files:
         inputs[IMAGE_BYTES] = np.array(
             [for_the_graph(*each, stored_white) for each in files.items()], object
         )
-    return Query(signature, inputs, in_rows)
+    return Query(signature, inputs, in_rows, list(files.values()))
+
+
+def wants_masks(text: str, signature: Any) -> bool:
+    """`text` is the value of `mask` in the URL."""
+    if text.lower() not in ("true", "false"):
+        raise UserError(f"mask must be true or false, not {text!r:.40}.")
+    if text.lower() == "false" and set(signature.outputs) <= set(MASKS):
+        raise UserError("This model gives nothing but its mask. Leave out mask=false.")
+    return text.lower() == "true"
 
 
 def format_answer(outputs: Arrays, in_rows: bool) -> str:
@@ -170,18 +176,6 @@ def _bytes(what: str, value: Any) -> bytes:
         return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except (ValueError, TypeError, KeyError, AttributeError):
         raise UserError(f'{what} must be {{"b64": "..."}}, with the bytes in base64.') from None
-
-
-def _checked_pixels(what: str, file: bytes, max_pixels: int) -> int:
-    """Before any pixel is decoded, since a small file may claim an enormous size."""
-    height, width = size_of(what, file)
-    if height * width > max_pixels:
-        raise Refusal(
-            413,
-            f"{what} has {height}x{width} pixels, past the limit of {max_pixels:,}. Shrink it, "
-            "or raise --max_pixels.",
-        )
-    return height * width
 
 
 def _as_lists(name: str, values: np.ndarray) -> list[Any]:

@@ -13,6 +13,7 @@ from towers.exporting.versions import local_folder
 from towers.internals.allocator import keep_freed_memory
 from towers.serving.batching import Batcher
 from towers.serving.options import Options
+from towers.serving.verdict_log import VerdictLog
 from towers.serving.watching import Watcher
 
 with needing_extra("serve", "towers serve"):
@@ -44,13 +45,14 @@ def open_server(export_dir: str, options: Options) -> Iterator[Server]:
         raise UserError(f"--name {options.name!r} goes into URLs. Use letters, digits, _ . and -.")
     keep_freed_memory()
     watcher = Watcher(local_folder(export_dir), options.runtime)
-    name = options.name or watcher.current.manifest.model
+    name, path = options.name or watcher.current.manifest.model, options.verdict_log
     with (
         _listen(options.host, options.port) as listener,
         contextlib.closing(Batcher(options.max_batch)) as batcher,
         watcher.polling(options.poll_seconds),
+        contextlib.closing(VerdictLog(path)) if path else contextlib.nullcontext() as verdict_log,
     ):
-        app = create_app(name, watcher, batcher, options)
+        app = create_app(name, watcher, batcher, verdict_log, options)
         config = uvicorn.Config(
             app,
             log_level="warning",

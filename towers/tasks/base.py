@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
@@ -25,6 +25,14 @@ Metrics = dict[str, Any]
 Palette = Sequence[Sequence[int]]
 
 _MOST_COLUMNS = 100  # For one prediction; anything larger is no matter for a spreadsheet.
+
+
+class Judged(NamedTuple):
+    """For each sample: its verdict, the name of its error or "" if it is right, and its score."""
+
+    verdicts: np.ndarray
+    errors: np.ndarray
+    scores: np.ndarray
 
 
 class Task:
@@ -97,6 +105,20 @@ class Task:
     def warnings_on(self, records: Arrays, calibration: Metrics, names: Sequence[str]) -> list[str]:
         """Names samples that deserve a look. A `calibration` has just been fitted on them."""
         return []
+
+    def judged(
+        self, records: Arrays, calibration: Metrics, class_names: Sequence[str]
+    ) -> Judged | None:
+        """For a task that gives each sample one verdict, which runs can then be compared by."""
+        return None
+
+    def doubtful_labels(self, records: Arrays, calibration: Metrics) -> list[int]:
+        """For a task with maps: the rows whose label looks wrong, the most doubtful first."""
+        return []
+
+    def certainty(self, cells: Mapping[str, Any]) -> float | None:
+        """Of one image's `columns`. The least certain images are the most worth labelling."""
+        return None
 
     def doubt(self, validation: Metrics) -> str | None:
         """Why these figures are little better than chance, if they are. It bars an export."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,16 @@ import tensorflow as tf
 
 from towers.data.source import Dataset
 from towers.errors import UserError
-from towers.tasks.base import Arrays, Metrics, Task, Tensors, check_classes, check_labels, named
+from towers.tasks.base import (
+    Arrays,
+    Judged,
+    Metrics,
+    Task,
+    Tensors,
+    check_classes,
+    check_labels,
+    named,
+)
 from towers.tasks.review import (
     ERRORS_PICTURED,
     Case,
@@ -130,6 +139,17 @@ class Classification(Task):
         if len(odds) <= _MOST_CLASS_COLUMNS:
             cells |= {f"probability_{name}": p for name, p in zip(names, odds, strict=False)}
         return cells
+
+    def judged(
+        self, records: Arrays, calibration: Metrics, class_names: Sequence[str]
+    ) -> Judged | None:
+        names = np.array(named(class_names, records["predicted"].max() + 1))
+        true, found = names[records["label"]], names[records["predicted"]]
+        errors = np.where(true == found, "", np.char.add("mistakes: ", true))
+        return Judged(found, errors, records["confidence"])
+
+    def certainty(self, cells: Mapping[str, Any]) -> float | None:
+        return cells.get("score")
 
     def exported(
         self, predictions: Tensors, calibration: Metrics, class_names: Sequence[str]

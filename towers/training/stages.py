@@ -19,7 +19,7 @@ from towers.cluster.hardware import check_hosts_agree
 from towers.config.descriptions import name_of
 from towers.config.inspection import with_windows
 from towers.config.model_classes import short_name
-from towers.config.settings import PATHS, format_settings, settings_by_stage
+from towers.config.settings import AIMS, PATHS, format_settings, settings_by_stage
 from towers.data.adapters.tf_datasets import Stream
 from towers.data.feeding.sampler import left_out
 from towers.data.geometry.roles import CLASS_MASKS, DEFECT_EXTRAS, PADDING
@@ -48,7 +48,7 @@ from towers.training.trainer import Timing
 from towers.training.upgrading import complete_markers
 from towers.training.usable_frames import with_limits
 
-_THRESHOLD_AIMS = ("target_recall", "false_alarm_rate", "min_area")
+_THRESHOLD_AIMS = (*AIMS, "min_area")
 _MAY_DIFFER_BY_HOST = (*PATHS, "timeout", "cache_gb", "feature_cache_gb")
 _LARGE_SHARE = 0.2  # Of a step, for moving variables.
 

@@ -55,7 +55,7 @@ def test_both_stages_of_segdecnet_from_files_to_figures(towers, parts):
     assert f"First run: towers {train} --stage seg" in err
     assert not os.path.exists("runs")
 
-    _, err = towers(f"{train} --stage seg --num_gpus 3")
+    _, err = towers(f"{train} --stage seg --num_gpus 3 --shards none")
     assert "3 towers on logical CPU devices" in err and "is padded" in err
     figures, err = towers("evaluate --json")
     assert "newest run, runs/segdecnet-parts" in err

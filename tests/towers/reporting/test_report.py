@@ -12,12 +12,14 @@ import pytest
 
 from tests import inspection_kit as kit
 from tests.browser_kit import fits_its_width, phone_page
+from tests.line_kit import DarkSpots, write_parts
 from towers import UserError
-from towers.api import evaluate
+from towers.api import evaluate, train
 from towers.cli.main import main
 from towers.data.io.writing import write_whole
 from towers.reporting.history import training_curves
 from towers.reporting.page import render
+from towers.tasks.defect.review import review_defects
 from towers.tasks.review import Confusion, Review
 
 MARKUP = '<b onclick="x">裂纹 & $a$</b>'
@@ -44,8 +46,8 @@ class Page(HTMLParser):
         return cv2.imdecode(np.frombuffer(base64.b64decode(source.split(",")[1]), np.uint8), 1)
 
 
-def report_on(run, data=DATA):
-    return Page(Path(evaluate(run, data, report=True)["report"]).read_text("utf-8"))
+def report_on(run, data=DATA, **settings):
+    return Page(Path(evaluate(run, data, report=True, **settings)["report"]).read_text("utf-8"))
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +109,16 @@ def test_a_phone_shows_every_figure_whole_and_the_keyboard_enlarges_a_picture(sp
         assert image.bounding_box()["width"] > 3 * small["width"]
         browser.keyboard.press("Enter")
         assert image.bounding_box()["width"] == small["width"]
+        shown, buttons = browser.locator("css=:popover-open"), browser.locator("button")
+        for close in (lambda: browser.keyboard.press("Escape"), buttons.nth(1).click):
+            buttons.first.click()
+            buttons.nth(1).press("Enter")  # The next takes its place.
+            titles = shown.evaluate_all(
+                "all => all.map(e => getComputedStyle(e, '::before').content)"
+            )
+            assert len(titles) == 1 and titles[0].startswith('"true mask of <b')
+            close()
+            assert shown.count() == 0
 
 
 def test_every_error_is_named(spots):
@@ -186,3 +198,42 @@ def test_a_large_matrix_becomes_its_commonest_errors():
         model="", figures=figures, review=Review(charts=[chart]), history=[], names=[], panels={}
     )
     assert "count c150 c2 9 c3 c7 4 All figures" in Page(html).text
+
+
+def test_a_threshold_by_hand_is_called_so_and_has_enough_digits_to_see_the_side(spots):
+    page = report_on(spots, DATA, threshold=77 / 255 + 2e-5)
+    assert "threshold by hand" in page.text and "stored" not in page.text
+    assert "0.30198" in page.text and "score 0.30196" in page.text
+
+
+def test_the_curve_never_reaches_the_defects_that_min_area_drops():
+    records = {
+        "label": np.array([0, 1, 1, 1]),
+        "score": np.array([0.1, 0.7, 0.8, 0.9]),
+        "regions": np.array([[1], [1], [1], [0]]),
+        "has_mask": np.ones(4),
+    }
+    figures = {"threshold": 0.5, "threshold_source": "default", "min_area": 9, "mask_iou": None}
+    review = review_defects(
+        records, figures | {"misses": 1, "false_alarms": 0, "average_precision": 1}
+    )
+    assert review.charts[0].lines[""][0].max() == 2 / 3
+    assert review.charts[0].points == {"stored threshold": (2 / 3, 1)}
+    assert review.galleries[0].cases[0].caption == "score 0.900, no region of min_area"
+
+
+def test_it_names_the_training_pictures_whose_label_looks_wrong(tmp_path):
+    parts, run = write_parts(tmp_path / "parts/train"), tmp_path / "run"
+    write_parts(tmp_path / "parts/val", 20, first=50)
+    write_parts(tmp_path / "new", 8, first=100)
+    (parts / "defect/4.png").rename(parts / "good/4.png")
+    (parts / "masks/4.png").unlink()
+    (parts / "good/5.png").rename(parts / "defect/5.png")
+    train(DarkSpots, parts.parent, model_dir=run)
+    text = report_on(run, tmp_path / "new").text.partition("Training labels to check")[2]
+    assert sorted(re.findall(r"train/\S+ doubtful labelled \w+", " ".join(text.split()))) == [
+        "train/defect/5.png doubtful labelled defective",
+        "train/good/4.png doubtful labelled good",
+    ]
+    parts.parent.rename(tmp_path / "moved")
+    assert "The training labels were not checked" in report_on(run, tmp_path / "new").text

@@ -1,13 +1,18 @@
 """The root page, in a real browser."""
 
 import re
+import struct
+import zlib
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
 
+import towers
 from tests.browser_kit import PHONE, fits_its_width, phone_page
+from tests.models import timm_layouts
+from tests.models.test_detector import write_parts
 from tests.serving_kit import drawn_run, encoded, server_thread
 from towers import Model, Outputs
 from towers.exporting.export import export_run
@@ -21,9 +26,11 @@ DROP = """(files) => {
   }
   document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
 }"""
-PIXEL = """(share) => {
-  const canvas = document.querySelector("canvas");
-  return [...canvas.getContext("2d").getImageData(9, canvas.height * share, 1, 1).data];
+PIXEL = """([down, across]) => {
+  const layers = [...document.querySelectorAll("article:first-child canvas")];
+  const { width, height } = layers[0], pen = new OffscreenCanvas(width, height).getContext("2d");
+  for (const layer of layers) if (layer.checkVisibility()) pen.drawImage(layer, 0, 0);
+  return [...pen.getImageData(width * across, height * down, 1, 1).data].slice(0, 3);
 }"""
 
 
@@ -37,15 +44,15 @@ class FindsBright(Model):
         return Outputs(losses={"none": score}, predictions=predictions)
 
 
-def exported(folder, task):
+def exported(folder, task, threshold=0.7, **settings):
     model, labels = type("Bright", (FindsBright,), {"task": task}), np.arange(10) % 2
     sizes = [(32, 32)] * 5 + [(400, 40)] * 5  # Those of the pictures that the tests drop.
     data = [
         {"image": np.zeros(size, "uint8"), "mask": np.full(size, label, "uint8"), "label": label}
         for size, label in zip(sizes, labels, strict=True)
     ]
-    calibration = {"threshold": 0.7} if task == "defect" else {}
-    run = drawn_run(folder / "run", model, data, calibration, image_size=8)
+    calibration = {"threshold": threshold} if task == "defect" else {}
+    run = drawn_run(folder / "run", model, data, calibration, **settings or {"image_size": 8})
     export_run(run, str(folder / "v"), model=model)
     return folder / "v"
 
@@ -59,6 +66,10 @@ def striped(level, size=(32, 32), kind="PNG"):
 
 def drop(page, files):
     page.evaluate(DROP, [[name, list(content)] for name, content in files.items()])
+
+
+def pixel(page, down, across=0.9):
+    return page.evaluate(PIXEL, [down, across])
 
 
 def text_of(page, selector):
@@ -93,7 +104,7 @@ def test_other_tasks_show_their_classes(page, tmp_path, task, shown, has_overlay
         drop(page, {"a.png": striped(204)})
         page.wait_for_selector("#result")
         assert text_of(page, "#result") == shown
-        bright, dark = (page.evaluate(PIXEL, share)[:3] for share in (0.05, 0.9))
+        bright, dark = (pixel(page, share) for share in (0.05, 0.9))
         assert dark == [0, 0, 0]
         assert bright[0] > bright[2] + 50 if has_overlay else bright == [204] * 3
 
@@ -102,11 +113,13 @@ def test_a_tall_picture_has_its_verdict_and_regions_first(page, defects):
     page.goto(defects)
     drop(page, {"tall.png": striped(204, (400, 40))})
     page.wait_for_selector("#result")
-    shown = "Defective tall.png score 0.8000 threshold 0.7000 kind x, y area defect 0, 0 4000 px²"
+    shown = (
+        "Defective tall.png score 0.8000 threshold 0.7000 no. kind x, y area 1 defect 0, 0 4000 px²"
+    )
     assert text_of(page, "#result") == shown
-    verdict, canvas = (page.locator(tag).bounding_box() for tag in ("h2", "canvas"))
+    verdict, canvas = (page.locator(tag).first.bounding_box() for tag in ("h2", "canvas"))
     assert verdict["y"] < min(canvas["y"], PHONE["height"] / 2) and fits_its_width(page)
-    bright, dark = (page.evaluate(PIXEL, share)[:3] for share in (0.05, 0.9))
+    bright, dark = (pixel(page, share) for share in (0.05, 0.9))
     assert bright[0] > bright[2] + 50 and dark == [0, 0, 0]
 
 
@@ -119,7 +132,7 @@ def test_the_keyboard_picks_a_file_and_picks_it_again_once_it_has_changed(page, 
             page.keyboard.press("Space")
         chooser.value.set_files(tmp_path / "part.png")
         page.wait_for_selector(f"h2:text('{verdict}')")
-    assert page.evaluate(PIXEL, 0.05)[:3] == [160] * 3  # A good picture has no red.
+    assert pixel(page, 0.05) == [160] * 3  # A good picture has no red.
     drop(page, {"other.png": striped(40)})
     page.wait_for_selector("#result :text('other.png')")
     assert "part.png" not in text_of(page, "body") + page.input_value("#file")
@@ -132,7 +145,11 @@ def test_each_dropped_file_gets_a_verdict_or_a_plain_cause_under_its_name(page, 
     page.wait_for_selector("#message:has-text('2 of 5 images were judged')")
     assert re.match("Defective <b>a</b>.tif .* Good b.png ", text_of(page, "#result"))
     failures = page.inner_text("#message.alarm")
-    for line in ("notes.txt .* not an image", "cut.png .* damaged", "huge.png .* Shrink it"):
+    for line in (
+        "notes.txt .* not an image",
+        "cut.png .* damaged",
+        "huge.png .* the 100,000 pixels .* Shrink it",
+    ):
         assert re.search(line, failures)
     assert not re.search("image_bytes|b64|--", failures) and fits_its_width(page)
 
@@ -143,3 +160,87 @@ def test_a_frame_that_cannot_be_judged_says_why_and_is_not_counted(page, defects
     page.wait_for_selector("#message:has-text('1 of 2 images were judged')")
     shown = text_of(page, "#result")
     assert shown.startswith("Not usable dark.png This frame cannot be judged, since it is too dark")
+
+
+def test_it_says_first_how_many_are_defective_and_which(page, defects):
+    page.goto(defects)
+    drop(page, {f"{n}.png": striped(204 if n > 2 else 40) for n in range(5)})
+    page.wait_for_selector("#message:text-is('2 of 5 images are defective: 3.png, 4.png.')")
+    assert (
+        page.locator("#message").bounding_box()["y"] < page.locator("#result").bounding_box()["y"]
+    )
+
+
+def test_a_file_that_comes_during_a_batch_is_queued_and_a_hang_is_said(page, defects):
+    with page.context.browser.new_page() as own:
+        own.clock.install()
+        own.goto(defects)
+        held = []
+        own.route("**/*:predict", lambda route: held.append(route), times=1)
+        with own.expect_request("**/*:predict"):
+            drop(own, {"first.png": striped(204), "second.png": striped(40)})
+        drop(own, {"late.png": striped(204)})
+        own.clock.fast_forward(11_000)
+        own.wait_for_selector("#message:has-text('has not answered for 10 seconds')")
+        own.clock.fast_forward(120_000)
+        own.wait_for_selector("#message:has-text('1 of 3 images is defective: late.png')")
+        assert "first.png was not judged: the server gave no answer" in text_of(own, "#message")
+        assert re.match("Good second.png .* Defective late.png", text_of(own, "#result"))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM"])
+def test_the_marks_lie_on_the_defect_in_every_format_and_can_be_switched_off(page, defects, kind):
+    image, options = Image.new("L", (32, 32)), {"lossless": True, "quality": 100}
+    image.paste(204, (0, 0, 32, 8))
+    if kind in ("PNG", "JPEG", "WEBP"):
+        (exif := Image.Exif())[0x0112] = 6
+        image, options = image.rotate(90), options | {"exif": exif}
+    page.goto(defects)
+    drop(page, {"part": encoded(image, kind, **({} if kind == "TIFF" else options))})
+    page.wait_for_selector("#result")
+    marked, dark = pixel(page, 0.1), pixel(page, 0.9, 0.1)
+    assert marked[0] > marked[2] + 50 > 150 and max(dark) < 9
+    assert pixel(page, 0.26, 0.003) == [255, 32, 0]  # Its number's plate.
+    page.get_by_label("Show the marks").uncheck()
+    assert pixel(page, 0.1) == pytest.approx([204] * 3, abs=3)
+
+
+def test_a_cut_file_and_one_past_a_limit_get_plain_causes_with_the_limit_that_holds(page, tmp_path):
+    header = b"IHDR" + struct.pack(">II5B", 30_000, 30_000, 8, 0, 0, 0, 0)
+    giant = striped(0)[:12] + header + struct.pack(">I", zlib.crc32(header)) + striped(0)[33:]
+    files = {"a.jpg": striped(204, kind="JPEG")[:-20], "b.png": striped(204)[:-20], "c.png": giant}
+    with server_thread(exported(tmp_path, "defect"), max_body_mb=0.004, max_pixels=5000) as url:
+        page.goto(url)
+        drop(page, files | {"d.png": striped(204) + bytes(4000)})
+        page.wait_for_selector("#message:has-text('0 of 4 images were judged')")
+    causes = re.findall("was not judged: (.*)", page.inner_text("#message"))
+    assert causes == [
+        *["the image is truncated or damaged. Replace or remove it."] * 2,
+        "it has more than the 5,000 pixels that this server takes. Shrink it.",
+        "it is larger than the 0.0029 MB that this server takes. Shrink it.",
+    ]
+
+
+def test_a_tiled_run_shows_millimetres_and_enough_digits(page, tmp_path):
+    with server_thread(exported(tmp_path, "defect", 0.79999, tile=(64, 64), pixel_size=0.1)) as url:
+        page.goto(url)
+        drop(page, {"tall.png": striped(204, (400, 40))})
+        page.wait_for_selector("#result")
+    shown = "score 0.80000 threshold 0.79999 no. kind x, y area length 1 defect 0, 0 40 mm² 10.8 mm"
+    assert text_of(page, "#result") == f"Defective tall.png {shown}"
+    assert pixel(page, 0.1)[0] > pixel(page, 0.1)[2] + 50 and pixel(page, 0.9) == [0, 0, 0]
+
+
+def test_patchcore_is_calibrated_and_shown_as_any_detector(page, tmp_path):
+    weights, run = timm_layouts.resnet_file(tmp_path), tmp_path / "run"
+    good = write_parts(tmp_path / "parts", {"good": 0})
+    towers.train("patchcore", good, model_dir=run, pretrained=weights)
+    new = write_parts(tmp_path / "new", {"good": 0, "spot": 60}, seed=1)
+    assert towers.calibrate(run, new, target_recall=0.9)["misses"] == 0
+    towers.export(run, tmp_path / "v")
+    with server_thread(tmp_path / "v") as url:
+        page.goto(url)
+        drop(page, {path.name: path.read_bytes() for path in new.glob("[gs]*/*d0.png")})
+        drop(page, {"spot.png": (new / "spot/spot0.png").read_bytes()})
+        page.wait_for_selector("#message:text-is('1 of 2 images is defective: spot.png.')")
+    assert " 1 defect " in text_of(page, "#result") and page.locator(".marks").count() == 1

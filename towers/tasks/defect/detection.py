@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,30 +12,40 @@ import tensorflow as tf
 from towers.config.settings import Settings
 from towers.data.geometry.frames import FRAME, Frame
 from towers.data.geometry.resizing import Size, resize_defects, resize_image
-from towers.data.source import KIND_NAME, NO_KIND, Dataset, Sample
+from towers.data.source import NO_KIND, Dataset, Sample
 from towers.errors import UserError
-from towers.tasks.base import Arrays, Metrics, Palette, Task, Tensors, check_classes, check_labels
+from towers.tasks.base import (
+    Arrays,
+    Judged,
+    Metrics,
+    Palette,
+    Task,
+    Tensors,
+    check_classes,
+    check_labels,
+)
 from towers.tasks.defect.advice import (
     chance_warnings,
     check_defects,
     doubtful_labels,
+    label_notes,
     near_chance,
     unusable_notes,
 )
 from towers.tasks.defect.guard.limits import CAUSE, CAUSES, NO_SCORE
+from towers.tasks.defect.kinds import errors_by_kind, kind_figures, plain_kind
 from towers.tasks.defect.pictures import (
     HEAT_MAPS,
     KIND_MAPS,
-    NOT_JUDGED,
     heat_of,
     judged_kind,
     kinds_of,
     pixel_counts,
 )
 from towers.tasks.defect.pixel_ranking import pixel_auroc
-from towers.tasks.defect.regions import CUT, FIELDS, PLACES, find_regions
+from towers.tasks.defect.regions import CUT, FIELDS, IN_MILLIMETRES, PLACES, find_regions
 from towers.tasks.defect.review import review_defects
-from towers.tasks.defect.thresholds import DEFAULT, Tail, Validated
+from towers.tasks.defect.thresholds import DEFAULT, Tail, Validated, distance_between
 from towers.tasks.drawing import as_rgb, heat_overlay, marked_overlay
 from towers.tasks.review import Review
 from towers.tasks.scores import (
@@ -71,11 +81,12 @@ class DefectDetection(Task):
     least_to_rank, takes_unlabelled = 10, True
     maps = (*HEAT_MAPS, *KIND_MAPS)
     summed = ("pixels",)
-    defect_columns = FIELDS
+    defect_columns: tuple[str, ...] = FIELDS
 
     kind_names: Sequence[str] = ()
     min_area = 0
     false_alarm_rate: float | None = None
+    pixel_size: float | None = None
 
     def __init__(self, kinds: int = 1) -> None:
         self._kinds = kinds
@@ -83,13 +94,14 @@ class DefectDetection(Task):
     def for_run(self, settings: Settings, kind_names: Sequence[str]) -> Self:
         task = copy.copy(self)
         task.kind_names, task.min_area = kind_names, settings.min_area or 0
-        task.false_alarm_rate = settings.false_alarm_rate
+        task.false_alarm_rate, task.pixel_size = settings.false_alarm_rate, settings.pixel_size
+        task.defect_columns = (*FIELDS, *IN_MILLIMETRES) if task.pixel_size else FIELDS
         return task
 
     def region_kinds(self, kinds: np.ndarray | tf.Tensor | None = None) -> list[str]:
         """Names the kinds in a model's map of them. Those without a name get numbers."""
         if kinds is None:
-            return list(self.kind_names) if len(self.kind_names) == 1 else ["defect"]
+            return [plain_kind(self.kind_names)]
         return [*self.kind_names, *map(str, range(len(self.kind_names) + 1, kinds.shape[-1] + 1))]
 
     def check_data(self, dataset: Dataset) -> None:
@@ -151,11 +163,13 @@ class DefectDetection(Task):
     def measure_picture(
         self, sample: Arrays, prediction: Arrays, outside: np.ndarray | None
     ) -> dict[str, np.ndarray]:
+        kind = NO_KIND if kinds_of(prediction) is None else prediction["region_kind"][0]
         return {
             "pixels": pixel_counts(sample, prediction, outside),
+            # If it is flagged: their number, their area, and the strongest one's kind.
             "regions": np.array(
-                [prediction["region_total"], prediction["region_area"].sum()]
-            ),  # If it is flagged.
+                [prediction["region_total"], prediction["region_area"].sum(), kind]
+            ),
             "kinds": np.array(judged_kind(sample, prediction)),
         }
 
@@ -166,7 +180,7 @@ class DefectDetection(Task):
         return scores.for_recall(target_recall) if target_recall else scores.for_fewest_errors()
 
     def warnings_on(self, records: Arrays, calibration: Metrics, names: Sequence[str]) -> list[str]:
-        doubts = doubtful_labels(records, calibration["threshold"], names) if calibration else []
+        doubts = label_notes(records, calibration["threshold"], names) if calibration else []
         return [*unusable_notes(records, names), *doubts]
 
     def doubt(self, validation: Metrics) -> str | None:
@@ -191,7 +205,7 @@ class DefectDetection(Task):
             "false_alarm_rate_interval_95": _interval(errors["false_alarms"], labels == 0),
             "mask_iou": float(records["overlap"].sum() / union) if union else None,
             "pixel_auroc": pixel_auroc(records["pixels"].sum(0)) if "pixels" in records else None,
-            **self._kind_figures(records, flagged),
+            **kind_figures(records, flagged, self.kind_names),
             **best_f1_figures(labels, scores),
         }
         if labels.any() and records["mask_max"].max() < 0.5:
@@ -204,33 +218,25 @@ class DefectDetection(Task):
             figures["warnings"] = [*figures.get("warnings", ()), *warnings]
         return figures
 
-    def _kind_figures(self, records: Arrays, flagged: np.ndarray) -> Metrics:
-        if "kinds" not in records:
-            return {}
-        (numbers, is_right), defective = records["kinds"].T, records["label"] == 1
-        judged = defective & flagged & (is_right != NOT_JUDGED)
-        # The data may name kinds that the run has not learnt, and may leave a defect without any.
-        learnt = np.array([*self.kind_names, self.region_kinds()[0]])
-        kinds = learnt[np.where(numbers < len(self.kind_names), numbers, NO_KIND)]
-        if KIND_NAME in records:
-            kinds = np.where(records[KIND_NAME] == "", kinds, records[KIND_NAME])
-        others = np.unique(kinds[defective]).tolist()
-        names = list(dict.fromkeys([*self.kind_names, *others])) or self.region_kinds()
-        members = (defective & (kinds == name) for name in names)
-        return {
-            "by_kind": {
-                name: {"count": int(among.sum()), "misses": int((among & ~flagged).sum())}
-                for name, among in zip(names, members, strict=True)
-            },
-            "kind_accuracy": float(is_right[judged].mean()) if judged.any() else None,
-        }
-
     def panels(self, sample: Arrays, prediction: Arrays, dataset: Dataset) -> list[np.ndarray]:
         image, masks = sample["image"], (sample["mask"], heat_of(prediction))
         inside = sample.get("padding", np.zeros(image.shape[:2])) == 0
         height, width = inside[:, 0].sum(), inside[0].sum()
         pictures = [as_rgb(image), *(heat_overlay(image, mask) for mask in masks)]
         return [picture[:height, :width] for picture in pictures]
+
+    def judged(
+        self, records: Arrays, calibration: Metrics, class_names: Sequence[str]
+    ) -> Judged | None:
+        flagged = flagged_in(records, {**DEFAULT, **calibration}["threshold"])
+        verdicts = np.where(is_usable(records), np.take(VERDICTS, flagged), "not usable")
+        return Judged(verdicts, errors_by_kind(records, flagged, self.kind_names), records["score"])
+
+    def doubtful_labels(self, records: Arrays, calibration: Metrics) -> list[int]:
+        return doubtful_labels(records, {**DEFAULT, **calibration}["threshold"])
+
+    def certainty(self, cells: Mapping[str, Any]) -> float | None:
+        return distance_between(cells["score"], cells["threshold"])
 
     def review(self, records: Arrays, figures: Metrics, dataset: Dataset) -> Review:
         return review_defects(records, figures)
@@ -245,7 +251,7 @@ class DefectDetection(Task):
         cut = calibration.get("threshold", -np.inf)
         flagged = usable & (score >= (cut if tf.is_tensor(cut) else lowest_flagged(cut)))
         regions = find_regions(
-            heat, predictions[FRAME], flagged, kinds_of(predictions), self.min_area
+            heat, predictions[FRAME], flagged, kinds_of(predictions), self.min_area, self.pixel_size
         )
         return {
             "verdict": (regions["total"] > 0) | ~usable,
@@ -256,9 +262,8 @@ class DefectDetection(Task):
 
     def defects(self, prediction: Arrays) -> list[Sequence[Any]]:
         names, total = self.region_kinds(kinds_of(prediction)), prediction["region_total"]
-        kinds, scores, *whole = (prediction[f"region_{name}"][:total] for name in FIELDS)
-        rows = zip(kinds, scores, np.transpose(whole).tolist(), strict=True)
-        return [(names[kind], score, *numbers) for kind, score, numbers in rows]
+        fields = (prediction[f"region_{name}"][:total] for name in self.defect_columns)
+        return [(names[kind], *numbers) for kind, *numbers in zip(*fields, strict=True)]
 
     def columns(
         self, prediction: Arrays, calibration: Metrics, class_names: Sequence[str]
@@ -284,7 +289,7 @@ class DefectDetection(Task):
     ) -> dict[str, tf.Tensor]:
         masks = ("mask", "kind_masks") if self._kinds > 1 else ("mask",)
         whole = ("score", "verdict", "usable", CAUSE, *masks, "region_total")
-        names = [f"region_{name}" for name in FIELDS]
+        names = [f"region_{name}" for name in self.defect_columns]
         return {
             **{name: predictions[name] for name in whole},
             **{n: tf.reshape(predictions[n][:, :PLACES], [-1, PLACES]) for n in names},

@@ -6,6 +6,7 @@ map costs little.
 
 from __future__ import annotations
 
+import numpy as np
 import tensorflow as tf
 
 from towers.data.geometry.frame_ops import cell_edges, cell_starts, gather_cells
@@ -16,11 +17,18 @@ CUT = 0.5
 _FAINT_DEPTH = 1 / 3
 PLACES = 32  # For each picture's regions in an export's outputs.
 FIELDS = ("kind", "score", "x", "y", "width", "height", "area")
+IN_MILLIMETRES = ("length_mm", "area_mm2")  # Further fields, given a pixel's size.
 _JUMPS = 3
+_ANGLES = np.arange(32) * np.pi / 32  # A length is taken along each, and so is within 0.12%.
 
 
 def find_regions(
-    heat: tf.Tensor, frames: tf.Tensor, flagged: tf.Tensor, kinds: tf.Tensor | None, min_area: int
+    heat: tf.Tensor,
+    frames: tf.Tensor,
+    flagged: tf.Tensor,
+    kinds: tf.Tensor | None,
+    min_area: int,
+    pixel_size: float | None = None,
 ) -> dict[str, tf.Tensor]:
     """Returns all regions of the flagged pictures. Cells that touch at a corner are joined.
 
@@ -56,6 +64,10 @@ def find_regions(
         "area": tf.maximum(total((bottom - top) * (right - left)), 1),
         "kind": x * 0,
     }
+    if pixel_size:
+        ahead, behind = _reaches(tf.stack([left, top], 1), tf.stack([right, bottom], 1))
+        regions["length_mm"] = pixel_size * tf.reduce_max(highest(ahead) + highest(behind), 1)
+        regions["area_mm2"] = pixel_size**2 * tf.cast(regions["area"], tf.float32)
     if kinds is not None:
         _, kind_rows, kind_columns = tf.unstack(tf.shape(kinds)[:3])
         places = (samples, rows * kind_rows // height, columns * kind_columns // width)
@@ -69,6 +81,17 @@ def find_regions(
     kept = tf.gather(tf.scatter_nd(roots[:, None], is_kept, tf.shape(firsts)), firsts)
     shown = tf.scatter_nd(tf.stack(cells, 1), kept, tf.shape(heat))
     return found | {"kind": found["kind"] - 1, "cells": shown}
+
+
+def _reaches(starts: tf.Tensor, ends: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """How far each cell reaches along each of the angles, and against it."""
+    directions = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)]).astype(np.float32)
+
+    def along(points: tf.Tensor, axes: np.ndarray) -> tf.Tensor:  # A product could be rounded.
+        return tf.reduce_sum(tf.cast(points, tf.float32)[..., None] * axes / 2, 1)
+
+    middle, half = along(starts + ends, directions), along(ends - starts, np.abs(directions))
+    return half + middle, half - middle
 
 
 def _marked(heat: tf.Tensor, frames: tf.Tensor, flagged: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -20,7 +20,15 @@ from towers.tasks.review import (
     Review,
     lowest,
 )
-from towers.tasks.scores import VERDICTS, flagged_at, flagged_in, precision_recall, rate_interval
+from towers.tasks.scores import (
+    VERDICTS,
+    flagged_at,
+    flagged_in,
+    has_regions,
+    is_usable,
+    precision_recall,
+    rate_interval,
+)
 
 if TYPE_CHECKING:
     from towers.tasks.base import Arrays, Metrics
@@ -32,16 +40,18 @@ _MEANINGS = {
     "average_precision": "The area under the precision-recall curve. It needs no threshold.",
     "auroc": "The chance that a defective image scores higher than a good one.",
     "mask_max_average_precision": "Average precision if the heat map's peak were the score.",
-    "threshold": "An image is flagged if its score is at least this. It is stored with the run.",
-    "threshold_source": "How the stored threshold was chosen.",
-    "false_alarms": "Good images that the stored threshold flags.",
-    "misses": "Defective images that the stored threshold passes.",
+    "threshold": "An image is flagged if its score is at least this.",
+    "threshold_source": "How the threshold was chosen.",
+    "false_alarms": "Good images that are flagged.",
+    "misses": "Defective images that pass.",
     "unusable": "Images that cannot be judged, as after a lamp's fault. They count as flagged.",
     "miss_rate_interval_95": "Where the true share of missed defects lies, by Wilson's interval.",
     "false_alarm_rate_interval_95": "The same for the share of good images that are flagged.",
     "accuracy": "The share of right verdicts. It says little where defects are rare.",
     "mask_iou": "Overlap over union of true and predicted masks, on the prediction's coarse grid.",
     "min_area": "Regions of fewer pixels are dropped. An image with none left is good.",
+    "pixel_size": "Millimetres a pixel.",
+    "calibrated_on": "The data on which towers calibrate fitted the threshold.",
     "pixel_auroc": "The chance that a defect's pixel is higher on the map than a good pixel.",
     "kind_accuracy": "Of the flagged defects, the share whose strongest region has the right kind.",
     "false_alarms_at_zero_misses": f"The price of catching every defect. {_OPTIMISTIC}.",
@@ -54,26 +64,38 @@ _MEANINGS = {
 
 def review_defects(records: Arrays, figures: Metrics) -> Review:
     defective, scores = records["label"] == 1, records["score"]
-    flagged = flagged_in(records, figures["threshold"])
+    flagged = flagged_in(records, threshold := figures["threshold"])
     codes = records.get(CAUSE, np.zeros(len(scores), int))
-    causes = [f", not usable since {CAUSES[code]}" if code else "" for code in codes]
+    too_small = np.where(flagged_at(scores, threshold) & ~flagged, ", no region of min_area", "")
+    causes = [
+        f", not usable since {CAUSES[n]}" if n else why
+        for n, why in zip(codes, too_small, strict=True)
+    ]
+    places = max((_places(score, threshold) for score in scores.tolist()), default=3)
 
     def gallery(title: str, caption: str, among: np.ndarray, fault: str = "") -> Gallery:
         """All errors, the worst first; or the few right verdicts that were nearest to one."""
         order = lowest(np.where(defective, scores, -scores), among, None if fault else _NEAR_ERRORS)
         lacking = np.where(records["has_mask"], "", ", no mask")
-        cases = [Case(n, f"score {scores[n]:.3f}{lacking[n]}{causes[n]}", fault) for n in order]
+        cases = [
+            Case(n, f"{score_beside(scores[n], threshold)}{lacking[n]}{causes[n]}", fault)
+            for n in order
+        ]
         return Gallery(title, caption, cases, pictured=ERRORS_PICTURED)
 
     return Review(
         headlines=[
             _errors("Missed defects", figures["misses"], int(defective.sum())),
             _errors("False alarms", figures["false_alarms"], int((~defective).sum())),
-            Headline("Threshold", figures["threshold"], figures["threshold_source"]),
+            Headline(
+                "Threshold",
+                f"{threshold:.{max(places, _places(0, threshold), _places(1, threshold))}f}",
+                figures["threshold_source"],
+            ),
             Headline("Average precision", figures["average_precision"], "1 is a perfect ranking"),
             Headline("Mask IoU", figures["mask_iou"], "on the heat map's grid"),
         ],
-        charts=_charts(defective, scores, flagged, figures),
+        charts=_charts(records, flagged, figures),
         galleries=[
             gallery("Misses", "Every defective image that passed.", defective & ~flagged, "missed"),
             gallery(
@@ -92,6 +114,15 @@ def review_defects(records: Arrays, figures: Metrics) -> Review:
     )
 
 
+def score_beside(score: float, threshold: float) -> str:
+    return f"score {score:.{_places(float(score), threshold)}f}"
+
+
+def _places(score: float, threshold: float) -> int:
+    """At least three, and as many as it takes to see on which side of the threshold a score is."""
+    return next((n for n in range(3, 13) if f"{score:.{n}f}" != f"{threshold:.{n}f}"), 3)
+
+
 def _errors(title: str, count: int, total: int) -> Headline:
     if not total:
         return Headline(title, None, "this split has no such image")
@@ -99,41 +130,58 @@ def _errors(title: str, count: int, total: int) -> Headline:
     return Headline(title, f"{count} of {total}", f"95% interval: {low:.1%} to {high:.1%}")
 
 
-def _charts(
-    defective: np.ndarray, scores: np.ndarray, flagged: np.ndarray, figures: Metrics
-) -> list[Chart]:
+def _charts(records: Arrays, flagged: np.ndarray, figures: Metrics) -> list[Chart]:
+    defective, scores = records["label"] == 1, records["score"]
     counts = np.bincount(2 * defective + flagged, minlength=4).reshape(2, 2)
+    name = "threshold by hand" if figures["threshold_source"] == "by hand" else "stored threshold"
+    also = (
+        f" Regions of under {figures['min_area']} pixels are dropped, so a high score may pass."
+        if "min_area" in figures
+        else ""
+    )
     charts = [
         Histogram(
             "Scores",
-            "The wider the gap between the colours, the safer the threshold.",
+            f"The wider the gap between the colours, the safer the threshold.{also}",
             axis="score",
             groups=dict(zip(VERDICTS, (scores[~defective], scores[defective]), strict=True)),
-            marks={"stored threshold": figures["threshold"]},
+            marks={name: figures["threshold"]},
         ),
-        Confusion("Confusion matrix", "At the stored threshold.", names=VERDICTS, counts=counts),
+        Confusion("Confusion matrix", f"At the {name}.{also}", names=VERDICTS, counts=counts),
     ]
     if len(kinds := figures.get("by_kind", {})) > 1:
         rates = {k: 1 - n["misses"] / n["count"] if n["count"] else None for k, n in kinds.items()}
         charts.append(Bars("Found, by kind", "The share of images that is flagged.", shares=rates))
     if figures["average_precision"] is None:
         return charts
-    thresholds = {
-        "stored threshold": figures["threshold"],
-        "best F1, picked on this split": figures["best_f1_threshold_on_this_split"],
-    }
+    verdicts, caption = {name: flagged}, f"Of the verdicts, at any threshold.{also}"
+    if not also and is_usable(records).all():  # Those figures go by the scores alone.
+        best = flagged_at(scores, figures["best_f1_threshold_on_this_split"])
+        verdicts["best F1, picked on this split"] = best
+        caption = (
+            "Optimistic, at a threshold picked on this split as in papers: "
+            f"{figures['misses_at_best_f1_on_this_split']} missed, "
+            f"{figures['false_alarms_at_best_f1_on_this_split']} falsely flagged."
+        )
     curve = Curves(
         "Precision and recall",
-        "Optimistic, at a threshold picked on this split as in papers: "
-        f"{figures['misses_at_best_f1_on_this_split']} missed, "
-        f"{figures['false_alarms_at_best_f1_on_this_split']} falsely flagged.",
+        caption,
         axes=("recall: defects that are flagged", "precision: flags that are right"),
-        lines={"": precision_recall(defective, scores)},
+        lines={"": _curve_of_verdicts(records)},
         points={
-            name: (defective[found].sum() / defective.sum(), defective[found].mean())
-            for name, threshold in thresholds.items()
-            if (found := flagged_at(scores, threshold)).any()
+            key: (defective[found].sum() / defective.sum(), defective[found].mean())
+            for key, found in verdicts.items()
+            if found.any()
         },
         shares=True,
     )
     return [curve, *charts]
+
+
+def _curve_of_verdicts(records: Arrays) -> tuple[np.ndarray, np.ndarray]:
+    """Every threshold flags an unusable frame, and none an image whose regions are too small."""
+    scores, usable = records["score"].astype(np.float64), is_usable(records)
+    never = usable & ~has_regions(records)
+    ranked = np.select([never, usable], [scores.min() - 1, scores], scores.max() + 1)
+    recalls, precisions = precision_recall(records["label"], ranked)
+    return (recalls[:-1], precisions[:-1]) if never.any() else (recalls, precisions)

@@ -157,11 +157,21 @@ class Validated:
         return np.asarray(flagged_at(self._scores, threshold) & self._can_flag)
 
     def _place_of(self, scores: np.ndarray) -> np.ndarray:
-        inside = scores.clip(_EDGE, 1 - _EDGE)
-        return np.log(inside / (1 - inside)) if self._in_odds else scores
+        return _log_odds(scores) if self._in_odds else scores
 
     def _score_at(self, place: float) -> float:
         return 1 / (1 + math.exp(-min(place, _SUREST))) if self._in_odds else place
+
+
+def distance_between(score: float, threshold: float) -> float:
+    """In log-odds, unless the score lies outside 0 to 1."""
+    pair = np.array([score, threshold], np.float64)
+    return float(np.ptp(_log_odds(pair) if 0 < threshold < 1 and 0 <= score <= 1 else pair))
+
+
+def _log_odds(scores: np.ndarray) -> np.ndarray:
+    inside = scores.clip(_EDGE, 1 - _EDGE)
+    return np.asarray(np.log(inside / (1 - inside)))
 
 
 def _spacings(falling: np.ndarray, rank: int, tail: Tail) -> tuple[float, int]:

@@ -18,13 +18,14 @@ from towers.inference.evaluator import evaluate_source
 from towers.inference.predictor import predictor_for
 from towers.internals.console import log
 from towers.internals.plain import plain
-from towers.runs.checkpoints import Metadata, StageRecord
+from towers.runs.checkpoints import CALIBRATED_ON, Metadata, StageRecord
 from towers.runs.job import Job
 from towers.runs.training_state import TrainingState
 from towers.stage import Stage
 from towers.training.hook import Hook, Step
 
-_PICTURES, _ON_THE_WAY = 4, 48
+_PICTURES, _ON_THE_WAY, _MOST_DOUBTFUL = 4, 48, 50
+_OF_VALIDATION = ("validation", "calibration", "earlier_calibrations", "scores", "doubtful")
 
 
 class Validator:
@@ -82,7 +83,13 @@ class Validator:
         for warning in dict.fromkeys(warnings) if is_last and not self._is_on_the_way else ():
             log.warning(warning)
         if self._validates:
-            record.calibration = plain(calibration)
+            if CALIBRATED_ON in record.calibration:
+                log.warning("Training replaces the threshold of towers calibrate. Repeat that.")
+            record.set_calibration(plain(calibration))
+            in_use, classes = calibration | self._by_hand, self._dataset.class_names
+            record.scores = evaluation.sampled_scores(task, in_use, classes)
+            doubtful = task.doubtful_labels(evaluation.records, in_use)[:_MOST_DOUBTFUL]
+            record.doubtful = [self._source.names[row] for row in doubtful]
             record.validation = {
                 name: value
                 for name, value in plain(figures).items()
@@ -145,12 +152,12 @@ def recalibrate(job: Job, dataset: Dataset, resumed: Metadata) -> None:
     for marker, state in checkpoints.load_all():
         if not marker.record.calibration:
             continue
-        scratch, is_resumed = dataclasses.replace(marker.record), marker.number == resumed.number
+        record, is_resumed = marker.record, marker.number == resumed.number
         with contextlib.closing(
             Validator(job, job.stages[marker.stage], dataset, marker)
         ) as validator:
-            validator.run(state, scratch, is_last=is_resumed)
-        for record in (marker.record, resumed.record)[: 1 + is_resumed]:
-            record.calibration, record.validation = scratch.calibration, scratch.validation
+            validator.run(state, record, is_last=is_resumed)
+        if is_resumed:
+            vars(resumed.record).update({name: getattr(record, name) for name in _OF_VALIDATION})
         if job.placement.host.index == 0:
             checkpoints.write_marker(marker)
