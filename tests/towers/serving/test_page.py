@@ -11,8 +11,8 @@ from PIL import Image
 
 import towers
 from tests.browser_kit import PHONE, fits_its_width, phone_page
+from tests.line_kit import write_parts
 from tests.models import timm_layouts
-from tests.models.test_detector import write_parts
 from tests.serving_kit import drawn_run, encoded, server_thread
 from towers import Model, Outputs
 from towers.exporting.export import export_run
@@ -233,14 +233,12 @@ def test_a_tiled_run_shows_millimetres_and_enough_digits(page, tmp_path):
 
 def test_patchcore_is_calibrated_and_shown_as_any_detector(page, tmp_path):
     weights, run = timm_layouts.resnet_file(tmp_path), tmp_path / "run"
-    good = write_parts(tmp_path / "parts", {"good": 0})
-    towers.train("patchcore", good, model_dir=run, pretrained=weights)
-    new = write_parts(tmp_path / "new", {"good": 0, "spot": 60}, seed=1)
+    towers.train("patchcore", write_parts(tmp_path / "parts"), model_dir=run, pretrained=weights)
+    new = write_parts(tmp_path / "new", 24, first=100)
     assert towers.calibrate(run, new, target_recall=0.9)["misses"] == 0
     towers.export(run, tmp_path / "v")
     with server_thread(tmp_path / "v") as url:
         page.goto(url)
-        drop(page, {path.name: path.read_bytes() for path in new.glob("[gs]*/*d0.png")})
-        drop(page, {"spot.png": (new / "spot/spot0.png").read_bytes()})
-        page.wait_for_selector("#message:text-is('1 of 2 images is defective: spot.png.')")
+        drop(page, {path.name: path.read_bytes() for path in new.glob("[dg]*/10[01].png")})
+        page.wait_for_selector("#message:text-is('1 of 2 images is defective: 100.png.')")
     assert " 1 defect " in text_of(page, "#result") and page.locator(".marks").count() == 1

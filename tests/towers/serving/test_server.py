@@ -4,7 +4,6 @@ import gc
 import io
 import json
 import shutil
-import socket
 import sys
 import time
 import weakref
@@ -14,7 +13,6 @@ import pytest
 from PIL import Image
 
 from tests.serving_kit import (
-    PATIENCE,
     Client,
     ask,
     b64,
@@ -23,13 +21,11 @@ from tests.serving_kit import (
     instances,
     picture,
     server_thread,
-    wait_until,
 )
 from tests.tiny_models import BatchNormNet
 from towers import UserError
 from towers.cli.main import main
 from towers.exporting.export import export_run
-from towers.serving import protocol
 from towers.serving.files import for_the_graph
 from towers.serving.protocol import Query, format_answer
 from towers.serving.watching import Watcher
@@ -42,21 +38,6 @@ IMAGES = [picture(seed, (8, 8)) for seed in range(2)]
 FILES = [encoded(image) for image in IMAGES]
 JPEG = encoded(picture(), "JPEG")
 PIXELS = np.array(IMAGES).tolist()
-
-
-@pytest.fixture(scope="module")
-def exports(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    export_run(drawn_run(folder / "run", BatchNormNet), str(folder / "export"))
-    shutil.rmtree(folder / "run")
-    return folder / "export"
-
-
-@pytest.fixture(scope="module")
-def url(exports):
-    limits = {"max_body_mb": 0.1, "max_instances": 3, "max_pixels": 10_000, "max_queue": 2}
-    with server_thread(exports, max_request_pixels=15_000, **limits) as url:
-        yield url
 
 
 def test_every_form_of_a_request_gets_the_same_answer(url):
@@ -195,101 +176,12 @@ def test_a_wrong_path_is_told_the_right_one(url, path, body, status, words):
     assert words in answer["error"]
 
 
-def stalled(url):
-    """A request whose body never comes."""
-    client = Client(url)
-    client.connection.request("POST", PREDICT, headers={"Content-Length": "9"})
-    return contextlib.closing(client)
-
-
-def test_a_full_queue_gives_503_and_empties_when_clients_leave(url):
-    with stalled(url), stalled(url):
-        wait_until(lambda: "--max_queue" in ask(url, PREDICT, b"")[1]["error"])
-        assert ask(url, PREDICT, instances(FILES[0]))[0] == 503
-        assert ask(url, MODEL)[0] == 200
-    wait_until(lambda: ask(url, PREDICT, instances(FILES[0]))[0] == 200)
-
-
-def test_a_body_that_never_comes_gives_408(exports):
-    with server_thread(exports, max_body_seconds=0.01) as url, stalled(url) as client:
-        assert client.connection.getresponse().status == 408
-
-
-HALF = b"GET /about HTTP/1.1\r\nHost: here\r\nMore: "
-
-
-def is_closed_by_the_server(connection, trickle=b""):
-    """Reads to the end. Whenever nothing comes, it sends `trickle`."""
-    connection.settimeout(0.01)
-    for _ in range(
-        1000 if trickle else 100 * PATIENCE
-    ):  # Too few for the limit on a header's size.
-        try:
-            connection.sendall(trickle)
-            if not connection.recv(1 << 16):
-                return True
-        except TimeoutError:
-            continue
-        except ConnectionError:
-            return True
-    return False
-
-
-@pytest.fixture(scope="module")
-def impatient(exports):
-    with server_thread(exports, max_header_seconds=0.2, max_body_seconds=0.2) as url:
-        yield "127.0.0.1", int(url.rpartition(":")[2])
-
-
-@pytest.mark.parametrize(
-    ("sent", "trickle"),
-    [
-        (b"", b""),
-        (HALF, b""),
-        (HALF, b"a"),
-        (HALF + b"a\r\n\r\n" + HALF, b"a"),
-        (b"POST /nowhere HTTP/1.1\r\nHost: here\r\nContent-Length: 99999\r\n\r\n", b"a"),
-    ],
-    ids=["nothing", "half a header", "a trickle", "a second header", "a refused body"],
-)
-def test_a_connection_that_stalls_is_closed(impatient, sent, trickle):
-    with socket.create_connection(impatient) as connection:
-        connection.sendall(sent)
-        assert is_closed_by_the_server(connection, trickle)
-
-
-def test_the_time_for_a_header_is_not_spent_on_an_answer_or_a_pause(exports, monkeypatch):
-    def outlast_a_header():
-        with socket.create_connection(kept.connection.sock.getpeername()) as silent:
-            assert is_closed_by_the_server(silent)
-
-    with (
-        server_thread(exports, max_header_seconds=0.5) as url,
-        contextlib.closing(Client(url)) as kept,
-    ):
-        monkeypatch.setattr(protocol, "format_answer", lambda *_: outlast_a_header() or "late")
-        assert kept.send(PREDICT, instances(FILES[0])) == (200, b"late")
-        outlast_a_header()
-        assert kept.send(MODEL)[0] == 200
-        kept.connection.sock.sendall(HALF)
-        assert is_closed_by_the_server(kept.connection.sock, b"a")
-
-
 @pytest.mark.parametrize("name", ["saved_model.pb", "variables/variables.data-00000-of-00001"])
 def test_a_half_copied_version_is_called_so(exports, tmp_path, name, capfd):
     file = shutil.copytree(exports / "1", tmp_path / "1") / name
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
     assert main(["serve", f"--export_dir={tmp_path}"]) == 2
     assert "Its files are incomplete or damaged" in capfd.readouterr().err
-
-
-def test_a_client_that_stops_reading_does_not_keep_the_server_alive(exports, monkeypatch):
-    monkeypatch.setattr(protocol, "format_answer", lambda *_: " " * 2**25)
-    with contextlib.ExitStack() as stack, server_thread(exports, shutdown_seconds=1) as url:
-        connection = stack.enter_context(contextlib.closing(Client(url))).connection
-        connection.request("POST", PREDICT, json.dumps(instances(FILES[0])))
-        answer = connection.getresponse()
-    assert answer.status == 200  # Leaving the block has waited for the server's thread to end.
 
 
 def test_versions_come_break_and_go(exports, tmp_path):
