@@ -37,15 +37,17 @@ def _seconds(*command: Any, **variables: str) -> float:
 
 def _frames(root: Path, run: Path, work: Path) -> None:
     """Times every way on all test pictures."""
-    notes = towers.export(run, work / "bfloat16", format="onnx", precision="bfloat16")["notes"]
     towers.export(run, work / "float32", format="onnx")
     ways = {
         "the run, in TensorFlow": towers.load(run),
         "ONNX Runtime": towers.load(work / "float32"),
         "OpenVINO": towers.load(work / "float32", runtime="openvino"),
-        "OpenVINO, bfloat16": towers.load(work / "bfloat16"),
     }
-    print(*notes)
+    try:
+        print(*towers.export(run, work / "bfloat16", format="onnx", precision="bfloat16")["notes"])
+        ways["OpenVINO, bfloat16"] = towers.load(work / "bfloat16")
+    except towers.TrainingError as refusal:
+        print(refusal)
     files, exact = sorted(root.glob("test/*/*")), None
     pictures = [cv2.imread(str(path), cv2.IMREAD_COLOR_RGB) for path in files]
     for name, way in ways.items():

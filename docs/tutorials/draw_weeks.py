@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 from draw_parts import brushed_metal, defect_mask
 
-DEPTHS = {"good": 0, "scratch": 50, "dent": 11}  # Dents are faint, so the first model misses some.
+DEPTHS = {"good": 0, "scratch": 28, "dent": 11}  # Dents are faint, so the first model misses some.
 WEEK = ["good"] * 8 + ["scratch"] * 8 + ["dent"] * 16
 
 

@@ -60,6 +60,8 @@ def _against(first: str, other: dict[str, Any]) -> str:
     meaning = f"It is {other['conclusion']} by more than chance"
     if other["conclusion"] == "undecided":
         meaning = "That could be chance"
+    elif other["conclusion"] == "mixed":
+        meaning = f"It misses {other['more_misses']} more defects, but makes fewer errors in all"
     lines.append(
         f"{other['model_dir']} does better on {other['parts_better']} parts, and worse on "
         f"{other['parts_worse']}. {meaning} (p = {other['p_value']:.2g})."

@@ -65,7 +65,7 @@ def format_value(value: Any) -> str:
         return ", ".join(f"{name} {format_value(inner)}" for name, inner in value.items())
     if isinstance(value, tuple):
         return " to ".join(map(format_value, value))
-    if isinstance(value, float) and 0.9995 <= value < 1:  # Or it would be shown as 1.
+    if isinstance(value, float) and 0.9995 <= value < 1 - 1e-9:  # Or it would be shown as 1.
         return f"{value:.{min(1 - math.floor(math.log10(1 - value)), 9)}f}"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 

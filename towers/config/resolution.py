@@ -56,6 +56,8 @@ def given_layers(model: ModelLike, config: Any, values: Mapping[str, Any]) -> li
             "in towers.KerasModel."
         )
     layers.append(Layer.of(values))
+    if layers[-1].run.get("shards") and layers[-1].run.get("shard_threads"):
+        raise UserError("The shards of --shards have one thread each. Leave out --shard_threads.")
     # A run's settings are no more the user's word as --config than in their own folder.
     folder = os.path.dirname(os.fspath(config or "")) or "."
     is_of_a_run = config is not None and RunFolder(folder).has_progress

@@ -215,7 +215,7 @@ def merge_settings(layers: Iterable[Layer]) -> Settings:
     for layer in layers:
         if "batch_size" in layer.running_stages:
             values.pop("batch_size_per_gpu", None)
-        if layer.run.get("shards", values.get("shards")) != values.get("shards"):
+        if "shards" in layer.run:
             values.pop("shard_threads", None)
         values |= layer.run
     return Settings(**values)

@@ -23,7 +23,9 @@ def with_default_shards(
 ) -> Settings:
     """For a new run."""
     is_said = any("shards" in layer.run for layer in layers)
-    if is_said or not (model.same_bits and chosen_shards_apply(settings)):
+    # A subclass may mix samples, and would then learn something else from half a batch.
+    is_asked = (vars(type(model)) | vars(model)).get("same_bits")
+    if is_said or not (is_asked and chosen_shards_apply(settings)):
         return settings
     shards = min(_SHARDS, *(stage.batch_size for stage in stages))
     threads = settings.shard_threads or max(usable_cores() // shards, 1)

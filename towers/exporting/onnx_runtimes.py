@@ -144,6 +144,8 @@ class OnnxModel:
     def _one(self, row: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         if IMAGE_BYTES in row:
             row["image"] = self._decoded(row.pop(IMAGE_BYTES)[0])[None]
+        elif self._manifest.preprocessing and row["image"].shape[-1] not in (1, 3, 4):
+            raise tf.errors.InvalidArgumentError(None, None, "a picture has 1, 3 or 4 channels")
         specs = self.inputs(PICTURE if PICTURE in self.signatures else TENSOR)
         return self._run({n: x.astype(specs[n].dtype.as_numpy_dtype) for n, x in row.items()})
 

@@ -10,7 +10,9 @@ import onnx
 
 from towers.data.rows import concatenated
 from towers.data.source import Source
+from towers.data.splits.drawing import UNSEEN, VALIDATED
 from towers.data.splits.held_out import NEW_PART, PART
+from towers.data.splits.leaks import image_keys
 from towers.errors import TrainingError, UserError
 from towers.exporting.onnx_runtimes import fixed, runner
 from towers.exporting.pipeline import THRESHOLD, Pipeline
@@ -96,4 +98,11 @@ def closed(model: onnx.ModelProto, threshold: float) -> onnx.ModelProto:
 def validation_pictures(job: Job, data: Any) -> Source:
     if not job.task.maps:
         raise UserError("--precision applies only to models that detect defects. Leave it out.")
-    return data_to_score(job, data, "val")[2]
+    advice = "Give the run's own data with its splits, as a folder or a towers.Dataset."
+    if data is None and job.facts.from_python and not job.settings.data_dir:
+        raise UserError(f"--precision needs the run's validation pictures. {advice}")
+    _, split, source = data_to_score(job, data, "val")
+    uses = job.folder.seen().uses_of(source)[np.array(image_keys(source)) != ""]
+    if not (uses > UNSEEN if split == "val" else uses == VALIDATED).all():
+        raise UserError(f"These are not the run's validation pictures. {advice}")
+    return source

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from towers.config.settings import AIMS
 from towers.data.source import Source, Subset
 from towers.data.splits.drawing import TRAINED, used_parts
 from towers.data.splits.leaks import image_keys
 from towers.errors import UserError
 from towers.inference.evaluator import evaluate_source
 from towers.inference.predictor import predictor_for
-from towers.inference.scored_data import all_pictures
+from towers.inference.scored_data import all_pictures, on_known_groups
 from towers.inference.scoring import restored
 from towers.internals.plain import plain
 from towers.runs.checkpoints import CALIBRATED_ON
@@ -40,15 +41,23 @@ def calibrate_job(job: Job, data: Any, checkpoint: str) -> Metrics:
         records, record, before = evaluation.records, marker.record, job.calibration(marker)
         _refuse_too_few(job, records)
         fitted = plain(task.calibrate(records, job.settings.target_recall))
-        notes += [*fitted.pop("warnings", ()), *task.warnings_on(records, fitted, source.names)]
+        # A defect among the good pictures raises the new threshold above itself.
+        lower = min(before, fitted, key=lambda each: each["threshold"])
+        notes += [*fitted.pop("warnings", ()), *task.warnings_on(records, lower, source.names)]
+        scores = evaluation.sampled_scores(task, fitted, job.facts.class_names)
+        if not ((has_defects := records["label"].any()) or job.model.learns_from_good_only):
+            scores["defective"] = record.scores.get("defective", [])
+            notes += _on_lost_defects(scores["defective"], fitted["threshold"], notes)
         # First, so that no test figure can ever come from pictures that set the threshold.
         write_seen(folder.path, folder.seen().with_validation_on(source))
-        record.set_calibration(fitted | {CALIBRATED_ON: dataset.name})
-        record.scores = evaluation.sampled_scores(task, fitted, job.facts.class_names)
+        aim = {name: value for name in AIMS if (value := getattr(job.settings, name))}
+        record.set_calibration(fitted | aim | {CALIBRATED_ON: dataset.name})
+        record.scores = scores
         folder.checkpoints.write_marker(marker)
     old, new = (
         errors_at(records["label"], flagged_in(records, c["threshold"])) for c in (before, fitted)
     )
+    old, new = (each | ({} if has_defects else {"misses": None}) for each in (old, new))
     return {
         "model_dir": folder.path,
         "samples": len(source),
@@ -60,7 +69,12 @@ def calibrate_job(job: Job, data: Any, checkpoint: str) -> Metrics:
             **{n: old[n] for n in ("misses", "false_alarms")},
         },
         "earlier_thresholds": [each["threshold"] for each in record.earlier_calibrations],
-        "notes": [*dataset.notes, *doubts_about(job, marker), *notes],
+        "notes": [
+            *dataset.notes,
+            *doubts_about(job, marker),
+            *on_known_groups(job, source),
+            *notes,
+        ],
     }
 
 
@@ -76,6 +90,19 @@ def _unused(job: Job, source: Source) -> tuple[Source, list[str]]:
         )
     note = f"Left out {is_used.sum()} of {len(source)} pictures, whose parts train or test the run."
     return Subset(source, np.flatnonzero(~is_used)), [note] * bool(is_used.any())
+
+
+def _on_lost_defects(flagged: list[float], threshold: float, notes: list[str]) -> list[str]:
+    """Good pictures alone do not show what a threshold misses, but the run's validation does."""
+    lost = sum(score < threshold for score in flagged)
+    text = (
+        f"A threshold of {threshold:.6g} passes {lost} of the {len(flagged)} validation pictures "
+        "that the run has flagged."
+    )
+    if 2 * lost > len(flagged):
+        advice = "So it is not stored. Check these pictures' labels, or add defects to them."
+        raise UserError("\n".join([f"{text} {advice}", *notes]))
+    return [f"Warning: {text}"] * bool(lost)
 
 
 def _refuse_too_few(job: Job, records: Arrays) -> None:

@@ -20,7 +20,7 @@ from towers.inference.scoring import evaluate_job
 from towers.runs.folder import RunFolder
 
 # Runs that differ only in these are repeats of one experiment.
-_REPEATS = ("seed", "split_seed", *PACE)
+_REPEATS = ("seed", "split_seed", "shard_threads", *PACE)
 _COUNTS = ("samples", "defective", "step")
 
 

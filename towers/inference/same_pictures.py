@@ -13,7 +13,7 @@ from towers.data.source import Dataset, Source, Subset
 from towers.data.splits.drawing import VALIDATED, units_of, used_parts
 from towers.data.splits.leaks import image_keys
 from towers.errors import UserError
-from towers.inference.scored_data import all_pictures, data_to_score
+from towers.inference.scored_data import all_pictures, data_to_score, on_known_groups
 from towers.inference.scoring import scored
 from towers.runs.job import Job
 from towers.tasks.base import Judged, Metrics
@@ -43,7 +43,8 @@ def on_new_pictures(jobs: Sequence[Job]) -> SamePictures:
     note = (
         f"Left out {total - count} of {total} pictures, since a run has seen them or their parts."
     )
-    return _scored(jobs, chosen, "all", [note] * (count < total))
+    doubts = [text for job in jobs for text in on_known_groups(job, chosen[0][1])]
+    return _scored(jobs, chosen, "all", [note] * (count < total) + doubts)
 
 
 def on_test_pictures(jobs: Sequence[Job]) -> SamePictures:
@@ -117,7 +118,9 @@ def _against(first: Judged, other: Judged, source: Source) -> dict[str, Any]:
         for row in np.flatnonzero(first.verdicts != other.verdicts).tolist()
     ]
     conclusion = "undecided" if chance >= _LEVEL else "better" if better > worse else "worse"
-    counts = {"parts_better": better, "parts_worse": worse}
+    misses = [int(np.char.startswith(each.errors, "misses").sum()) for each in (first, other)]
+    conclusion = "mixed" if conclusion == "better" and misses[1] > misses[0] else conclusion
+    counts = {"parts_better": better, "parts_worse": worse, "more_misses": misses[1] - misses[0]}
     return {"changed": changed, **counts, "p_value": chance, "conclusion": conclusion}
 
 

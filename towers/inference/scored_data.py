@@ -75,6 +75,17 @@ def all_pictures(job: Job, data: Any = None) -> tuple[Dataset, Source]:
     return dataset, pooled(dataset)
 
 
+def on_known_groups(job: Job, source: Source) -> list[str]:
+    """In other data, the same name may or may not mean the same part."""
+    trained = {row.group for row in job.folder.split() if row.split == "train"} - {*source.names}
+    if not (shared := sorted(trained & set(source.groups))):
+        return []
+    return [
+        f"Warning: {job.folder.path} trained on groups called {some(shared, 3)}, as some of these "
+        "are. If they are the same parts, remove them, since they flatter the result."
+    ]
+
+
 def seen_in(job: Job, source: Source, own: Dataset | None = None) -> np.ndarray:
     """In the run's `own` data, other pictures of a part that it saw count as seen too."""
     seen = job.folder.seen().uses_of(source) != UNSEEN

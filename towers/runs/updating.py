@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from towers.config.settings import Settings
-from towers.data.source import SPLITS, Dataset, Subset
+from towers.config.settings import AIMS, Settings
+from towers.data.io.problems import some
+from towers.data.source import SPLITS, Dataset, Source, Subset, lacking_masks
 from towers.data.splits.drawing import units_of
 from towers.data.splits.leaks import image_keys
 from towers.data.splits.pooling import pooled
+from towers.errors import UserError
+from towers.runs.checkpoints import CALIBRATED_ON
 from towers.runs.folder import RunFolder
+from towers.runs.split_list import Row
 
 _OF_THE_LINE = ("tile", "roi", "min_area", "pixel_size", "target_recall", "false_alarm_rate")
 # A setting is not carried over if the user gives one that takes its place.
@@ -39,6 +44,7 @@ def continued(dataset: Dataset, settings: Settings, good_only: bool = False) -> 
         if row.split == SPLITS[split]
     }
     old = np.array([earlier.get(key, -1) if key else -1 for key in image_keys(source)])
+    _refuse_displaced(dataset, source, rows)
     if (is_new := old < 0).all():
         return None
     given = [SPLITS.index(name) for name, each in dataset.splits.items() for _ in each.names]
@@ -54,6 +60,8 @@ def continued(dataset: Dataset, settings: Settings, good_only: bool = False) -> 
         f"{(~is_new).sum()} pictures keep their splits from {settings.init_from}. "
         f"New ones: {', '.join(counts) or 'none'}."
     )
+    if gone := len(earlier.keys() - set(image_keys(source))):
+        note += f" {gone} of its pictures are gone, or were saved again and count as new."
     parts: dict[str, Any] = {
         name: Subset(source, each) if len(each) or name == "train" else None
         for name, each in members.items()
@@ -61,10 +69,43 @@ def continued(dataset: Dataset, settings: Settings, good_only: bool = False) -> 
     return replace(dataset, **parts, notes=(*dataset.notes, note))
 
 
+def _refuse_displaced(dataset: Dataset, source: Source, rows: list[Row]) -> None:
+    """Added files may have had the data read in another layout, or contradict an old label."""
+    unused = set(dataset.findings.unused) if dataset.findings else set()
+    lost, keys = [row.sample for row in rows if row.sample in unused], image_keys(source)
+    now = {
+        (keys[n], source.names[n]): source.content_key(n)
+        for n in np.flatnonzero(lacking_masks(source))
+    }
+    for row in rows if unused else ():
+        if now.get((row.checksum.partition(":")[0], row.sample), row.checksum) != row.checksum:
+            lost += [f"the mask of {row.sample}"] * (row.label == dataset.class_names[-1])
+    if lost and not dataset.reading.layout:
+        raise UserError(
+            f"The data is now read as {dataset.layout}, which passes over what the run of "
+            f"--init_from learnt from: {some(lost, 3)}. Keep all labels in one form. To go on "
+            "without those, name the --layout."
+        )
+    first: dict[str, int] = {}
+    counts = Counter(row.checksum.partition(":")[0] for row in rows)
+    for index, key in enumerate(keys):
+        if (
+            key
+            and counts[key] == 1
+            and source.labels[other := first.setdefault(key, index)] != source.labels[index]
+        ):
+            raise UserError(
+                f"{source.names[other]} and {source.names[index]} are one picture with two labels. "
+                "Remove the wrong one."
+            )
+
+
 def carried_over(origin: RunFolder, given: set[str]) -> dict[str, Any]:
     """The settings by which that run inspects the same line, but for those that are `given`."""
     stored = dict(origin.settings().run)
     stored |= {"roi": origin.roi_path} if stored.get("roi") else {}
+    if CALIBRATED_ON in (fitted := origin.checkpoints.load(best=True)[0].record.calibration):
+        stored |= {name: fitted.get(name) for name in AIMS}
     return {
         name: stored[name]
         for name in _OF_THE_LINE

@@ -89,6 +89,8 @@ class Metrics(Collector):
         yield GaugeMetricFamily("towers_model_version", "That is being served.", version.number)
         if isinstance(threshold := manifest.calibration.get("threshold"), float | int):
             yield GaugeMetricFamily("towers_threshold", "Of that version.", threshold)
+        for verdict in (*VERDICTS, "unusable") if manifest.regions else ():
+            self._verdicts.labels(number, verdict)  # From 0, or a rate would miss the first.
         validation = HistogramMetricFamily(
             "towers_validation_score",
             "Of a sample of the pictures that the threshold was fitted on.",

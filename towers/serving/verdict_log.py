@@ -15,6 +15,7 @@ import numpy as np
 from towers.data.rows import rows_of
 from towers.errors import UserError
 from towers.exporting.saved_model import Arrays
+from towers.internals.console import log
 from towers.serving.watching import Version
 
 _NOT_LISTED = ("region_count", "region_total")
@@ -45,7 +46,10 @@ class VerdictLog:
             }
             line |= {"sha256": hashlib.sha256(files[index]).hexdigest()} if files else {}
             line |= _described(rows_of(outputs, index), version)
-            self._file.handle(logging.makeLogRecord({"msg": json.dumps(line)}))
+            try:
+                self._file.handle(logging.makeLogRecord({"msg": json.dumps(line)}))
+            except OSError as error:  # The line must not stop for its log.
+                log.warning(f"A verdict was not logged: {error}")
 
 
 def _described(row: Arrays, version: Version) -> dict[str, Any]:

@@ -119,3 +119,18 @@ def test_calibrate_refuses_what_cannot_fit_a_threshold_and_changes_nothing(line,
             towers.calibrate(folder, data, **aim)
     assert {path: path.read_bytes() for path in run.rglob("*.json")} == stored
     assert towers.calibrate(run, good.parent, false_alarm_rate=0.1)["samples"] == 24
+
+
+def test_defects_among_the_good_pictures_cannot_blind_a_model(line, run, tmp_path):
+    for kind in ("good", "defect"):
+        shutil.copytree(line / "new" / kind, tmp_path / "unsorted/good", dirs_exist_ok=True)
+    with pytest.raises(UserError, match=r"(?s)is not stored.*score as defects"):
+        towers.calibrate(run, tmp_path / "unsorted", false_alarm_rate=0.02)
+
+
+def test_a_run_that_misses_more_is_never_called_better(line, tmp_path):
+    towers.train(DarkSpots, line / "parts", model_dir=tmp_path / "eager", threshold=0)
+    [other] = towers.compare(tmp_path / "eager", line / "blind", data_dir=line / "new")[
+        "against_first"
+    ]
+    assert (other["conclusion"], other["more_misses"]) == ("mixed", 8)

@@ -85,3 +85,23 @@ def test_it_inspects_as_the_first_run_did_unless_told_otherwise_or_on_other_part
     write_parts(tmp_path / "others", first=200)
     run = RunFolder(str(update(tmp_path / "a", "others")))
     assert not set(line) & set(run.settings().run) and "test" in splits(run.path).values()
+
+
+@pytest.mark.parametrize("form, lost", [("coco", r"\d.png"), ("labelme", "the mask of defect/")])
+def test_corrections_in_another_layout_do_not_displace_the_old_labels(first, form, lost):
+    new = write_parts(first.parent / "new", 12, first=100)
+    written = towers.predict(first, new, output_dir=first.parent / "out", annotations=form)
+    shutil.move(written["annotations"], first.parent / "parts/week2")
+    with pytest.raises(towers.UserError, match=f"passes over .*{lost}"):
+        update(first)
+
+
+def test_a_copy_that_contradicts_an_old_label_is_refused(first):
+    shutil.copy(first.parent / "parts/good/1.png", first.parent / "parts/defect/again.png")
+    with pytest.raises(towers.UserError, match="one picture with two labels"):
+        update(first)
+
+
+def test_the_aim_of_a_calibration_is_taken_over(first):
+    towers.calibrate(first, write_parts(first.parent / "new", 12, first=100), target_recall=0.99)
+    assert RunFolder(str(update(first))).settings().run["target_recall"] == 0.99

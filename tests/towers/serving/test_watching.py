@@ -70,12 +70,16 @@ def test_the_log_has_a_line_an_image_and_follows_a_file_that_is_rotated(folder, 
         post(url, PREDICT, instances(BAD, DARK), X_Request_Id="part 7%s")
         log.rename(tmp_path / "old")
         post(url, PREDICT, instances(GOOD))
+        last = log.read_text()
+        log.unlink()
+        log.mkdir()  # So that it cannot be written.
+        assert post(url, PREDICT, instances(GOOD))[0].status == 200
     bad, dark = map(json.loads, (tmp_path / "old").read_text().splitlines())
     assert (bad["request_id"], bad["version"], bad["verdict"]) == ("part 7%s", 1, True)
     assert bad["sha256"] == hashlib.sha256(BAD).hexdigest() and "mask" not in bad
     assert [(one["kind"], one["area_mm2"]) for one in bad["regions"]] == [("bright", 12)]
     assert (dark["index"], dark["usable"]) == (1, False) and "dark" in dark["unusable_cause"]
-    assert json.loads(log.read_text())["verdict"] is False
+    assert json.loads(last)["verdict"] is False
     with (
         pytest.raises(towers.UserError, match="Cannot write"),
         server_thread(folder / "v", verdict_log=str(tmp_path)),

@@ -16,10 +16,12 @@ from towers import Outputs, UserError
 from towers.checking import make_report
 from towers.cluster import gpus
 from towers.cluster.hardware import local_placement
-from towers.config.settings import Settings
+from towers.config.settings import Layer, Settings, merge_settings
+from towers.config.sharding import with_default_shards
 from towers.engine.placement import Placement
 from towers.engine.slicing import Slicing
 from towers.engine.transfers import seconds_to_move
+from towers.models.segdecnet import SegDecNet
 from towers.runs.checkpoints import StageRecord
 from towers.training import stages
 from towers.training.feature_cache import FeatureCache
@@ -183,3 +185,13 @@ def test_the_shards_of_a_model_stand_in_no_flags_way(tmp_path):
     assert towers.train(Asking, model_dir=tmp_path, stage="body", train_steps=3, accumulate=2)
     assert towers.evaluate(tmp_path, num_gpus=5)["step"] == 3
     assert towers.check(Asking, stage="head", finite_differences=False).placement.shards is None
+
+
+def test_shards_that_are_given_keep_their_wider_promise_and_a_subclass_takes_none(tmp_path):
+    with pytest.raises(towers.UserError, match="Leave out --shard_threads"):
+        towers.train("segdecnet", model_dir=tmp_path, shards=4, shard_threads=1)
+    stored = Layer({"shards": 2, "shard_threads": 8})
+    assert merge_settings([stored, Layer({"shards": 2})]).fixed_shards == 2
+    models = SegDecNet(), type("Mine", (SegDecNet,), {})()
+    chosen = [with_default_shards(Settings(device="cpu"), m, [], m.stages()) for m in models]
+    assert [each.shards for each in chosen] == [2, None]

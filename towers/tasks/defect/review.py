@@ -50,6 +50,8 @@ _MEANINGS = {
     "accuracy": "The share of right verdicts. It says little where defects are rare.",
     "mask_iou": "Overlap over union of true and predicted masks, on the prediction's coarse grid.",
     "min_area": "Regions of fewer pixels are dropped. An image with none left is good.",
+    "false_alarm_rate": "The share of good images that it aimed to flag.",
+    "target_recall": "The share of defects that it aimed to flag.",
     "pixel_size": "Millimetres a pixel.",
     "calibrated_on": "The data on which towers calibrate fitted the threshold.",
     "pixel_auroc": "The chance that a defect's pixel is higher on the map than a good pixel.",
