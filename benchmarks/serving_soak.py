@@ -36,7 +36,7 @@ _FILES = [
     kit.encoded(kit.picture(seed, (300 + 40 * seed, 200)), kind)
     for seed, kind in enumerate(("JPEG", "PNG", "BMP") * 3)
 ]
-# Each with words that its error must hold. The cut PNG and BMP fail only inside a batch.
+# Each with words that its error must hold. The cut BMP fails only inside a batch.
 _MALFORMED = [
     (b'{"instances": [', "not JSON"),
     ({"instances": []}, "at least one"),
@@ -44,7 +44,8 @@ _MALFORMED = [
     ({"instances": [{"b64": "?"}]}, "base64"),
     (kit.instances(b"no image"), "not an image"),
     (kit.instances(*[b""] * 65), "--max_instances"),
-    *((kit.instances(file[: len(file) // 2]), "cannot be decoded") for file in _FILES[1:3]),
+    (kit.instances(_FILES[1][: len(_FILES[1]) // 2]), "damaged"),
+    (kit.instances(_FILES[2][: len(_FILES[2]) // 2]), "cannot be decoded"),
     (kit.instances(_FILES[0][: len(_FILES[0]) // 2] + b"\xff\xd9"), "damaged"),
 ]
 

@@ -80,7 +80,7 @@ def calibrate_job(job: Job, data: Any, checkpoint: str) -> Metrics:
 
 def _unused(job: Job, source: Source) -> tuple[Source, list[str]]:
     """Without the parts that the run trained on, and those that are to test it."""
-    tested = {row.checksum.partition(":")[0] for row in job.folder.split() if row.split == "test"}
+    tested = {row.picture for row in job.folder.split() if row.split == "test"}
     is_tested = np.array([bool(key) and key in tested for key in image_keys(source)])
     uses = np.where(is_tested, TRAINED, job.folder.seen().uses_of(source))
     if (is_used := used_parts(source, lambda _: uses, TRAINED)).all():

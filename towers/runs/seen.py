@@ -88,8 +88,5 @@ def read_seen(folder: str, split: Callable[[], list[Row]]) -> Seen:
 
 
 def _only_validated(rows: list[Row]) -> dict[str, int]:
-    val, train = (
-        {row.checksum.partition(":")[0] for row in rows if row.split == split}
-        for split in ("val", "train")
-    )
+    val, train = ({row.picture for row in rows if row.split == split} for split in ("val", "train"))
     return dict.fromkeys(val - train - {""}, VALIDATED)

@@ -23,6 +23,11 @@ class Row(NamedTuple):
     group: str
     checksum: str
 
+    @property
+    def picture(self) -> str:
+        """The checksum without that of its mask."""
+        return self.checksum.partition(":")[0]
+
 
 class _Found(NamedTuple):
     source: Source

@@ -10,7 +10,7 @@ import numpy as np
 
 from towers.config.settings import AIMS, Settings
 from towers.data.io.problems import some
-from towers.data.source import SPLITS, Dataset, Source, Subset, lacking_masks
+from towers.data.source import SPLITS, Dataset, Source, Subset
 from towers.data.splits.drawing import units_of
 from towers.data.splits.leaks import image_keys
 from towers.data.splits.pooling import pooled
@@ -38,13 +38,14 @@ def continued(dataset: Dataset, settings: Settings, good_only: bool = False) -> 
     rows, source = RunFolder.existing(settings.init_from).split(), pooled(dataset)
     # Where a picture was in several splits, the one that made most of it wins.
     earlier = {
-        row.checksum.partition(":")[0]: split
+        row.picture: split
         for split in reversed(range(len(SPLITS)))
         for row in rows
         if row.split == SPLITS[split]
     }
     old = np.array([earlier.get(key, -1) if key else -1 for key in image_keys(source)])
     _refuse_displaced(dataset, source, rows)
+    _refuse_contradictions(source, rows)
     if (is_new := old < 0).all():
         return None
     given = [SPLITS.index(name) for name, each in dataset.splits.items() for _ in each.names]
@@ -70,30 +71,32 @@ def continued(dataset: Dataset, settings: Settings, good_only: bool = False) -> 
 
 
 def _refuse_displaced(dataset: Dataset, source: Source, rows: list[Row]) -> None:
-    """Added files may have had the data read in another layout, or contradict an old label."""
+    """Added files may have had the data read in another layout, which passes over old ones."""
     unused = set(dataset.findings.unused) if dataset.findings else set()
-    lost, keys = [row.sample for row in rows if row.sample in unused], image_keys(source)
-    now = {
-        (keys[n], source.names[n]): source.content_key(n)
-        for n in np.flatnonzero(lacking_masks(source))
+    if not unused or dataset.reading.layout:
+        return
+    lost = [row.sample for row in rows if row.sample in unused]
+    defects = {
+        (row.sample, row.picture): row for row in rows if row.label in dataset.class_names[1:]
     }
-    for row in rows if unused else ():
-        if now.get((row.checksum.partition(":")[0], row.sample), row.checksum) != row.checksum:
-            lost += [f"the mask of {row.sample}"] * (row.label == dataset.class_names[-1])
-    if lost and not dataset.reading.layout:
+    for index, key in enumerate(image_keys(source)):
+        row = defects.get((source.names[index], key))
+        if row and source.lacks_mask(index) and row.checksum != source.content_key(index):
+            lost.append(f"the mask of {row.sample}")
+    if lost:
         raise UserError(
             f"The data is now read as {dataset.layout}, which passes over what the run of "
             f"--init_from learnt from: {some(lost, 3)}. Keep all labels in one form. To go on "
             "without those, name the --layout."
         )
-    first: dict[str, int] = {}
-    counts = Counter(row.checksum.partition(":")[0] for row in rows)
-    for index, key in enumerate(keys):
-        if (
-            key
-            and counts[key] == 1
-            and source.labels[other := first.setdefault(key, index)] != source.labels[index]
-        ):
+
+
+def _refuse_contradictions(source: Source, rows: list[Row]) -> None:
+    """A corrected copy of an old picture may have been added beside it."""
+    counts, first = Counter(row.picture for row in rows), dict[str, int]()
+    for index, key in enumerate(image_keys(source)):
+        other = first.setdefault(key, index)
+        if key and counts[key] == 1 and source.labels[other] != source.labels[index]:
             raise UserError(
                 f"{source.names[other]} and {source.names[index]} are one picture with two labels. "
                 "Remove the wrong one."

@@ -123,7 +123,10 @@ def test_classification_gives_a_class_and_its_probabilities():
     a, b = rows_of("predictions").values()
     assert (a["verdict"], b["verdict"], b["class_index"]) == ("bright", "'-x", "0")
     assert float(a["score"]) == float(a["probability_bright"]) == pytest.approx(1 / (1 + np.e**-1))
-    assert [path.name for path in Path("predictions").iterdir()] == ["predictions.csv"]
+    assert {path.name for path in Path("predictions").iterdir()} == {
+        "predictions.csv",
+        "to_label.csv",
+    }
 
 
 def test_segmentation_gives_class_indices():

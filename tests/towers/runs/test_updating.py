@@ -12,7 +12,7 @@ from towers.runs.folder import RunFolder
 
 
 def splits(run):
-    return {row.checksum.partition(":")[0]: row.split for row in RunFolder(str(run)).split()}
+    return {row.picture: row.split for row in RunFolder(str(run)).split()}
 
 
 def by_name(run):

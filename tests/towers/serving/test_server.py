@@ -28,6 +28,7 @@ from towers.cli.main import main
 from towers.exporting.export import export_run
 from towers.serving.files import for_the_graph
 from towers.serving.protocol import Query, format_answer
+from towers.serving.refusal import Refusal
 from towers.serving.watching import Watcher
 
 pytest.importorskip("uvicorn")
@@ -68,7 +69,7 @@ def test_a_deep_tiff_reaches_the_graph_with_its_own_values(dtype):
     values = np.arange(2000, 2064).reshape(8, 8).astype(dtype)
     png = for_the_graph("file", encoded(Image.fromarray(values), "TIFF"), False)
     assert np.array_equal(np.array(Image.open(io.BytesIO(png))), values)
-    with pytest.raises(UserError, match="fractions"):
+    with pytest.raises(Refusal, match="fractions"):
         for_the_graph("file", encoded(Image.fromarray(np.float32(values / 7)), "TIFF"), False)
 
 
@@ -115,10 +116,13 @@ REFUSALS = {
     "image_bytes[1]: not an image": (400, instances(FILES[0], b"text")),
     "URL-safe base64": (400, {"instances": [{"b64": base64.urlsafe_b64encode(FILES[0]).decode()}]}),
     "pages": (400, instances(encoded(IMAGES[0], "TIFF", save_all=True, append_images=[picture()]))),
-    "cannot be decoded: Invalid PNG": (400, instances(FILES[0][:-60])),
+    "image_bytes[0]: the image is truncated": (400, instances(FILES[0][:-60])),
     "[0]: the image is truncated": (400, instances(JPEG[:-99])),
     "[1]: the image is truncated or damaged": (400, instances(JPEG, JPEG[:-99] + JPEG[-2:])),
-    "[0] cannot be decoded": (400, instances(FILES[0][:-99] + bytes(87) + FILES[0][-12:])),
+    "[0]: the image is truncated or damaged": (
+        400,
+        instances(FILES[0][:-99] + bytes(87) + FILES[0][-12:]),
+    ),
     "cannot be decoded: the BMP file is cut": (400, instances(encoded(picture(), "BMP")[:-99])),
     "shape [8, 8, 3], not [8, 3]": (400, tensor(PIXELS[0][0])),
     "shape [8, 8, 3], not [2]": (400, tensor([[1], [1, 2]])),
@@ -128,7 +132,10 @@ REFUSALS = {
     "--max_instances": (413, instances(*FILES, *FILES)),
     "--max_pixels": (413, instances(encoded(picture().resize((101, 100))))),
     "--max_request_pixels": (413, instances(*[encoded(IMAGES[0].resize((90, 90)))] * 2)),
-    "image_bytes[1] cannot be decoded": (400, instances(FILES[0], FILES[0][:-60], FILES[1])),
+    "image_bytes[1] cannot be decoded": (
+        400,
+        instances(FILES[0], encoded(picture(), "BMP")[:-99], FILES[1]),
+    ),
     "--max_body_mb": (413, b" " * 100_001),
     "limit of 0.1 MB": (413, [b" " * 60_000] * 2),
 }
