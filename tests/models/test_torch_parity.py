@@ -96,7 +96,9 @@ def test_dinov2_gives_the_tokens_of_its_published_weights(torch, shape):
     expected = list(dinov2_tokens(torch, load_file(path), standardized(torch, images)))[2::3]
     found = features(name, images)
     for number, tokens in enumerate(expected):  # They are rounded to float16.
-        np.testing.assert_allclose(found[f"dinov2/{number}"], tokens, rtol=1e-3, atol=1e-3)
+        np.testing.assert_allclose(
+            found[f"dinov2/block{3 * number + 3}"], tokens, rtol=1e-3, atol=1e-3
+        )
 
 
 def standardized(torch, images):
