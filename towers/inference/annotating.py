@@ -81,7 +81,7 @@ class LabelMe(Annotator):
             "imageHeight": size[0],
             "imageWidth": size[1],
         }
-        document = {"version": "5.0.0", "flags": {}, "shapes": shapes, **about}
+        document: dict[str, Any] = {"version": "5.0.0", "flags": {}, "shapes": shapes, **about}
         self._write(f"{posixpath.splitext(image)[0]}.json", document)
 
 
