@@ -75,7 +75,9 @@ def test_from_a_first_model_to_a_better_one(tmp_path):
     assert "the model missed a dent" in printed("draw_weeks.py review")[0]
     update = printed("--init_from")[0]
     assert "40 pictures keep their splits" in update and "New ones: 32 train" in update
-    assert "It is better by more than chance" in printed("towers compare")[0]
+    # The one dent that changes lies so near the first threshold that another CPU may flag it.
+    assert "and worse on 0. That could be chance" in printed("towers compare")[0]
+    assert re.search(r"^misses +0$", printed("towers evaluate")[0], re.MULTILINE)
     assert "false alarm rate 0.05 on" in printed("towers calibrate")[0]
     assert json.loads(printed("cat verdicts")[0])["regions"][0]["kind"] == "scratch"
     assert 'verdict="defective",version="1"} 1.0' in printed("/metrics")[0]
