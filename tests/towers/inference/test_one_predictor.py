@@ -143,7 +143,7 @@ def test_bfloat16_is_tried_on_the_validation_pictures(joined, tmp_path, monkeypa
         with pytest.raises(towers.UserError, match="no bfloat16"):
             export()
         return
-    others = {"image": np.stack([photo(50 + n, 8)[0] for n in range(2)]), "label": np.arange(2)}
+    others = {"image": np.stack([photo(50 + n, 8, n)[0] for n in range(2)]), "label": np.arange(2)}
     with pytest.raises(towers.UserError, match="not the run's validation pictures"):
         export(data=others)
     written, frames = export(), [photo(30 + n, 8, is_marked=n % 2)[0] for n in range(4)]
