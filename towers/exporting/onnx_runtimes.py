@@ -112,6 +112,12 @@ class OnnxModel:
             raise UserError(
                 f"{folder} is incomplete or damaged ({error}). Export it again."
             ) from None
+        enlarges = (manifest.preprocessing or {}).get("factor", 1) > 1
+        if enlarges and (runtime == "openvino" or manifest.in_bfloat16):
+            raise UserError(
+                f"{folder} enlarges its pictures, and OpenVINO's scores then differ from the "
+                "run's. Use an export in float32, in ONNX Runtime."
+            )
         given = {each.name: _info(each) for each in model.graph.input if each.name != ORIGINAL_SIZE}
         outputs = {each.name: _info(each) for each in model.graph.output}
         self._run, self._manifest = runner(model, manifest.in_bfloat16, runtime), manifest

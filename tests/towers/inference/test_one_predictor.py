@@ -101,8 +101,12 @@ def test_predict_load_both_exports_and_the_server_agree(model, framing, tmp_path
             "server": from_the_server("saved"),
             "onnx": from_onnx(version, frames),
             "onnx, served": from_the_server("onnx"),
-            "openvino": findings(towers.load("onnx", runtime="openvino").predict(frames)),
         }
+    if (model, framing) == ("segdecnet", "plain"):
+        with pytest.raises(towers.UserError, match="enlarges its pictures"):
+            towers.load("onnx", runtime="openvino")
+    else:
+        ways["openvino"] = findings(towers.load("onnx", runtime="openvino").predict(frames))
     for way, found in ways.items():
         for (score, regions), (wanted_score, wanted_regions) in zip(found, wanted, strict=True):
             assert score == pytest.approx(wanted_score, abs=1e-4), way
@@ -143,7 +147,7 @@ def test_bfloat16_is_tried_on_the_validation_pictures(joined, tmp_path, monkeypa
         with pytest.raises(towers.UserError, match="no bfloat16"):
             export()
         return
-    others = {"image": np.stack([photo(50 + n, 8, n)[0] for n in range(2)]), "label": np.arange(2)}
+    others = {"image": np.stack([photo(50, 8, n)[0] for n in range(2)]), "label": np.arange(2)}
     with pytest.raises(towers.UserError, match="not the run's validation pictures"):
         export(data=others)
     written, frames = export(), [photo(30 + n, 8, is_marked=n % 2)[0] for n in range(4)]
