@@ -122,7 +122,11 @@ def joined(tmp_path_factory):
     """A memory on both families of backbone."""
     folder = tmp_path_factory.mktemp("joined")
     for n in range(12):
-        kit.save(folder / f"parts/good/{n}.png", photo(n, 8, is_marked=False)[0])
+        kit.save(folder / f"parts/train/good/{n}.png", photo(n, 8, is_marked=False)[0])
+    for n in range(6):  # Noise alone scores much alike, and its scores would barely correlate.
+        kit.save(
+            folder / f"parts/val/{('good', 'defect')[n % 2]}/{n}.png", photo(60 + n, 8, n % 2)[0]
+        )
     settings = {"pretrained": timm_layouts.joined_files(folder), "set": {"memory": 100}}
     towers.train("patchcore", folder / "parts", model_dir=folder / "run", scale=0.75, **settings)
     return folder / "run"
@@ -151,7 +155,7 @@ def test_bfloat16_is_tried_on_the_validation_pictures(joined, tmp_path, monkeypa
     with pytest.raises(towers.UserError, match="not the run's validation pictures"):
         export(data=others)
     written, frames = export(), [photo(30 + n, 8, is_marked=n % 2)[0] for n in range(4)]
-    assert "of 12 validation verdicts change" in " ".join(written["notes"])
+    assert "of 18 validation verdicts change" in " ".join(written["notes"])
     exact, found = towers.load(joined).predict(frames), towers.load(tmp_path).predict(frames)
     assert 0 < np.abs(found["score"] - exact["score"]).max() < 0.05
     assert (found["verdict"] == (found["score"] >= written["calibration"]["threshold"])).all()
