@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 import towers  # noqa: F401  Quiets TensorFlow before any test imports it.
 
@@ -17,7 +17,11 @@ os.environ["XDG_STATE_HOME"] = _state.name
 # Building a graph makes many objects that all stay alive, and the collector would scan them often.
 gc.set_threshold(20_000)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+# Explaining a failure traces every line, which takes longer than a test may.
+_phases = set(Phase) - {Phase.explain}
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, phases=_phases
+)
 settings.load_profile("seeded")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from towers.cli.flags import Parser
 from towers.cli.output import Result, format_table, format_value
-from towers.config.settings import READING
+from towers.config.settings import READING, Layer
 from towers.internals.quiet import import_quietly
 
 
@@ -26,6 +26,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(values: dict[str, Any], typed: list[str]) -> Result:
+    Layer.of({name: values[name] for name in READING if name in values})  # Refuses bad values.
     import_quietly("tensorflow")
     from towers.inference.comparing import compare_runs
 
