@@ -36,6 +36,7 @@ def digests() -> None:
 
 
 def check() -> None:
+    """The import's time depends on what is installed, since Keras loads all that it finds."""
     bare = min(cpu_seconds("-c", "import tensorflow")[0] for _ in range(3))  # The first is cold.
     seconds = cpu_seconds("-m", "towers", "check", "--num_gpus=3")[0]
     print(f"check: {seconds:.0f} CPU s, {seconds / bare:.0f} times the import's {bare:.1f}")

@@ -60,15 +60,10 @@ def digests(data: Path, runs: Path) -> list[str]:
     """Of a short fine-tuning with shards: on one tower, on three, and killed and resumed on two."""
 
     def command(folder: str, towers: int) -> list[str]:
-        flags = as_flags(model=_FINE_TUNED, data_dir=data / "KolektorSDD.zip", scale=0.2, shards=3)
-        flags += as_flags(train_steps=25, steps_per_eval=25, steps_per_checkpoint=4)
-        return [
-            sys.executable,
-            f"{ROOT}/train.py",
-            *flags,
-            f"--num_gpus={towers}",
-            f"--model_dir={runs / folder}",
-        ]
+        run = {"model": _FINE_TUNED, "data_dir": data / "KolektorSDD.zip", "scale": 0.2}
+        steps = {"train_steps": 25, "steps_per_eval": 25, "steps_per_checkpoint": 4}
+        flags = as_flags(**run, **steps, shards=3, num_gpus=towers, model_dir=runs / folder)
+        return [sys.executable, f"{ROOT}/train.py", *flags]
 
     with subprocess.Popen(command("killed", 3), stderr=subprocess.DEVNULL) as trainer:
         markers = runs / "killed" / "checkpoints"

@@ -11,7 +11,13 @@ from dataclasses import replace
 import numpy as np
 
 from towers.checking.causes import likely_causes
-from towers.checking.comparing import Comparer, NoFloat64, Sides, as_written, on_one_device
+from towers.checking.comparing import (
+    NoFloat64,
+    Sides,
+    as_written,
+    compare,
+    on_one_device,
+)
 from towers.checking.probes import Reading, predict, take_steps
 from towers.checking.report import Comparison
 from towers.checking.slopes import Slopes
@@ -24,6 +30,7 @@ from towers.engine.variables import State
 from towers.stage import Stage
 
 _SAMPLES_A_TOWER = 2
+_SAMPLES_FOR_SLOPES = 3  # They take seven passes in float64.
 
 
 class StageChecks:
@@ -33,7 +40,7 @@ class StageChecks:
         self._trial, self._job, self._takes_slopes = trial, trial.job, slopes
         self._towers = trial.job.placement.shards or trial.job.placement.towers
         self._even = self._towers * (trial.job.settings.batch_size_per_gpu or _SAMPLES_A_TOWER)
-        self._comparer, self._has_split_evenly = Comparer(), False
+        self._has_split_evenly = False
         self._weights, self._evaluated = State(), dict[bytes, Comparison]()
 
     def of(self, stage: Stage) -> list[Comparison]:
@@ -53,22 +60,23 @@ class StageChecks:
         found: dict[str, Comparison] = {}
         graphs: dict[str, TowerGraph] = {}
 
-        def compared(case: str) -> Sides:
+        def compared(case: str) -> None:
             sized = replace(stage, batch_size=sizes[case] * self._job.settings.accumulate)
+            plan = self._job.plan(sized, training=True)
+            if case != main and not plan.placement.shards:  # That one has shown the rest.
+                plan = as_written(plan)
             moments = {"": self._half_way}
             for words, step in (
                 {"early": min(1, last), "late": last}.items() if case == main else ()
             ):
                 moments[f" {words} in the stage"] = functools.partial(self._trial.batch, step=step)
             probe = functools.partial(take_steps, state=state, moments=moments, turn=turn)
-            sides = Sides(probe, self._job.plan(sized, training=True))
-            found[case], graphs[case] = self._comparer.compare(case, sides), sides.many.graph
-            return sides
+            sides = Sides(probe, plan)
+            found[case], graphs[case] = compare(case, sides), sides.many.graph
 
-        sides = compared(main)
+        compared(main)
         takes_slopes = self._takes_slopes and found[main].passed
-        slopes = [self._slopes(sides, state, turn)] if takes_slopes else []
-        del sides  # It holds several copies of the gradients.
+        slopes = [self._slopes(stage, state, turn)] if takes_slopes else []
         if "padded" in sizes:
             compared("padded")
         # An uneven batch has towers of the even size too, so this mostly helps to tell the cause.
@@ -85,12 +93,12 @@ class StageChecks:
         """There a schedule between two losses gives weight to both."""
         return self._trial.batch(plan)[0], 0.5
 
-    def _slopes(self, sides: Sides, state: State, turn: int) -> Comparison:
-        plan = sides.plan
-        if plan.placement.shards or plan.accumulate > 1:
-            placement = replace(plan.placement, shards=None)
-            plan = replace(plan, placement=placement, accumulate=1, precision="float32")
-            sides = Sides(sides.probe, plan)
+    def _slopes(self, stage: Stage, state: State, turn: int) -> Comparison:
+        plan = self._job.plan(replace(stage, batch_size=_SAMPLES_FOR_SLOPES), training=True)
+        placement = replace(plan.placement, shards=None)
+        plan = replace(plan, placement=placement, accumulate=1, precision="float32")
+        probe = functools.partial(take_steps, state=state, moments={"": self._half_way}, turn=turn)
+        sides = Sides(probe, plan)
         try:
             reading = sides.exact_one
         except NoFloat64:
@@ -111,7 +119,7 @@ class StageChecks:
         key = hashlib.sha256(b"".join(name.encode() + rows.tobytes() for name, rows in values))
         key.update(" ".join(op.type for op in sides.one.graph.ops_of()).encode())
         if key.digest() not in self._evaluated:  # Most models evaluate alike in all stages.
-            self._evaluated[key.digest()] = each = self._comparer.compare("evaluation", sides)
+            self._evaluated[key.digest()] = each = compare("evaluation", sides)
             _explain(each, sides.many.graph, [])
         return replace(self._evaluated[key.digest()], stage=stage.name)
 

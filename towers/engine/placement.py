@@ -45,6 +45,7 @@ class Placement:
     host: Host = Host()
     shards: int | None = None
     shard_threads: int = 1  # Within each op of a shard.
+    cores: int | None = None  # Of each CPU device. By default, they share out the machine's.
     optimizes: bool = True  # For a graph that runs once or twice, that takes longer than it saves.
     tf32: bool = True  # Whether GPUs may round the factors of float32 products to three digits.
 
@@ -70,7 +71,7 @@ class Placement:
 
     @property
     def cores_a_device(self) -> int:
-        return -(-usable_cores() // self.towers)
+        return self.cores or -(-usable_cores() // self.towers)
 
     def home_of(self, tower: int) -> int:
         return self.devices.index(self.tower_devices[tower]) if self.mirrored else 0
@@ -123,7 +124,7 @@ class Placement:
             # These two regroup and fuse ops, by which of them are on one device.
             rewrites = config.graph_options.rewrite_options
             rewrites.arithmetic_optimization = rewrites.remapping = rewrites.OFF
-        elif not on_gpus and self.towers > 1:
+        elif not on_gpus and (self.towers > 1 or self.cores):
             # Towers that keep to their share of the cores do not wait for each other's threads.
             config.intra_op_parallelism_threads = self.cores_a_device
         if not self.optimizes:
