@@ -66,9 +66,9 @@ def export_run(
     job = _probing_job(model_dir, model, decision | ({"data_dir": data} if is_path(data) else {}))
     tried_on = None
     if is_reduced:
-        from towers.exporting import onnx_runtimes, reduced_precision
+        from towers.exporting import in_openvino, reduced_precision
 
-        onnx_runtimes.load_openvino(in_bfloat16=True)
+        in_openvino.load_openvino(in_bfloat16=True)
         tried_on = reduced_precision.validation_pictures(job, None if is_path(data) else data)
     with export_folder(export_dir, format) as folder:
         if model_dir is None:
@@ -108,7 +108,10 @@ def _export(
         if tried_on:
             from towers.exporting.reduced_precision import PrecisionTrial
 
-            trial = PrecisionTrial(predictor_for(job, engine, {}), tried_on, marker.record)
+            backbones = engine.graph.towers[0].context.pretrained_scopes
+            trial = PrecisionTrial(
+                predictor_for(job, engine, {}), tried_on, marker.record, backbones
+            )
     is_plain = format == "onnx" or optimize_for == "gpu"
     routes = plain_convolutions() if is_plain else contextlib.nullcontext()
     with quiet(), routed_convolutions(portable=True), routes:
@@ -249,10 +252,10 @@ def _as_onnx(
     from towers.exporting.reduced_precision import closed
 
     model, notes = converted(pipeline), []
-    run = runner(closed(model, manifest.calibration["threshold"]) if trial else model, ())
+    run = runner(closed(model, manifest.calibration["threshold"]) if trial else model)
     difference = probes.check_agreement(wanted, concatenated(list(map(run, rows))))
     if trial:
-        model, manifest, note = trial.settle(model, pipeline, manifest)
+        model, manifest, note = trial.settle(model, manifest)
         notes.append(note)
     write_onnx(draft, model, manifest)
     return difference, manifest, notes

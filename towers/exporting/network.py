@@ -34,7 +34,6 @@ class Network:
     weights: dict[str, tf.Tensor]
     values: Arrays  # Of the weights.
     outputs: dict[str, tf.Tensor]
-    pretrained: list[str]  # The scopes of its backbones.
     batch: int | None  # 1 if the model must know its batch size.
 
     def apply(self, inputs: Tensors, weights: Tensors) -> dict[str, tf.Tensor]:
@@ -109,7 +108,6 @@ def _build(plan: Plan, choose: Choose, values: Arrays, batch: int | None) -> Net
         weights,
         {n: values[n] for n in weights},
         dict(outputs),
-        context.pretrained_scopes,
         batch,
     )
 

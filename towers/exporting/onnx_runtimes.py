@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from towers.config.fields import refuse_unknown
+from towers.data.geometry.resizing import covered_size, mirror_to, resize_image, with_channels
 from towers.data.io.images import decode_pixels
 from towers.data.io.pixels import as_bytes
 from towers.data.rows import concatenated, rows_of
 from towers.errors import UserError, needing_extra
+from towers.exporting import in_openvino
 from towers.exporting.pipeline import AS_TAKEN, ORIGINAL_SIZE
 from towers.exporting.saved_model import DEFAULT, IMAGE_BYTES, PICTURE, TENSOR, Arrays
 from towers.exporting.versions import MODEL_FILES, Manifest
@@ -30,32 +30,63 @@ _Listing = Callable[[Arrays], Sequence[np.ndarray]]
 
 def fixed(model: onnx.ModelProto, values: Mapping[str, np.ndarray]) -> onnx.ModelProto:
     """Returns a copy in which those of these inputs that it has are constants."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    graph, own = copy.graph, [each.name for each in model.graph.input if each.name in values]
-    for listed in (graph.input, graph.initializer):
-        for each in [each for each in listed if each.name in own]:
-            listed.remove(each)
-    graph.initializer.extend(onnx.numpy_helper.from_array(values[name], name) for name in own)
+    graph = (copy := _unset(model, *values)).graph
+    for each in [each for each in graph.input if each.name in values]:
+        graph.input.remove(each)
+        graph.initializer.append(onnx.numpy_helper.from_array(values[each.name], each.name))
     return copy
 
 
-def runner(model: onnx.ModelProto, rounded: Sequence[str], runtime: str | None = None) -> Runner:
-    """It takes pictures as a camera gives them, and gives text as bytes, as TensorFlow does.
+def _unset(model: onnx.ModelProto, *inputs: str) -> onnx.ModelProto:
+    """Returns a copy in which these inputs have no value of their own."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    own = {each.name for each in model.graph.input} & set(inputs)
+    for each in [each for each in copy.graph.initializer if each.name in own]:
+        copy.graph.initializer.remove(each)
+    return copy
 
-    The nodes whose names start with one of `rounded` compute in bfloat16.
+
+def runner(
+    model: onnx.ModelProto,
+    rounded: Sequence[str] = (),
+    runtime: str | None = None,
+    preprocessing: Mapping[str, Any] | None = None,
+) -> Runner:
+    """It takes one picture as a camera gives it, and gives text as bytes, as TensorFlow does.
+
+    The nodes whose names start with one of `rounded` compute in bfloat16. With the manifest's
+    `preprocessing`, OpenCV resizes 8-bit pictures as in training. That is quicker than the graph's
+    own ops, in which OpenVINO also rounds ties otherwise.
     """
-    runtime = runtime or ("openvino" if rounded else "onnxruntime")
+    runtime, steps = runtime or ("openvino" if rounded else "onnxruntime"), preprocessing or {}
     refuse_unknown([runtime], _RUNTIMES, "runtime")
-    raw = fixed(model, {ORIGINAL_SIZE: np.full((1, 2), AS_TAKEN, np.int32)})
-    run, names = (
-        _RUNTIMES[runtime](raw.SerializeToString(), rounded),
-        [x.name for x in raw.graph.output],
-    )
-    return lambda inputs: {
-        name: np.char.encode(x.astype(str), "utf-8").astype(object) if x.dtype.kind in "OU" else x
-        for name, x in zip(names, run(inputs), strict=True)
-    }
+    resizes = bool(steps) and not (steps["resize"].startswith("none") or "value_range" in steps)
+    model = _unset(model, ORIGINAL_SIZE)
+    takes_size = ORIGINAL_SIZE in [each.name for each in model.graph.input]
+    run = _RUNTIMES[runtime](model.SerializeToString(), rounded)
+    names = [each.name for each in model.graph.output]
+
+    def answer(inputs: Arrays) -> dict[str, np.ndarray]:
+        inputs, size = dict(inputs), (AS_TAKEN, AS_TAKEN)
+        if resizes:
+            size, inputs["image"] = inputs["image"].shape[1:3], _placed(inputs["image"][0], steps)
+        if takes_size:
+            inputs[ORIGINAL_SIZE] = np.array([size], np.int32)
+        return dict(zip(names, map(_text_as_bytes, run(inputs)), strict=True))
+
+    return answer
+
+
+def _placed(picture: np.ndarray, steps: Mapping[str, Any]) -> np.ndarray:
+    size, picture = (steps["height"], steps["width"]), picture[..., :3]
+    covered = covered_size(picture.shape[:2], size, steps.get("factor"))
+    return mirror_to(resize_image(with_channels(picture, steps["channels"]), covered), size)[None]
+
+
+def _text_as_bytes(rows: np.ndarray) -> np.ndarray:
+    is_text = rows.dtype.kind in "OU"
+    return np.char.encode(rows.astype(str), "utf-8").astype(object) if is_text else rows
 
 
 def _onnxruntime(content: bytes, rounded: Sequence[str]) -> _Listing:
@@ -70,36 +101,7 @@ def _onnxruntime(content: bytes, rounded: Sequence[str]) -> _Listing:
     return lambda inputs: session.run(None, dict(inputs))
 
 
-def _openvino(content: bytes, rounded: Sequence[str]) -> _Listing:
-    openvino, lock = load_openvino(bool(rounded)), threading.Lock()
-    model = (core := openvino.Core()).read_model(content)
-    for op in model.get_ordered_ops() if rounded else ():
-        if not op.get_friendly_name().startswith(tuple(rounded)):
-            op.get_rt_info()["precise_0"] = ""  # Distances and pixels' places need all digits.
-    # Also float32 must be asked for, or some CPUs would round.
-    hint = {"INFERENCE_PRECISION_HINT": "bf16" if rounded else "f32"}
-    compiled = core.compile_model(model, "CPU", hint)
-
-    def run(inputs: Arrays) -> list[np.ndarray]:
-        with lock:  # Its calls share one request.
-            return list(compiled(dict(inputs)).to_tuple())
-
-    return run
-
-
-def load_openvino(in_bfloat16: bool) -> Any:
-    if in_bfloat16 and not cpu.has_bfloat16():
-        raise UserError(
-            "This CPU has no bfloat16 arithmetic, which takes AVX512-BF16 or AMX. Use an export "
-            "without --precision."
-        )
-    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")  # Importing it would report the use.
-    with needing_extra("openvino", "The runtime openvino"):
-        import openvino
-    return openvino
-
-
-_RUNTIMES = {"onnxruntime": _onnxruntime, "openvino": _openvino}
+_RUNTIMES = {"onnxruntime": _onnxruntime, "openvino": in_openvino.compiled}
 
 
 class OnnxModel:
@@ -112,15 +114,10 @@ class OnnxModel:
             raise UserError(
                 f"{folder} is incomplete or damaged ({error}). Export it again."
             ) from None
-        enlarges = (manifest.preprocessing or {}).get("factor", 1) > 1
-        if enlarges and (runtime == "openvino" or manifest.in_bfloat16):
-            raise UserError(
-                f"{folder} enlarges its pictures, and OpenVINO's scores then differ from the "
-                "run's. Use an export in float32, in ONNX Runtime."
-            )
         given = {each.name: _info(each) for each in model.graph.input if each.name != ORIGINAL_SIZE}
         outputs = {each.name: _info(each) for each in model.graph.output}
-        self._run, self._manifest = runner(model, manifest.in_bfloat16, runtime), manifest
+        self._run = runner(model, manifest.in_bfloat16, runtime, manifest.preprocessing)
+        self._manifest = manifest
         inputs = dict.fromkeys((DEFAULT, TENSOR), given)
         if "image" in given and given["image"].tensor_shape.dim[1].size < 0:
             inputs = dict.fromkeys((DEFAULT, PICTURE), given)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from towers.data.splits.held_out import NEW_PART, PART
 from towers.data.splits.leaks import image_keys
 from towers.errors import TrainingError, UserError
 from towers.exporting.onnx_runtimes import fixed, runner
-from towers.exporting.pipeline import THRESHOLD, Pipeline
+from towers.exporting.pipeline import THRESHOLD
 from towers.exporting.versions import Manifest
 from towers.inference.evaluator import evaluate_source
 from towers.inference.predictor import Predictor
@@ -34,7 +35,14 @@ _LEAST_CORRELATION = 0.95
 class PrecisionTrial:
     """It scores the pictures in float32 when it is made."""
 
-    def __init__(self, predictor: Predictor, source: Source, record: StageRecord) -> None:
+    def __init__(
+        self, predictor: Predictor, source: Source, record: StageRecord, backbones: Sequence[str]
+    ) -> None:
+        if not backbones:
+            raise UserError(
+                "--precision rounds a model's pretrained backbone, and this one has none."
+            )
+        self._scopes = [f"network/{scope}/" for scope in dict.fromkeys(backbones)]
         self._job, self._source = predictor.job, source
         self._exact = evaluate_source(predictor, source).records
         self._is_refitted = (
@@ -42,16 +50,11 @@ class PrecisionTrial:
         )
 
     def settle(
-        self, model: onnx.ModelProto, pipeline: Pipeline, manifest: Manifest
+        self, model: onnx.ModelProto, manifest: Manifest
     ) -> tuple[onnx.ModelProto, Manifest, str]:
         """Returns the finished model, its manifest, and a note on how its verdicts compare."""
-        scopes = [f"network/{scope}/" for scope in dict.fromkeys(pipeline.network.pretrained)]
-        if not scopes:
-            raise UserError(
-                "--precision rounds a model's pretrained backbone, and this one has none."
-            )
         job, exact, calibration = self._job, self._exact, dict(manifest.calibration)
-        found = self._records(model, scopes)
+        found = self._records(model, manifest)
         if self._is_refitted:
             calibration |= job.task.calibrate(found, job.settings.target_recall)
             calibration.pop("warnings", None)
@@ -68,12 +71,13 @@ class PrecisionTrial:
         worst = max(new[name] - old[name] for name in ("misses", "false_alarms"))
         if worst > len(after) // _PICTURES_AN_ERROR or not likeness >= _LEAST_CORRELATION:
             raise TrainingError(f"{note} So no version was written. Leave out --precision.")
-        manifest = replace(manifest, calibration=calibration, in_bfloat16=scopes)
+        manifest = replace(manifest, calibration=calibration, in_bfloat16=self._scopes)
         return closed(model, calibration[THRESHOLD]), manifest, note
 
-    def _records(self, model: onnx.ModelProto, scopes: list[str]) -> Arrays:
+    def _records(self, model: onnx.ModelProto, manifest: Manifest) -> Arrays:
         """As in an evaluation, every picture has the regions that it would have if flagged."""
-        run = runner(fixed(model, {THRESHOLD: np.array(-1e38, np.float32)}), scopes)
+        model = fixed(model, {THRESHOLD: np.array(-1e38, np.float32)})
+        run = runner(model, self._scopes, preprocessing=manifest.preprocessing)
         takes_parts = PART in [each.name for each in model.graph.input]
 
         def scored(index: int) -> Arrays:
@@ -98,6 +102,8 @@ def closed(model: onnx.ModelProto, threshold: float) -> onnx.ModelProto:
 def validation_pictures(job: Job, data: Any) -> Source:
     if not job.task.maps:
         raise UserError("--precision applies only to models that detect defects. Leave it out.")
+    if job.settings.tile:
+        raise UserError("--precision does not apply to a run with tiles. Leave it out.")
     advice = "Give the run's own data with its splits, as a folder or a towers.Dataset."
     if data is None and job.facts.from_python and not job.settings.data_dir:
         raise UserError(f"--precision needs the run's validation pictures. {advice}")

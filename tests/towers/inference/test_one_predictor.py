@@ -101,12 +101,8 @@ def test_predict_load_both_exports_and_the_server_agree(model, framing, tmp_path
             "server": from_the_server("saved"),
             "onnx": from_onnx(version, frames),
             "onnx, served": from_the_server("onnx"),
+            "openvino": findings(towers.load("onnx", runtime="openvino").predict(frames)),
         }
-    if (model, framing) == ("segdecnet", "plain"):
-        with pytest.raises(towers.UserError, match="enlarges its pictures"):
-            towers.load("onnx", runtime="openvino")
-    else:
-        ways["openvino"] = findings(towers.load("onnx", runtime="openvino").predict(frames))
     for way, found in ways.items():
         for (score, regions), (wanted_score, wanted_regions) in zip(found, wanted, strict=True):
             assert score == pytest.approx(wanted_score, abs=1e-4), way
