@@ -1,6 +1,7 @@
 """What whole commands cost, and whether `--num_gpus` changes a bit. Run it on an idle machine.
 
 python benchmarks/commands.py [digests] [check]
+python benchmarks/commands.py readme KolektorSDD.zip
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -42,6 +44,22 @@ def check() -> None:
     print(f"check: {seconds:.0f} CPU s, {seconds / bare:.0f} times the import's {bare:.1f}")
 
 
+def readme(data: str) -> None:
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        for stage in ("seg", "dec"):
+            flags = "--num_gpus=4", f"--stage={stage}", f"--data_dir={data}"
+            cpu_seconds(f"{ROOT}/train.py", *flags, f"--model_dir={folder}")
+        figures = json.loads(
+            cpu_seconds(f"{ROOT}/evaluate.py", f"--model_dir={folder}", "--json")[1]
+        )
+    minutes = (time.perf_counter() - start) / 60
+    print(f"{minutes:.1f} min, average precision {figures['average_precision']:.3f}")
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("digests", "check"):
-        {"digests": digests, "check": check}[name]()
+    if sys.argv[1:2] == ["readme"]:
+        readme(*sys.argv[2:])
+    else:
+        for name in sys.argv[1:] or ("digests", "check"):
+            {"digests": digests, "check": check}[name]()

@@ -90,6 +90,13 @@ def _shards(net: dict[str, Any], steps: int, most_cost: float) -> Row:
     return Row(ours, {"as many plain towers": plain}, 1 / (1 + most_cost))
 
 
+def _default_shards(shape: tuple[int, ...]) -> Row:
+    def step(towers: int, shards: int | None = None) -> Work:
+        return Work("workloads:step", _net("segdecnet", shape, 4, towers) | {"shards": shards}, 2)
+
+    return Row(step(2, shards=2), {"one plain tower": step(1), "two": step(2)}, 1 / 1.05)
+
+
 def _decision_stage(cached: bool) -> Work:
     sizes = {"images": 16, "steps": 75, "cached": cached}
     return Work("workloads:decision_stage", sizes, warm_up=False)
@@ -123,6 +130,7 @@ ROWS = {
         {"one tower on one core": Work("workloads:step", _net("unet", _PHOTOS, 16, 1), cores=1)},
         1.8,
     ),
+    "default_shards": _default_shards((256, 256, 1)),
     "shards_segdecnet": _shards(_net("segdecnet", (256, 256, 1), 4, 4), 2, 0.1),
     "shards_resnet18": _shards(_net("resnet18", _PHOTOS, 64, 4), 3, 0.25),
     "xla_convnet": _against_plain(_net("convnet", _DIGITS, 64, 2), 20),

@@ -29,7 +29,7 @@ class FromScratch:
         return stages.from_scratch()
 
     def fitted(self, given: Sequence[Stage], source: Source, size: tuple[int, int]) -> list[Stage]:
-        return stages.fitted(given, source, size)
+        return stages.shortened(stages.fitted(given, source, size), source)
 
     def suit(self, source: Source) -> None:
         """Takes the training samples, whatever the stages are."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 import tf_slim as slim
 
-from towers import Context, Stage, layers
+from towers import Context, Source, Stage, layers
 from towers.models.backbones.light import as_a_photograph
 from towers.models.backbones.resnet_trunk import trunk_features, trunk_weights
 from towers.models.cells import enlarge, shrink_like
@@ -33,6 +33,9 @@ class OnResNet(FromScratch):
 
     def stages(self) -> list[Stage]:
         return stages.on_frozen_nets(decision_flips=True)
+
+    def fitted(self, given: Sequence[Stage], source: Source, size: tuple[int, int]) -> list[Stage]:
+        return stages.fitted(given, source, size)
 
     def weights(self) -> Mapping[str, np.ndarray]:
         return trunk_weights(self.layout, self.pretrained)

@@ -14,6 +14,7 @@ from towers.data.source import lacking_masks
 
 CACHED_PIXELS = 160e6  # ResNet-18's features for these take 1 to 2 GB.
 _MOST_VIEWS = 16
+_MANY_DEFECTS = 75
 _FLIPS = ("flip", "flip_vertical")
 
 
@@ -30,6 +31,15 @@ def from_scratch() -> list[Stage]:
         Stage("dec", "dec", "decision", "seg", train_steps=600, views=2, **common),
         Stage("joint", ("seg", "dec"), optional=True, train_steps=600, **common),
         Stage("mixed", ("seg", "dec"), optional=True, train_steps=600, **turned),
+    ]
+
+
+def shortened(stages: Sequence[Stage], source: Source) -> list[Stage]:
+    """From scratch, `seg` and `dec` are sooner done with a few defects than with many."""
+    share = float(np.clip(np.sum(source.labels == 1) / _MANY_DEFECTS, 0.5, 1))
+    return [
+        each if each.optional else replace(each, train_steps=round(share * (each.train_steps or 0)))
+        for each in stages
     ]
 
 

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.engine_kit import assert_close, plan_for, run_steps, step_with_gradients
+from towers.data.adapters.arrays import ArraySource
 from towers.engine.graph import TowerGraph
 from towers.engine.sessions import PredictEngine, TrainEngine
 from towers.models.segdecnet import SegDecNet
@@ -124,3 +125,10 @@ def test_a_subclass_can_swap_the_backbone():
 
     result, _ = run_steps(Shallow(), [defects(3)], STAGES["seg"], towers=2)
     assert result.gradients["segment/kernel"].any()
+
+
+@pytest.mark.parametrize("count, steps", [(3, [450, 300]), (50, [600, 400]), (200, [900, 600])])
+def test_a_few_defects_get_a_shorter_schedule(count, steps):
+    source = ArraySource(defects(2 * count))
+    lengths = [stage.train_steps for stage in SLIM.stages_for(source, (76, 28))]
+    assert lengths == [*steps, 600, 600]

@@ -62,7 +62,8 @@ def local_placement(settings: Settings) -> Placement:
     if settings.shards and not shards and chosen_shards_apply(settings):
         # Each gets a device, since only devices have threads of their own.
         shards = count = settings.shards
-        log.info(f"The work is cut into {shards} shards for any --num_gpus, which keeps every bit.")
+        cut = f"{shards} shard{'s' * (shards > 1)}"
+        log.info(f"The work runs as {cut} for any --num_gpus, which keeps every bit.")
     elif settings.shards and not shards:
         log.info("The run goes on without its shards, so its rounding changes.")
     if settings.fixed_shards and not cpu.sessions_set_threads():

@@ -32,6 +32,7 @@ from towers.inference.scoring import restored
 from towers.runs.inputs import is_path
 from towers.runs.job import Job
 from towers.runs.readiness import doubts_about, refuse_unless_ready
+from towers.tasks.scores import flagged_at
 
 if TYPE_CHECKING:
     from towers.exporting.reduced_precision import PrecisionTrial
@@ -129,7 +130,7 @@ def _export(
         calibration=calibration,
         preprocessing=_preprocessing(job) if takes_files else None,
         value_range=job.facts.value_range,
-        validation_scores=marker.record.scores,
+        validation_scores=_validation_scores(job, marker.record.scores),
         stored_white=job.facts.conventions.stored_white,
         **job.task.about_outputs(pipeline.network.outputs, job.facts),
     )
@@ -157,6 +158,16 @@ def _export(
         "difference": difference,
         "notes": [*notes, *_limits(job, pipeline, takes_files)],
     }
+
+
+def _validation_scores(job: Job, stored: dict[str, list[float]]) -> dict[str, list[float]]:
+    """By the verdicts that they get at the export's threshold."""
+    threshold = job.settings.threshold
+    if not stored or threshold in (None, job.folder.settings().run.get("threshold")):
+        return stored
+    scores = np.sort([*stored["good"], *stored["defective"]])
+    is_flagged = flagged_at(scores, threshold)
+    return stored | {"good": scores[~is_flagged].tolist(), "defective": scores[is_flagged].tolist()}
 
 
 def _name_of(job: Job) -> str:

@@ -65,6 +65,12 @@ def test_metrics_count_requests_verdicts_and_scores_beside_those_of_validation(f
     assert [n for key, n in found.items() if key[0] == "towers_unusable_frames_total"] == [1]
 
 
+def test_an_exports_own_threshold_divides_the_validation_scores(folder, tmp_path):
+    scores = towers.export(folder / "run", tmp_path, threshold=(DIM + BRIGHT) / 2 / 255)
+    assert scores["validation_scores"]["defective"] == pytest.approx([BRIGHT / 255])
+    assert max(scores["validation_scores"]["good"]) == pytest.approx(DIM / 255)
+
+
 def test_the_log_has_a_line_an_image_and_follows_a_file_that_is_rotated(folder, tmp_path):
     with server_thread(folder / "v", name="line", verdict_log=str(log := tmp_path / "log")) as url:
         post(url, PREDICT, instances(BAD, DARK), X_Request_Id="part 7%s")
