@@ -129,6 +129,6 @@ def test_a_subclass_can_swap_the_backbone():
 
 @pytest.mark.parametrize("count, steps", [(3, [450, 300]), (50, [600, 400]), (200, [900, 600])])
 def test_a_few_defects_get_a_shorter_schedule(count, steps):
-    source = ArraySource(defects(2 * count))
+    source = ArraySource(arrays := defects(2 * count), arrays["label"])
     lengths = [stage.train_steps for stage in SLIM.stages_for(source, (76, 28))]
     assert lengths == [*steps, 600, 600]
