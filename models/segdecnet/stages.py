@@ -36,6 +36,8 @@ def from_scratch() -> list[Stage]:
 
 def shortened(stages: Sequence[Stage], source: Source) -> list[Stage]:
     """From scratch, `seg` and `dec` are sooner done with a few defects than with many."""
+    if source.is_stream:  # Its labels are only those of its head.
+        return list(stages)
     share = float(np.clip(np.sum(source.labels == 1) / _MANY_DEFECTS, 0.5, 1))
     return [
         each if each.optional else replace(each, train_steps=round(share * (each.train_steps or 0)))

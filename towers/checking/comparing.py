@@ -72,7 +72,7 @@ def on_one_device(plan: Plan) -> Plan:
 
 def as_written(plan: Plan) -> Plan:
     """Without TensorFlow's rewrites and an optimiser's state, which take longer than one step."""
-    placement = replace(plan.placement, optimizes=False)
+    placement = replace(plan.placement, optimizes=plan.xla)  # XLA fails without them.
     return replace(plan, stage=_stateless(plan.stage), placement=placement)
 
 

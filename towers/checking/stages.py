@@ -30,7 +30,6 @@ from towers.engine.variables import State
 from towers.stage import Stage
 
 _SAMPLES_A_TOWER = 2
-_SAMPLES_FOR_SLOPES = 3  # They take seven passes in float64.
 
 
 class StageChecks:
@@ -60,10 +59,10 @@ class StageChecks:
         found: dict[str, Comparison] = {}
         graphs: dict[str, TowerGraph] = {}
 
-        def compared(case: str) -> None:
+        def compared(case: str) -> Sides:
             sized = replace(stage, batch_size=sizes[case] * self._job.settings.accumulate)
             plan = self._job.plan(sized, training=True)
-            if case != main and not plan.placement.shards:  # That one has shown the rest.
+            if case != main and not plan.placement.shards:  # They differ only in their sizes.
                 plan = as_written(plan)
             moments = {"": self._half_way}
             for words, step in (
@@ -73,10 +72,12 @@ class StageChecks:
             probe = functools.partial(take_steps, state=state, moments=moments, turn=turn)
             sides = Sides(probe, plan)
             found[case], graphs[case] = compare(case, sides), sides.many.graph
+            return sides
 
-        compared(main)
+        sides = compared(main)
         takes_slopes = self._takes_slopes and found[main].passed
-        slopes = [self._slopes(stage, state, turn)] if takes_slopes else []
+        slopes = [self._slopes(sides, state, turn)] if takes_slopes else []
+        del sides  # It holds several copies of the gradients.
         if "padded" in sizes:
             compared("padded")
         # An uneven batch has towers of the even size too, so this mostly helps to tell the cause.
@@ -93,12 +94,12 @@ class StageChecks:
         """There a schedule between two losses gives weight to both."""
         return self._trial.batch(plan)[0], 0.5
 
-    def _slopes(self, stage: Stage, state: State, turn: int) -> Comparison:
-        plan = self._job.plan(replace(stage, batch_size=_SAMPLES_FOR_SLOPES), training=True)
-        placement = replace(plan.placement, shards=None)
-        plan = replace(plan, placement=placement, accumulate=1, precision="float32")
-        probe = functools.partial(take_steps, state=state, moments={"": self._half_way}, turn=turn)
-        sides = Sides(probe, plan)
+    def _slopes(self, sides: Sides, state: State, turn: int) -> Comparison:
+        plan = sides.plan
+        if plan.placement.shards or plan.accumulate > 1:
+            placement = replace(plan.placement, shards=None)
+            plan = replace(plan, placement=placement, accumulate=1, precision="float32")
+            sides = Sides(sides.probe, plan)
         try:
             reading = sides.exact_one
         except NoFloat64:

@@ -47,7 +47,12 @@ def compiled(
     openvino, lock = load_openvino(bool(rounded)), threading.Lock()
     model, steps = (core := openvino.Core()).read_model(content), []
     outputs = [_name(each.input_value(0)) for each in model.get_results()]
-    for number, part in _cut(model, tuple(rounded), openvino.opset13).items():
+    parts = _cut(model, tuple(rounded), openvino.opset13)
+    if rounded and _ROUNDED not in parts:
+        raise UserError(
+            "A backbone in a loop or a branch cannot be rounded. Leave out --precision."
+        )
+    for number, part in parts.items():
         own = openvino.Model(list(part.gives.values()), list(part.takes.values()))
         # Also float32 must be asked for, or some CPUs would round.
         hint = {"INFERENCE_PRECISION_HINT": "bf16" if number == _ROUNDED else "f32"}

@@ -44,7 +44,8 @@ class PrecisionTrial:
             )
         self._scopes = [f"network/{scope}/" for scope in dict.fromkeys(backbones)]
         self._job, self._source = predictor.job, source
-        self._exact = evaluate_source(predictor, source).records
+        self._evaluation = evaluate_source(predictor, source)
+        self._exact = self._evaluation.records
         self._is_refitted = (
             CALIBRATED_ON not in record.calibration and self._job.settings.threshold is None
         )
@@ -71,7 +72,11 @@ class PrecisionTrial:
         worst = max(new[name] - old[name] for name in ("misses", "false_alarms"))
         if worst > len(after) // _PICTURES_AN_ERROR or not likeness >= _LEAST_CORRELATION:
             raise TrainingError(f"{note} So no version was written. Leave out --precision.")
-        manifest = replace(manifest, calibration=calibration, in_bfloat16=self._scopes)
+        rounded = replace(self._evaluation, records=exact | found)
+        scores = rounded.sampled_scores(job.task, calibration, job.facts.class_names)
+        manifest = replace(
+            manifest, calibration=calibration, validation_scores=scores, in_bfloat16=self._scopes
+        )
         return closed(model, calibration[THRESHOLD]), manifest, note
 
     def _records(self, model: onnx.ModelProto, manifest: Manifest) -> Arrays:

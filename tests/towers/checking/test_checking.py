@@ -254,3 +254,15 @@ def test_the_command_exits_1_on_a_difference(tmp_path, capsys):
     result = json.loads(capsys.readouterr().out)
     assert (result["passed"], result["num_gpus"]) == (False, 2)
     assert "gradient of head/weights" in result["comparisons"][0]["differing"]
+
+
+@pytest.mark.parametrize("settings", [{"num_gpus": 4}, {"num_gpus": 2, "xla": True}])
+def test_a_sound_model_passes_on_four_towers_and_with_xla(settings):
+    assert report_on(Net(), **settings).passed
+
+
+def test_every_batch_is_as_large_as_the_model_needs():
+    def fourth_highest(net, context):
+        return net + 0 * tf.math.top_k(tf.transpose(net), 4).values[:, -1]
+
+    assert report_on(net_with(fourth_highest), num_gpus=2, batch_size_per_gpu=4).passed

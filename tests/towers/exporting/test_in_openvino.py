@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from towers import UserError
 from towers.internals import cpu
 
 onnx = pytest.importorskip("onnx")
@@ -33,3 +34,5 @@ def test_only_the_backbone_is_rounded():
     found = runner(model, ["backbone/"])({"x": x})
     assert np.array_equal(found["before"], x) and np.array_equal(found["after"], x)
     assert np.array_equal(np.abs(found["lost"]), np.ones_like(x))
+    with pytest.raises(UserError, match="cannot be rounded"):
+        runner(model, ["elsewhere/"])

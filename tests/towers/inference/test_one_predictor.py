@@ -156,6 +156,8 @@ def test_bfloat16_is_tried_on_the_validation_pictures(joined, tmp_path, monkeypa
     assert 0 < np.abs(found["score"] - exact["score"]).max() < 0.05
     assert (found["verdict"] == (found["score"] >= written["calibration"]["threshold"])).all()
     assert written["calibration"]["threshold"] != towers.evaluate(joined)["threshold"]
+    stored = towers.export(joined, tmp_path / "exact")["validation_scores"]["good"]
+    assert 0 < abs(written["validation_scores"]["good"][0] - stored[0]) < 0.05
     with pytest.raises(towers.UserError, match="takes openvino"):
         towers.load(tmp_path, runtime="onnxruntime")
     monkeypatch.setattr("towers.exporting.reduced_precision._LEAST_CORRELATION", 1.0)
