@@ -97,7 +97,7 @@ def _places(ops: Sequence[Any], rounded: tuple[str, ...]) -> dict[str, int]:
     """The part of each op that depends on an input. What is constant belongs to all."""
     sources = {op.get_name(): [x.get_node().get_name() for x in op.input_values()] for op in ops}
     named = {op.get_name() for op in ops if op.get_friendly_name().startswith(rounded)}
-    inner, places = set(named), {}
+    inner, places = set(named), dict[str, int]()
     for name in reversed(sources):  # Ops between named ones may have any name.
         inner.update(sources[name] if name in inner else ())
     for op in ops:

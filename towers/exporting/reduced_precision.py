@@ -72,7 +72,7 @@ class PrecisionTrial:
         worst = max(new[name] - old[name] for name in ("misses", "false_alarms"))
         if worst > len(after) // _PICTURES_AN_ERROR or not likeness >= _LEAST_CORRELATION:
             raise TrainingError(f"{note} So no version was written. Leave out --precision.")
-        rounded = replace(self._evaluation, records=exact | found)
+        rounded = replace(self._evaluation, records={**exact, **found})
         scores = rounded.sampled_scores(job.task, calibration, job.facts.class_names)
         manifest = replace(
             manifest, calibration=calibration, validation_scores=scores, in_bfloat16=self._scopes
