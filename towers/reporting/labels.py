@@ -16,6 +16,7 @@ from towers.inference.scoring import Scored
 from towers.runs.job import Job
 from towers.tasks.base import Arrays
 from towers.tasks.defect.review import score_beside
+from towers.tasks.defect.wrong_labels import outvoted
 from towers.tasks.review import Case, Gallery
 from towers.tasks.scores import VERDICTS
 
@@ -33,6 +34,7 @@ def labels_to_check(job: Job, data: Any, result: Scored) -> tuple[Gallery, Sourc
     except UserError as error:
         return f"The training labels were not checked. {error}"
     calibration, listed = job.calibration(result.marker), result.marker.record.doubtful
+    odd = {source.names[row] for row in np.flatnonzero(outvoted(source.labels, source.groups))}
     if holds_out and listed is not None:  # Training has judged them all, each as if it were new.
         places = {name: index for index, name in enumerate(source.names)}
         source = Subset(source, [places[name] for name in listed if name in places][:_PICTURED])
@@ -41,18 +43,21 @@ def labels_to_check(job: Job, data: Any, result: Scored) -> tuple[Gallery, Sourc
     else:
         source = Subset(source, evenly_spaced(len(source), _MOST_SCORED))
         records = _records(result, source)
-        rows = job.task.doubtful_labels(records, calibration)[:_PICTURED]
+        rows = job.task.doubtful_labels(records, calibration, source.groups)[:_PICTURED]
     cases = [
         Case(
             row,
             f"labelled {VERDICTS[source.labels[row]]}, "
+            + "unlike the rest of its part, " * (source.names[row] in odd)
             + score_beside(records["score"][row], calibration["threshold"]),
             "doubtful",
         )
         for row in rows
     ]
     how = "without having learnt their parts" if holds_out else "although it has learnt them"
-    caption = f"The model contradicts their labels, {how}. The most doubtful come first."
+    who = "The rest of a part contradicts these labels, or the model does"
+    who = who if odd else "The model contradicts their labels"
+    caption = f"{who}, {how}. The most doubtful come first."
     return Gallery(_TITLE, caption, cases), source
 
 

@@ -112,7 +112,9 @@ class Task:
         """For a task that gives each sample one verdict, which runs can then be compared by."""
         return None
 
-    def doubtful_labels(self, records: Arrays, calibration: Metrics) -> list[int]:
+    def doubtful_labels(
+        self, records: Arrays, calibration: Metrics, groups: Sequence[str]
+    ) -> list[int]:
         """For a task with maps: the rows whose label looks wrong, the most doubtful first."""
         return []
 

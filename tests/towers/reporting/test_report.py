@@ -237,3 +237,18 @@ def test_it_names_the_training_pictures_whose_label_looks_wrong(tmp_path):
     ]
     parts.parent.rename(tmp_path / "moved")
     assert "The training labels were not checked" in report_on(run, tmp_path / "new").text
+
+
+def test_it_says_where_the_rest_of_a_part_contradicts_a_label(tmp_path):
+    write_parts(tmp_path, 100)
+    rows = ["image,label,group,split"]
+    for n in range(100):
+        is_defect, split = n % 4 == 0, "train" if n < 80 else "val"
+        name, group = f"{'defect' if is_defect else 'good'}/{n}.png", f"{n % 4}-{n // 12}{split}"
+        rows.append(f"{name},{int(is_defect != (n == 5))},{group},{split}")
+    (tmp_path / "list.csv").write_text("\n".join(rows))
+    train(DarkSpots, tmp_path / "list.csv", model_dir=tmp_path / "run")
+    text = report_on(tmp_path / "run", write_parts(tmp_path / "new", 8, first=100)).text
+    listed = " ".join(text.partition("Training labels to check")[2].split())
+    assert "good/5.png doubtful labelled defective, unlike the rest of its part" in listed
+    assert listed.count("doubtful labelled") == 1

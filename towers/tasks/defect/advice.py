@@ -50,23 +50,6 @@ def unusable_notes(records: Arrays, names: Sequence[str]) -> list[str]:
     ]
 
 
-def doubtful_labels(records: Arrays, threshold: float) -> list[int]:
-    """The pictures whose verdict contradicts their label, the most doubtful first.
-
-    Those are the ones that lie deepest among the scores of the other class.
-    """
-    scores, is_defect = records["score"].astype(np.float64), records["label"] == 1
-    good, defects = np.sort(scores[~is_defect]), np.sort(scores[is_defect])
-    depth = np.where(
-        is_defect,
-        (len(good) - np.searchsorted(good, scores)) / max(len(good), 1),
-        np.searchsorted(defects, scores, "right") / max(len(defects), 1),
-    )
-    is_wrong = (flagged_in(records, threshold) != is_defect) & is_usable(records)
-    order = np.lexsort((-np.abs(scores - threshold), -depth))
-    return list(order[is_wrong[order]].tolist())
-
-
 def label_notes(records: Arrays, threshold: float, names: Sequence[str]) -> list[str]:
     """Names the pictures that are labelled good but score as defects, the highest first."""
     flagged = flagged_in(records, threshold) & is_usable(records) & (records["label"] == 0)

@@ -27,7 +27,6 @@ from towers.tasks.base import (
 from towers.tasks.defect.advice import (
     chance_warnings,
     check_defects,
-    doubtful_labels,
     label_notes,
     near_chance,
     unusable_notes,
@@ -46,6 +45,7 @@ from towers.tasks.defect.pixel_ranking import pixel_auroc
 from towers.tasks.defect.regions import CUT, FIELDS, IN_MILLIMETRES, PLACES, find_regions
 from towers.tasks.defect.review import review_defects
 from towers.tasks.defect.thresholds import DEFAULT, Tail, Validated, distance_between
+from towers.tasks.defect.wrong_labels import doubtful_labels
 from towers.tasks.drawing import as_rgb, heat_overlay, marked_overlay
 from towers.tasks.review import Review
 from towers.tasks.scores import (
@@ -232,8 +232,10 @@ class DefectDetection(Task):
         verdicts = np.where(is_usable(records), np.take(VERDICTS, flagged), "not usable")
         return Judged(verdicts, errors_by_kind(records, flagged, self.kind_names), records["score"])
 
-    def doubtful_labels(self, records: Arrays, calibration: Metrics) -> list[int]:
-        return doubtful_labels(records, {**DEFAULT, **calibration}["threshold"])
+    def doubtful_labels(
+        self, records: Arrays, calibration: Metrics, groups: Sequence[str]
+    ) -> list[int]:
+        return doubtful_labels(records, {**DEFAULT, **calibration}["threshold"], groups)
 
     def certainty(self, cells: Mapping[str, Any]) -> float | None:
         return distance_between(cells["score"], cells["threshold"])

@@ -88,8 +88,8 @@ class Validator:
             record.set_calibration(plain(calibration))
             in_use, classes = calibration | self._by_hand, self._dataset.class_names
             record.scores = evaluation.sampled_scores(task, in_use, classes)
-            doubtful = task.doubtful_labels(evaluation.records, in_use)[:_MOST_DOUBTFUL]
-            record.doubtful = [self._source.names[row] for row in doubtful]
+            doubtful = task.doubtful_labels(evaluation.records, in_use, self._source.groups)
+            record.doubtful = [self._source.names[row] for row in doubtful[:_MOST_DOUBTFUL]]
             record.validation = {
                 name: value
                 for name, value in plain(figures).items()
