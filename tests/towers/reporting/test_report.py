@@ -3,6 +3,7 @@ import json
 import re
 import resource
 import sys
+from collections import Counter
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from towers.api import evaluate, train
 from towers.cli.main import main
 from towers.data.io.writing import write_whole
 from towers.reporting.history import training_curves
+from towers.reporting.labels import to_score
 from towers.reporting.page import render
 from towers.tasks.defect.review import review_defects
 from towers.tasks.review import Confusion, Review
@@ -250,5 +252,13 @@ def test_it_says_where_the_rest_of_a_part_contradicts_a_label(tmp_path):
     train(DarkSpots, tmp_path / "list.csv", model_dir=tmp_path / "run")
     text = report_on(tmp_path / "run", write_parts(tmp_path / "new", 8, first=100)).text
     listed = " ".join(text.partition("Training labels to check")[2].split())
-    assert "good/5.png doubtful labelled defective, unlike the rest of its part" in listed
+    assert "good/5.png doubtful labelled defective, unlike the rest of its group" in listed
     assert listed.count("doubtful labelled") == 1
+
+
+def test_a_sample_of_many_labels_has_whole_parts_and_some_of_every_lot():
+    parts = [f"part{n % 1000}" for n in range(3000)]
+    assert set(Counter(parts[row] for row in to_score(parts)).values()) == {3}
+    assert len(to_score(parts)) == 999 and sorted(to_score(parts[:1000])) == list(range(1000))
+    lots = ["a"] * 3000 + ["b"] * 3000
+    assert Counter(lots[row] for row in to_score(lots)) == {"a": 500, "b": 500}
