@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from towers.data.geometry.resizing import TIE_STEPS
 from towers.data.io.pixels import Range
 
 _GREY_WEIGHTS = (9798 / 2**15, 19235 / 2**15, 3735 / 2**15)  # OpenCV's, in fixed point.
@@ -59,7 +60,10 @@ def resized(pictures: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
         # Never by 0: in ONNX, the branch of a `where` that is not taken still spreads its NaN.
         share = 1 / tf.cast(tf.where(is_whole, tf.reduce_prod(sides // size), 1), tf.float32)
         pixels = tf.transpose(rows, [1, 0, 2, 3]) * share
-        return tf.cast(pixels if pictures.dtype.is_floating else tf.round(pixels), pictures.dtype)
+        if not pictures.dtype.is_floating:
+            tied = tf.round(pixels * TIE_STEPS) / TIE_STEPS
+            pixels = tf.round(tf.where(tf.reduce_any(size > sides), tied, pixels))
+        return tf.cast(pixels, pictures.dtype)
 
     return tf.cond(tf.reduce_all(tf.equal(sides, size)), lambda: pictures, resize)
 

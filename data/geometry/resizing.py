@@ -11,6 +11,9 @@ from towers.data.geometry.roles import is_blended
 from towers.errors import UserError
 
 Size = tuple[int, int]
+# Enlarging leaves many pixels midway between two levels, where each library's float error would
+# pick the side. So they are first rounded to this many steps a level, which restores the tie.
+TIE_STEPS = 128
 
 
 def covered_size(original: Size, size: Size, scale: float | None) -> Size:
@@ -36,7 +39,7 @@ def mirror_to(values: np.ndarray, size: Size) -> np.ndarray:
 
 
 def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
-    """Shrink by area, then enlarge bilinearly, in float32 with one rounding at the end."""
+    """Shrink by area, then enlarge bilinearly, in float32 with rounding only at the end."""
     if image.shape[:2] == size:
         return image
     pixels: np.ndarray = image.astype(np.float32)
@@ -45,7 +48,9 @@ def resize_image(image: np.ndarray, size: Size) -> np.ndarray:
         if pixels.shape[:2] != (height, width):
             pixels = cv2.resize(pixels, (width, height), interpolation=method)
     pixels = pixels.reshape(*size, *image.shape[2:])
-    return (pixels if image.dtype.kind == "f" else np.rint(pixels)).astype(image.dtype)
+    if image.dtype.kind != "f":
+        pixels = np.rint(pixels if shrunk == size else np.rint(pixels * TIE_STEPS) / TIE_STEPS)
+    return pixels.astype(image.dtype)
 
 
 def resize_classes(mask: np.ndarray, size: Size) -> np.ndarray:

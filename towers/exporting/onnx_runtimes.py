@@ -57,7 +57,7 @@ def runner(
 
     The nodes whose names start with one of `rounded` compute in bfloat16. With the manifest's
     `preprocessing`, OpenCV resizes 8-bit pictures as in training. That is quicker than the graph's
-    own ops, in which OpenVINO also rounds ties otherwise.
+    own ops.
     """
     runtime, steps = runtime or ("openvino" if rounded else "onnxruntime"), preprocessing or {}
     refuse_unknown([runtime], _RUNTIMES, "runtime")

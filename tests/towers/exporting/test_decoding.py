@@ -136,6 +136,12 @@ def test_any_sizes_differ_only_where_rounding_is_a_tie(prepare):
         assert gaps.mean() < 0.002
 
 
+@pytest.mark.parametrize("shape", [(120, 160, 1), (144, 192, 1), (72, 160, 1)])
+def test_enlarging_rounds_its_many_ties_as_training_does(shape):
+    file = encoded(picture(size=(96, 128)).convert("L"), "BMP")
+    np.testing.assert_array_equal(placed(tf.constant(file), shape), as_in_training(file, shape))
+
+
 def test_a_large_input_is_resized_as_exactly_as_a_small_one():
     file, shape = encoded(picture(size=(1263, 500)).convert("L"), "BMP"), (640, 256, 1)
     found = placed(tf.constant(file), shape)

@@ -12,6 +12,7 @@ from tests import inspection_kit as kit
 from tests import serving_kit
 from tests.models import timm_layouts
 from tests.region_kit import COLUMNS, listed_regions
+from towers.exporting.in_openvino import load_openvino
 from towers.internals import cpu
 
 SIZES = [(96, 128), (104, 128), (96, 136)]
@@ -66,11 +67,16 @@ def from_the_server(export_dir):
     return findings(answer["outputs"])
 
 
-def from_onnx(version, frames):
-    session = pytest.importorskip("onnxruntime").InferenceSession(f"{version}/model.onnx")
-    names = [output.name for output in session.get_outputs()]
+def from_onnx(version, frames, in_openvino=False):
+    path = f"{version}/model.onnx"
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    names, run = [out.name for out in session.get_outputs()], functools.partial(session.run, None)
+    if in_openvino:
+        exact = {"INFERENCE_PRECISION_HINT": "f32"}
+        compiled = load_openvino(in_bfloat16=False).compile_model(path, "CPU", exact)
+        run = lambda inputs: compiled(inputs).to_tuple()  # noqa: E731
     dtype = np.uint8 if frames[0].dtype == np.uint8 else np.float32
-    each = (session.run(None, {"image": frame[None, ..., None].astype(dtype)}) for frame in frames)
+    each = (run({"image": frame[None, ..., None].astype(dtype)}) for frame in frames)
     return [findings(dict(zip(names, outputs, strict=True)))[0] for outputs in each]
 
 
@@ -100,6 +106,7 @@ def test_predict_load_both_exports_and_the_server_agree(model, framing, tmp_path
             "export": findings(loaded_export.predict(frames)),
             "server": from_the_server("saved"),
             "onnx": from_onnx(version, frames),
+            "onnx, in bare openvino": from_onnx(version, frames, in_openvino=True),
             "onnx, served": from_the_server("onnx"),
             "openvino": findings(towers.load("onnx", runtime="openvino").predict(frames)),
         }
