@@ -93,7 +93,9 @@ class PrecisionTrial:
             part = {PART: np.array(sample.get(PART, NEW_PART), np.int64)} if takes_parts else {}
             outputs = run({"image": image[None], **part})
             kept = {name: outputs[name] for name in ("score", CAUSE)}
-            return kept | {"regions": outputs["region_total"][:, None]}
+            # Only their count bears on a verdict, so the other figures stay those of float32.
+            others = self._exact["regions"][index, 1:]
+            return kept | {"regions": np.r_[outputs["region_total"], others][None]}
 
         return concatenated(map(scored, range(len(self._source)))) | {"label": self._exact["label"]}
 

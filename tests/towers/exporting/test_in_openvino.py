@@ -7,9 +7,12 @@ from towers.internals import cpu
 onnx = pytest.importorskip("onnx")
 
 
-@pytest.mark.skipif(not cpu.has_bfloat16(), reason="needs bfloat16 arithmetic")
-def test_only_the_backbone_is_rounded():
+def test_only_the_backbone_is_rounded(monkeypatch):
     from towers.exporting.onnx_runtimes import runner
+
+    # On a CPU without bfloat16, OpenVINO either emulates it or stays in float32.
+    losses = [{1}] if cpu.has_bfloat16() else [{1}, {0}]
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda: True)
 
     def row(name):
         return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 64])
@@ -33,6 +36,6 @@ def test_only_the_backbone_is_rounded():
     x = np.arange(257, 257 + 128, 2, dtype=np.float32)[None]  # bfloat16 has no odd number here.
     found = runner(model, ["backbone/"])({"x": x})
     assert np.array_equal(found["before"], x) and np.array_equal(found["after"], x)
-    assert np.array_equal(np.abs(found["lost"]), np.ones_like(x))
+    assert set(np.abs(found["lost"]).flat) in losses
     with pytest.raises(UserError, match="cannot be rounded"):
         runner(model, ["elsewhere/"])

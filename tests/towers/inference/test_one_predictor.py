@@ -148,26 +148,30 @@ def test_a_transformer_runs_in_both_runtimes_at_any_size(joined, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_bfloat16_is_tried_on_the_validation_pictures(joined, tmp_path, monkeypatch):
     export = functools.partial(towers.export, joined, tmp_path, format="onnx", precision="bfloat16")
-    if not cpu.has_bfloat16():
+    if not (rounds := cpu.has_bfloat16()):
         with pytest.raises(towers.UserError, match="no bfloat16"):
             export()
-        return
+        # OpenVINO then emulates it or stays in float32, which tests all but the rounding.
+        monkeypatch.setattr(cpu, "has_bfloat16", lambda: True)
+    least = 0 if rounds else -1
     others = {"image": np.stack([photo(50, 8, n)[0] for n in range(2)]), "label": np.arange(2)}
     with pytest.raises(towers.UserError, match="not the run's validation pictures"):
         export(data=others)
     written, frames = export(), [photo(30 + n, 8, is_marked=n % 2)[0] for n in range(4)]
     assert "of 18 validation verdicts change" in " ".join(written["notes"])
     exact, found = towers.load(joined).predict(frames), towers.load(tmp_path).predict(frames)
-    assert 0 < np.abs(found["score"] - exact["score"]).max() < 0.05
+    assert least < np.abs(found["score"] - exact["score"]).max() < 0.05
     assert (found["verdict"] == (found["score"] >= written["calibration"]["threshold"])).all()
-    assert written["calibration"]["threshold"] != towers.evaluate(joined)["threshold"]
+    if rounds:
+        assert written["calibration"]["threshold"] != towers.evaluate(joined)["threshold"]
     stored = towers.export(joined, tmp_path / "exact")["validation_scores"]["good"]
-    assert 0 < abs(written["validation_scores"]["good"][0] - stored[0]) < 0.05
+    assert least < abs(written["validation_scores"]["good"][0] - stored[0]) < 0.05
     with pytest.raises(towers.UserError, match="takes openvino"):
         towers.load(tmp_path, runtime="onnxruntime")
-    monkeypatch.setattr("towers.exporting.reduced_precision._LEAST_CORRELATION", 1.0)
+    monkeypatch.setattr("towers.exporting.reduced_precision._LEAST_CORRELATION", 1.01)
     with pytest.raises(towers.TrainingError, match="no version was written"):
         export()
     assert [path.name for path in tmp_path.glob("[0-9]*")] == ["1"]
