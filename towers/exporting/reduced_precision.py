@@ -72,14 +72,14 @@ class PrecisionTrial:
         worst = max(new[name] - old[name] for name in ("misses", "false_alarms"))
         if worst > len(after) // _PICTURES_AN_ERROR or not likeness >= _LEAST_CORRELATION:
             raise TrainingError(f"{note} So no version was written. Leave out --precision.")
-        rounded = replace(self._evaluation, records={**exact, **found})
+        rounded = replace(self._evaluation, records=found)
         scores = rounded.sampled_scores(job.task, calibration, job.facts.class_names)
         manifest = replace(
             manifest, calibration=calibration, validation_scores=scores, in_bfloat16=self._scopes
         )
         return closed(model, calibration[THRESHOLD]), manifest, note
 
-    def _records(self, model: onnx.ModelProto, manifest: Manifest) -> Arrays:
+    def _records(self, model: onnx.ModelProto, manifest: Manifest) -> dict[str, np.ndarray]:
         """As in an evaluation, every picture has the regions that it would have if flagged."""
         model = fixed(model, {THRESHOLD: np.array(-1e38, np.float32)})
         run = runner(model, self._scopes, preprocessing=manifest.preprocessing)
@@ -92,12 +92,12 @@ class PrecisionTrial:
                 image = (span[0] + (span[1] - span[0]) * image).astype(np.float32)
             part = {PART: np.array(sample.get(PART, NEW_PART), np.int64)} if takes_parts else {}
             outputs = run({"image": image[None], **part})
-            kept = {name: outputs[name] for name in ("score", CAUSE)}
-            # Only their count bears on a verdict, so the other figures stay those of float32.
-            others = self._exact["regions"][index, 1:]
-            return kept | {"regions": np.r_[outputs["region_total"], others][None]}
+            return {name: outputs[name] for name in ("score", CAUSE, "region_total")}
 
-        return concatenated(map(scored, range(len(self._source)))) | {"label": self._exact["label"]}
+        # Only these bear on a verdict, so the other figures stay those of float32.
+        found = dict(concatenated(map(scored, range(len(self._source)))))
+        regions = np.column_stack([found.pop("region_total"), self._exact["regions"][:, 1:]])
+        return {**self._exact, **found, "regions": regions}
 
 
 def closed(model: onnx.ModelProto, threshold: float) -> onnx.ModelProto:

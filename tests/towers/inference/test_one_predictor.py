@@ -171,7 +171,8 @@ def test_bfloat16_is_tried_on_the_validation_pictures(joined, tmp_path, monkeypa
     assert least < abs(written["validation_scores"]["good"][0] - stored[0]) < 0.05
     with pytest.raises(towers.UserError, match="takes openvino"):
         towers.load(tmp_path, runtime="onnxruntime")
-    monkeypatch.setattr("towers.exporting.reduced_precision._LEAST_CORRELATION", 1.01)
+    unmet = 1.0 if rounds else 1.01  # Scores in float32 may correlate perfectly.
+    monkeypatch.setattr("towers.exporting.reduced_precision._LEAST_CORRELATION", unmet)
     with pytest.raises(towers.TrainingError, match="no version was written"):
         export()
     assert [path.name for path in tmp_path.glob("[0-9]*")] == ["1"]
